@@ -1,0 +1,54 @@
+"""Covey turns a Gymnasium environment into a trained policy.
+
+The names in `__all__` are the public interface. Submodules are private and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from covey.errors import CoveyError, RunError, UsageError
+
+if TYPE_CHECKING:
+    from covey.acting.policy import Policy
+    from covey.algorithms.ppo import PPO
+    from covey.runs.run import Run, load
+    from covey.training.evaluation import Evaluation, evaluate
+    from covey.training.launch import resume, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "PPO",
+    "CoveyError",
+    "Evaluation",
+    "Policy",
+    "Run",
+    "RunError",
+    "UsageError",
+    "evaluate",
+    "load",
+    "resume",
+    "train",
+]
+
+# Imported on first use, because JAX takes a second and `covey --help` does not need it.
+_MODULES = {
+    "PPO": "algorithms.ppo",
+    "Evaluation": "training.evaluation",
+    "Policy": "acting.policy",
+    "Run": "runs.run",
+    "evaluate": "training.evaluation",
+    "load": "runs.run",
+    "resume": "training.launch",
+    "train": "training.launch",
+}
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'covey' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"covey.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

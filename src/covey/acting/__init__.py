@@ -1,0 +1,1 @@
+"""Actors, and the workers that host them."""

@@ -1,0 +1,54 @@
+"""The program of a local worker process. It talks on standard input and output."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from typing import IO
+
+from covey.acting import pipe
+from covey.errors import CoveyError, user_code
+
+_SECONDS_TO_CLOSE = 2
+
+
+def main() -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What an environment reads or prints must not touch the two pipes.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    with suppress(BrokenPipeError):
+        try:
+            with user_code("A worker"):
+                _serve(inbox, replies)
+        except CoveyError as error:
+            pipe.write(replies, pickle.dumps(error))
+
+
+def _serve(inbox: queue.SimpleQueue[bytes | None], replies: IO[bytes]) -> None:
+    messages = map(pickle.loads, iter(inbox.get, None))
+    sys.path[:] = next(messages)
+    from covey.acting.station import Station  # after `_listen` starts: the learner must not wait
+
+    with closing(Station(next(messages))) as station:
+        for request in messages:
+            pipe.write(replies, pickle.dumps(station.answer(request), pickle.HIGHEST_PROTOCOL))
+
+
+def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[bytes | None]) -> None:
+    """Keep the pipe drained, so that the learner never blocks on it, and end with the learner."""
+    while (message := pipe.read(requests)) is not None:
+        inbox.put(message)
+    inbox.put(None)
+    time.sleep(_SECONDS_TO_CLOSE)  # time for the environments to close, unless one is stuck
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The hyperparameters that several algorithms share, so that each has one name, range and help."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from covey.networks import mlp
+from covey.options import Fraction, OneOrMore, Positive, Whole
+
+_Layers = Annotated[
+    tuple[Annotated[Whole, Field(ge=1, le=16_384)], ...], OneOrMore, Field(max_length=32)
+]
+
+Envs = Annotated[Whole, Field(ge=1, le=16_384, description="environments in all")]
+RolloutLength = Annotated[
+    Whole, Field(ge=1, le=1_000_000, description="steps per environment in each round")
+]
+BatchSize = Annotated[Whole, Field(ge=1, le=1_000_000, description="rows per gradient step")]
+Gamma = Annotated[Fraction, Field(description="discount per step")]
+Hidden = Annotated[_Layers, Field(description="sizes of the hidden layers")]
+CriticHidden = Annotated[
+    _Layers | None, Field(description="sizes of the critic's hidden layers; by default as --hidden")
+]
+Activation = Annotated[mlp.Activation, Field(description="the hidden layers' activation")]
+LearningRate = Annotated[Positive, Field(description="Adam's step size")]
+CriticLearningRate = Annotated[
+    Positive | None, Field(description="the critic's step size; by default as --learning-rate")
+]
+LearningRateFloor = Annotated[
+    Positive,
+    Field(le=1, description="step sizes fall to this share over --decay-steps; 1 holds them"),
+]
+NormalizeObservations = Annotated[
+    bool, Field(description="standardise observations by their running mean and variance")
+]
+
+
+def critic_defaults(given: dict[str, object]) -> dict[str, object]:
+    """The critic's options that were left out, each with the actor's value."""
+    return {
+        name: given[name.removeprefix("critic_")]
+        for name, value in given.items()
+        if name.startswith("critic_") and value is None
+    }

@@ -1,0 +1,49 @@
+"""Algorithms by name. Each is imported only when asked for."""
+
+from typing import TYPE_CHECKING, Any
+
+from covey import imports
+from covey.errors import UsageError, suggestion
+from covey.spec import Spec
+
+if TYPE_CHECKING:
+    from covey.algorithms.protocol import Algorithm
+
+BUILT_IN = {
+    "ppo": "covey.algorithms.ppo:PPO",
+}
+
+
+def find(name: str) -> Any:
+    """The class that a name such as `ppo` or `module:Class` stands for."""
+    from covey.algorithms.protocol import Algorithm  # not at the top: it brings JAX
+    from covey.options import Options
+
+    if ":" not in name and name.lower() not in BUILT_IN:
+        raise UsageError(
+            f"There is no algorithm {name}.{suggestion(name, BUILT_IN)}"
+            f" Choose from: {', '.join(BUILT_IN)}."
+        )
+    found: Any = imports.resolve(BUILT_IN.get(name.lower(), name))
+    if not (
+        isinstance(found, type) and issubclass(found, Options) and isinstance(found(), Algorithm)
+    ):
+        raise UsageError(f"{name} is not an algorithm. Choose from: {', '.join(BUILT_IN)}.")
+    return found
+
+
+def name_of(algorithm: "Algorithm") -> str:
+    path = imports.name_of(type(algorithm))
+    return next((name for name, built_in in BUILT_IN.items() if built_in == path), path)
+
+
+def fitting(spec: Spec) -> list[str]:
+    """The built-in algorithms that can train on these spaces."""
+    names = []
+    for name in BUILT_IN:
+        try:
+            find(name)().fitted(spec)
+        except UsageError:
+            continue
+        names.append(name)
+    return names

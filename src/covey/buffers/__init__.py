@@ -1,0 +1,1 @@
+"""Buffers stand between the actors and the learner, and decide what is learned from when."""

@@ -1,0 +1,32 @@
+"""The buffer of on-policy algorithms: each rollout is learned from at once, then dropped."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from covey.buffers.protocol import Batches
+from covey.rollout import Fresh, Rollout
+
+
+class Queue:
+    def __init__(self, wanted: Fresh, example: Rollout) -> None:
+        self._wanted, self._example = wanted, example
+        self._waiting: list[Rollout] = []
+
+    def example(self) -> Batches:
+        return self._shuffled(self._example, np.random.default_rng(0))
+
+    def add(self, rollout: Rollout) -> None:
+        self._waiting.append(rollout)
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batches]:
+        while self._waiting:
+            yield self._shuffled(self._waiting.pop(0), rng)
+
+    def _shuffled(self, rollout: Rollout, rng: np.random.Generator) -> Batches:
+        rows = rollout.reward.size
+        size = min(self._wanted.batch_size, rows)
+        # A short last minibatch would take a full step on little evidence, so it wraps around.
+        shape = (-(-rows // size), size)
+        epochs = [np.resize(rng.permutation(rows), shape) for _ in range(self._wanted.epochs)]
+        return Batches(rollout, np.concatenate(epochs, dtype=np.int32))

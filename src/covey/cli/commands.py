@@ -1,0 +1,168 @@
+"""The commands. Each reads its flags, calls the library, and gives a result to print."""
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import covey
+from covey.algorithms import registry
+from covey.cli.flags import Parser
+from covey.runs import yaml_text
+from covey.runs.settings import Call, Changes, Destination, EvalSettings, InspectSettings, Settings
+
+_ENV_FORMS = """\
+ENV is one of:
+  Hopper-v5                 a Gymnasium id
+  my_package:MyEnv-v0       a module to import, and an id that it registers
+  my_package.envs:make      a function or class that builds the environment
+  envs.py:MyEnv             the same, in a file"""
+
+
+class Result(NamedTuple):
+    data: dict[str, Any]  # printed with --json
+    text: str = ""  # printed without
+
+
+def run(command: str, summary: str, arguments: list[str]) -> None:
+    parse, execute = _COMMANDS[command]
+    values = parse(summary.capitalize() + ".", arguments)
+    as_json = values.pop("json", False)
+    with _stdout_to_stderr():
+        result = execute(values)
+    if output := json.dumps(result.data) if as_json else result.text:
+        print(output)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result, whatever an environment or its C library prints."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _parser(command: str, usage: str, summary: str, epilog: str = "") -> Parser:
+    parser = Parser(command, usage, summary, epilog)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    return parser
+
+
+def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
+    usage = "covey train ALGORITHM ENV [options]\n       covey train --config FILE.yaml [options]"
+    epilog = (
+        f"ALGORITHM is one of: {', '.join(registry.BUILT_IN)}."
+        f" `covey train ALGORITHM --help` adds its hyperparameters.\n\n{_ENV_FORMS}"
+    )
+    parser = _parser("train", usage, summary, epilog)
+    parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help="see below")
+    parser.add_argument("env", nargs="?", metavar="ENV", help="see below")
+    parser.add_argument("--config", metavar="FILE", help="YAML with any options; flags override it")
+    parser.add_options("the run", Destination, Settings, skip=["env"])
+    parser.add_options("this call only", Call)
+    # Which other flags exist depends on the algorithm, so it is looked for first.
+    early, _ = parser.parse_known_intermixed_args(
+        [a for a in arguments if a not in ("-h", "--help")]
+    )
+    in_file = yaml_text.read_settings(Path(early.config)) if "config" in early else {}
+    named = vars(early).get("algorithm") if arguments and arguments[0][:1] != "-" else None
+    named = named or next((a for a in arguments if a.lower() in registry.BUILT_IN), None)
+    if name := named or in_file.get("algorithm"):
+        parser.add_options(f"hyperparameters of {name}", registry.find(str(name)))
+    typed = parser.values(arguments)
+    typed.pop("config", None)
+    for key, value in typed.items():
+        if isinstance(value, dict) and isinstance(in_file.get(key), dict):
+            typed[key] = in_file[key] | value
+    values = in_file | typed
+    if values.get("algorithm") is None or values.get("env") is None:
+        parser.error("Name an algorithm and an environment, as in `covey train ppo CartPole-v1`")
+    if "callback" in values:
+        parser.error("A callback can be given only in Python")
+    return values
+
+
+def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = _parser("resume", "covey resume RUN [options]", summary)
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_options("the run", Changes)
+    parser.add_options("this call only; none is inherited from earlier calls", Call)
+    return parser.values(arguments)
+
+
+def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = _parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
+    parser.add_argument("policy", metavar="RUN", help="a run folder")
+    parser.add_options("evaluation", EvalSettings)
+    return parser.values(arguments)
+
+
+def _parse_inspect(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = _parser("inspect", "covey inspect ENV [options]", summary, _ENV_FORMS)
+    parser.add_argument("env", metavar="ENV", help="see below")
+    parser.add_options("the environment", InspectSettings)
+    return parser.values(arguments)
+
+
+def _trained(run: "covey.Run") -> Result:
+    data = {"run": str(run.path), "steps": run.steps, "seconds": run.seconds}
+    return Result(data | {"return": run.eval_return})
+
+
+def _eval(values: dict[str, Any]) -> Result:
+    result = covey.evaluate(**values)
+    returns = result.returns
+    rows = {
+        "episodes": str(len(returns)),
+        "return": f"{result.mean:.6g} ± {result.std:.4g} (from {min(returns):.6g} to {max(returns):.6g})",
+        "length": f"{sum(result.lengths) / len(returns):.6g}",
+    } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
+    return Result(dataclasses.asdict(result), _table(rows))
+
+
+def _inspect(values: dict[str, Any]) -> Result:
+    from covey.envs.factory import EnvFactory
+    from covey.training.inspection import inspect
+
+    env, settings = values.pop("env"), InspectSettings(**values)
+    found = inspect(EnvFactory(env, settings.env_arg, settings.max_episode_steps, settings.wrapper))
+    at_random = (
+        "{random_return:.6g} ± {random_return_std:.4g}"
+        " (episodes: {random_episodes}, mean length: {random_length:.0f})"
+    )
+    rate = found["steps_per_second"]
+    rows = {
+        "environment": found["env"],
+        "observations": found["observation_space"],
+        "actions": found["action_space"],
+        "episode limit": str(found["max_episode_steps"] or "none declared"),
+        "steps per second": f"{rate:,.{0 if rate >= 10 else 2}f} on one core",
+        "random return": at_random.format(**found)
+        if found["random_episodes"]
+        else "no episode ended",
+        "algorithms": ", ".join(found["algorithms"]),
+    }
+    return Result(found, _table(rows))
+
+
+def _table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"{name:{width}}  {' '.join(value.split())}" for name, value in rows.items())
+
+
+_Parse = Callable[[str, list[str]], dict[str, Any]]
+_COMMANDS: dict[str, tuple[_Parse, Callable[[dict[str, Any]], Result]]] = {
+    "train": (_parse_train, lambda values: _trained(covey.train(**values))),
+    "resume": (_parse_resume, lambda values: _trained(covey.resume(**values))),
+    "eval": (_parse_eval, _eval),
+    "inspect": (_parse_inspect, _inspect),
+}

@@ -1,0 +1,1 @@
+"""The edge between Covey and an environment: finding it, translating it, stepping it."""

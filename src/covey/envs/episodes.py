@@ -1,0 +1,107 @@
+"""One environment, with the accounts of the episode that it is in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+from covey.envs.probe import episode_limit
+from covey.envs.reward import RewardFunction
+from covey.errors import UsageError
+
+EVALUATION_CAP = 10_000  # steps, for an environment that declares no limit of its own
+
+
+class Episode(NamedTuple):
+    total_reward: float  # as the environment gave it
+    length: int
+    info: dict[str, float]  # the last value of each logged key
+    capped: bool = False
+
+
+class Tracked:
+    def __init__(
+        self, env: gym.Env, log_info: Sequence[str] = (), reward: RewardFunction | None = None
+    ) -> None:
+        self.env = env
+        self._log_info, self._reward = log_info, reward
+        self._total, self._length = 0.0, 0
+        self._info: dict[str, float] = {}
+
+    @property
+    def episode(self) -> Episode:
+        return Episode(self._total, self._length, self._info)
+
+    def reset(self, seed: int) -> Any:
+        self._total, self._length, self._info = 0.0, 0, {}
+        observation, _ = self.env.reset(seed=seed)
+        if self._reward is not None:
+            self._reward.remember(observation)
+        return observation
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+        """The observation, the reward to learn from, and the flags `terminal` and `last`."""
+        observation, given, terminated, truncated, info = self.env.step(action)
+        reward = float(given)
+        self._total += reward
+        self._length += 1
+        for key in self._log_info:
+            if key in info:
+                self._info[key] = _number(key, info[key])
+        if self._reward is not None:
+            reward = self._reward(
+                reward=reward,
+                action=action,
+                next_observation=observation,
+                terminated=terminated,
+                truncated=truncated,
+                info=info,
+            )
+        return observation, reward, terminated, terminated or truncated
+
+    def play(self, act: Callable[[Any], Any], seed: int) -> Episode:
+        """A whole episode, cut short if it shows no sign of ending."""
+        observation = self.reset(seed)
+        for _ in range(episode_limit(self.env) or EVALUATION_CAP):
+            observation, _, _, last = self.step(act(observation))
+            if last:
+                return self.episode
+        return self.episode._replace(capped=True)
+
+
+Totals = dict[str, tuple[float, int]]  # a sum and a count, under the name that metrics use
+
+
+def tally(episodes: Sequence[Episode], earlier: Totals | None = None) -> Totals:
+    totals = dict(earlier or {})
+    for episode in episodes:
+        values = {"return": episode.total_reward, "length": episode.length}
+        for name, value in (values | {f"info/{k}": v for k, v in episode.info.items()}).items():
+            total, count = totals.get(name, (0.0, 0))
+            totals[name] = (total + value, count + 1)
+    return totals
+
+
+def means(totals: Totals, prefix: str = "") -> dict[str, float]:
+    return {prefix + name: total / count for name, (total, count) in totals.items()}
+
+
+def notices(episodes: Sequence[Episode], log_info: Sequence[str]) -> Iterator[str]:
+    """What the user should know before trusting an evaluation."""
+    if any(episode.capped for episode in episodes):
+        yield (
+            f"An evaluation episode was cut at {EVALUATION_CAP:,} steps, as the environment"
+            " declares no limit. Set one with --max-episode-steps."
+        )
+    for key in log_info:
+        if not any(key in episode.info for episode in episodes):
+            yield f"No step of this evaluation had {key} in its info, so it is not reported."
+
+
+def _number(key: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"--log-info {key} needs a number, but info[{key!r}] is a {type(value).__name__}."
+        ) from None

@@ -1,0 +1,135 @@
+"""From any way of naming an environment to a recipe that builds it in any process."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from covey import imports
+from covey.errors import UsageError, missing_extra, suggestion, user_code
+from covey.imports import Reference
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """Environments do not survive pickling, so this travels to the workers in their place."""
+
+    source: Reference | EnvSpec
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    max_episode_steps: int | None = None
+    wrappers: tuple[Reference, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.source.id if isinstance(self.source, EnvSpec) else imports.name_of(self.source)
+
+    def portable(self) -> "EnvFactory":
+        """Carry along an id's registration, which the user's script may have made only here."""
+        if not isinstance(self.source, str) or self.source not in gym.registry:
+            return self
+        spec = gym.registry[self.source]
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+            spec = replace(spec, entry_point=load_env_creator(spec.entry_point))
+        return replace(self, source=spec)
+
+    def __call__(self) -> gym.Env:
+        found = _find(self.source) if isinstance(self.source, str) else self.source
+        with user_code(f"Building {self.name}"):
+            env = self._build(found)
+            for wrapper in self.wrappers:
+                env = imports.resolve(wrapper)(env)
+                _check_kind(env, f"The wrapper {imports.name_of(wrapper)}")
+        return env
+
+    def _build(self, found: EnvSpec | Callable[..., Any]) -> gym.Env:
+        try:
+            if isinstance(found, EnvSpec):
+                limit = {"max_episode_steps": self.max_episode_steps}
+                return gym.make(found, disable_env_checker=True, **limit | dict(self.arguments))
+            env = found(**self.arguments)
+        except gym.error.DependencyNotInstalled as error:
+            package = getattr(error.__cause__, "name", None)
+            if package in imports.EXTRAS:
+                raise missing_extra(self.name, imports.EXTRAS[package]) from None
+            raise UsageError(f"{self.name} needs a package that is missing: {error}") from None
+        except TypeError as error:
+            self._refuse_arguments(found, error)
+            raise
+        _check_kind(env, self.name)
+        if self.max_episode_steps is not None:
+            env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
+        return env
+
+    def _refuse_arguments(self, found: EnvSpec | Callable[..., Any], error: TypeError) -> None:
+        """Raise `UsageError` if the arguments, and not the environment's code, caused the error."""
+        creator: Any = found.entry_point if isinstance(found, EnvSpec) else found
+        creator = load_env_creator(creator) if isinstance(creator, str) else creator
+        signature = inspect.signature(creator)
+        for key in self.arguments:
+            if f"unexpected keyword argument {key!r}" in str(error):
+                hint = suggestion(key, signature.parameters)
+                raise UsageError(f"{self.name} takes no argument {key}.{hint}") from None
+        try:
+            signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | self.arguments)
+        except TypeError as mismatch:
+            raise UsageError(
+                f"{self.name} cannot be built: {mismatch}. Pass it with --env-arg KEY=VALUE."
+            ) from None
+
+
+def _find(name: str) -> EnvSpec | Callable[..., Any]:
+    module_name, _, rest = name.rpartition(":")
+    if module_name:
+        module = imports.import_module(module_name)
+        is_id = not all(part.isidentifier() for part in rest.split("."))
+        if is_id or (rest in gym.registry and not hasattr(module, rest)):
+            return _registered(rest)
+        return imports.resolve(name)
+    if name.endswith(".py"):
+        raise UsageError(f"Name the class or function in the file too, as in {name}:MyEnv.")
+    if name.startswith("ALE/"):
+        imports.import_module("ale_py")
+    elif "." in name and name not in gym.registry and "-" not in name:
+        module = imports.import_module(name)
+        if not hasattr(module, "parallel_env"):
+            raise UsageError(f"Name the class or function in the module too, as in {name}:MyEnv.")
+        return module.parallel_env
+    return _registered(name)
+
+
+def _registered(name: str) -> EnvSpec:
+    if name not in gym.registry:
+        # Newest first, so that an id without a version is offered its latest one.
+        versions = sorted(
+            (id_ for id_ in gym.registry if id_.startswith(f"{name}-v")), reverse=True
+        )
+        raise UsageError(
+            f"There is no environment {name}.{suggestion(name, versions[:1] or gym.registry)}\n"
+            "Name your own as file.py:MyEnv, module:function or module:MyEnv-v0."
+        )
+    return gym.registry[name]
+
+
+def _check_kind(env: Any, maker: str) -> None:
+    if isinstance(env, gym.Env):
+        return
+    if hasattr(env, "possible_agents"):
+        raise UsageError(
+            f"{maker} is a PettingZoo environment, with several agents."
+            " The algorithms in this version of Covey train one agent, in a gymnasium.Env."
+        )
+    raise UsageError(
+        f"{maker} gave a {type(env).__name__}, not a gymnasium.Env."
+        + (f"\n{OLD_INTERFACE}" if hasattr(env, "step") else "")
+    )
+
+
+OLD_INTERFACE = """\
+To adapt an environment written for the old Gym, subclass gymnasium.Env, use gymnasium.spaces, and:
+  reset(self, *, seed=None, options=None) returns (observation, info)
+  step(self, action) returns (observation, reward, terminated, truncated, info)
+where `truncated` marks a time limit and `terminated` any other end.
+The shimmy package has a wrapper that does this: shimmy.GymV21CompatibilityV0(env=old_env)."""

@@ -1,0 +1,71 @@
+"""A first look at an environment, so that a broken one is refused before any work is done."""
+
+import inspect
+import numbers
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from covey.envs.factory import OLD_INTERFACE, EnvFactory
+from covey.envs.spaces import Spaces
+from covey.errors import UsageError, user_code
+
+
+class Description(NamedTuple):
+    spaces: Spaces
+    episode_limit: int | None
+
+
+def probe(factory: EnvFactory) -> Description:
+    with closing(factory()) as env:
+        return describe(env, factory.name)
+
+
+def describe(env: gym.Env, name: str) -> Description:
+    """Reset the environment, take one step, and check what both return."""
+    for attribute in ("observation_space", "action_space"):
+        if getattr(env, attribute, None) is None:
+            raise UsageError(f"{name} has no {attribute}. Set one in its __init__.")
+    spaces = Spaces(env.observation_space, env.action_space)
+    action = spaces.to_env(np.zeros((1, spaces.spec.action.size), spaces.spec.action.dtype))[0]
+    with user_code(name):
+        try:
+            observation, _ = env.reset(seed=0)
+            spaces.checked(observation)
+            observation, reward, _, _, _ = env.step(action)
+        except Exception:
+            _refuse_old_interface(env.unwrapped, name)
+            raise
+    spaces.checked(observation)
+    if not isinstance(np.asarray(reward).tolist(), numbers.Real):
+        raise UsageError(f"{name} gave the reward {reward!r}, which should be one number.")
+    return Description(spaces, episode_limit(env))
+
+
+def episode_limit(env: gym.Env) -> int | None:
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
+
+
+def _refuse_old_interface(env: gym.Env, name: str) -> None:
+    """Ask the innermost environment: the wrappers around an old one fail in obscure ways."""
+    faults = []
+    with suppress(Exception):
+        parameters = inspect.signature(env.reset).parameters.values()
+        if not any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
+            faults.append("its reset takes no seed")
+        started = env.reset()
+        if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], dict)):
+            faults.append("its reset returns no info")
+        if len(env.step(env.action_space.sample())) == 4:
+            faults.append("its step returns four values, not five")
+    if faults:
+        raise UsageError(
+            f"{name} follows the old Gym interface: {'; '.join(faults)}.\n{OLD_INTERFACE}"
+        ) from None

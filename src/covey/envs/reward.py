@@ -1,0 +1,47 @@
+"""The user's reward function, which changes what is learned but not what is reported."""
+
+import copy
+import inspect
+from typing import Any
+
+from covey import imports
+from covey.errors import UsageError, suggestion
+from covey.imports import Reference
+
+OFFERED = ("reward", "observation", "action", "next_observation", "terminated", "truncated", "info")
+
+
+class RewardFunction:
+    """Calls the function with those of `OFFERED` that it names as parameters."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._function = imports.resolve(reference)
+        parameters = inspect.signature(self._function).parameters.values()
+        required = [
+            p.name
+            for p in parameters
+            if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ]
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._names = OFFERED if takes_all else [p.name for p in parameters if p.name in OFFERED]
+        unknown = [name for name in required if name not in OFFERED]
+        # As in Gymnasium's TransformReward, a lone parameter of any other name is the reward.
+        self._of_reward_alone = len(unknown) == 1 and not self._names
+        if unknown and not self._of_reward_alone:
+            raise UsageError(
+                f"The reward function has a parameter {unknown[0]}."
+                f"{suggestion(unknown[0], OFFERED)} It may take any of: {', '.join(OFFERED)}."
+            )
+        self._observation: Any = None
+
+    def remember(self, observation: Any) -> None:
+        if "observation" in self._names:
+            self._observation = copy.deepcopy(observation)  # the environment may reuse its array
+
+    def __call__(self, **offered: Any) -> float:
+        if self._of_reward_alone:
+            return float(self._function(offered["reward"]))
+        offered["observation"] = self._observation
+        reward = self._function(**{name: offered[name] for name in self._names})
+        self.remember(offered["next_observation"])
+        return float(reward)

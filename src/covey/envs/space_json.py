@@ -1,0 +1,66 @@
+"""Spaces as JSON, so that a policy can be loaded, or sent, without its environment."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from covey.envs.spaces import Spaces
+
+
+def dump(spaces: Spaces) -> dict[str, Any]:
+    return {"observation": _dump(spaces.observation), "action": _dump(spaces.action)}
+
+
+def load(data: dict[str, Any]) -> Spaces:
+    return Spaces(_load(data["observation"]), _load(data["action"]))
+
+
+def _dump(space: Space) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "items": [[key, _dump(child)] for key, child in space.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "items": [_dump(child) for child in space]}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, Box):
+        bounds = {
+            "low": _bound(space.low, space.bounded_below, -np.inf),
+            "high": _bound(space.high, space.bounded_above, np.inf),
+        }
+        return {"type": "Box", "dtype": str(space.dtype), "shape": space.shape, **bounds}
+    assert isinstance(space, Discrete | MultiDiscrete)
+    single = isinstance(space, Discrete)
+    return {
+        "type": "Discrete" if single else "MultiDiscrete",
+        "dtype": str(space.dtype),
+        "n": (space.n if isinstance(space, Discrete) else space.nvec).tolist(),
+        "start": space.start.tolist(),
+    }
+
+
+def _bound(values: np.ndarray, finite: np.ndarray, infinity: float) -> Any:
+    """One number if all are equal, as in an image. An integer Box hides infinities in `finite`."""
+    bound = values + 0 if finite.all() else np.where(finite, values, infinity)
+    return bound.flat[0].item() if len(np.unique(bound)) == 1 else bound.tolist()
+
+
+def _load(data: dict[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return Dict([(key, _load(child)) for key, child in data["items"]])
+        case "Tuple":
+            return Tuple([_load(child) for child in data["items"]])
+        case "MultiBinary":
+            return MultiBinary(data["n"])
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["n"], start=data["start"], dtype=data["dtype"])
+    dtype = np.dtype(data["dtype"])
+    low, high = (
+        np.array(bound, dtype if dtype.kind == "f" else None) if isinstance(bound, list) else bound
+        for bound in (data["low"], data["high"])
+    )
+    return Box(low, high, tuple(data["shape"]), dtype.type)

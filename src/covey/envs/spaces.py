@@ -1,0 +1,160 @@
+"""Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from covey.errors import UsageError
+from covey.spec import Choices, Continuous, Field, Spec
+
+Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+Route = tuple[Any, ...]  # the keys that lead to a leaf
+
+
+class Spaces:
+    """An environment's two spaces, with their `Spec` and the conversions for both."""
+
+    def __init__(self, observation: Space, action: Space) -> None:
+        self.observation, self.action = observation, action
+        self._routes, leaves = _leaves(observation, "observation")
+        self._parts = [_ActionPart(leaf) for leaf in _leaves(action, "action")[1]]
+        self._cuts = np.cumsum([part.size for part in self._parts])[:-1]
+        self.spec = Spec(tuple(map(_field, leaves)), _action_spec(self._parts))
+
+    def split(self, observation: Any) -> list[Any]:
+        """An observation's arrays, in the space's order. They are not copies."""
+        arrays = []
+        for route in self._routes:
+            value = observation
+            for key in route:
+                value = value[key]
+            arrays.append(value)
+        return arrays
+
+    def checked(self, observation: Any) -> tuple[np.ndarray, ...]:
+        """As `split`, but copied into the fields' dtypes, and refused if it misfits the space."""
+        try:
+            pairs = zip(self.split(observation), self.spec.observation, strict=True)
+            arrays = tuple(np.array(value, field.dtype) for value, field in pairs)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"An observation does not fit the space {self.observation}: {error!r}."
+            ) from None
+        for index, (array, field) in enumerate(zip(arrays, self.spec.observation, strict=True)):
+            if array.shape != field.shape:
+                raise UsageError(
+                    f"The {self.field_name(index)} has shape {array.shape},"
+                    f" but its space says {field.shape}."
+                )
+        return arrays
+
+    def field_name(self, index: int) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self._routes[index])
+
+    def to_env(self, actions: np.ndarray) -> Sequence[Any]:
+        """From the policy's actions, [B, A], to B new values that the action space contains."""
+        if not isinstance(self.action, Dict | Tuple):
+            return self._parts[0].to_env(actions)
+        columns = zip(self._parts, np.split(actions, self._cuts, axis=1), strict=True)
+        values = zip(*(part.to_env(column) for part, column in columns), strict=True)
+        return [_assemble(self.action, iter(leaves)) for leaves in values]
+
+    def mismatch(self, other: "Spaces") -> str | None:
+        """Why a policy made for these spaces cannot act in the other ones, if it cannot."""
+        if self.action != other.action or self.spec.action != other.spec.action:
+            return f"its actions are {self.action}, not {other.action}"
+        if self._layout() != other._layout():
+            return f"its observations are {self.observation}, not {other.observation}"
+        return None
+
+    def _layout(self) -> list[tuple[Any, ...]]:
+        fields = zip(self._routes, self.spec.observation, strict=True)
+        return [(route, field.shape, field.choices, field.starts) for route, field in fields]
+
+
+class _ActionPart:
+    """One leaf of an action space, as `size` consecutive numbers of the policy's action."""
+
+    def __init__(self, space: Leaf) -> None:
+        self.space = space
+        field = _field(space)
+        self.shape, self.size = field.shape, field.size
+        self.counts = (2,) * self.size if isinstance(space, MultiBinary) else field.choices
+        self.offset, self.scale = np.array(field.starts or 0), np.array(1)
+        if isinstance(space, Box):
+            self.low, self.high = (b.ravel().astype(np.float64) for b in (space.low, space.high))
+            self.integer = space.dtype is not None and space.dtype.kind != "f"
+            # Some environments write "no bound" as the largest float32.
+            both = (space.bounded_below & space.bounded_above).ravel()
+            both &= (self.low > -1e30) & (self.high < 1e30)
+            self.bounded = bool(both.all())
+            # Half a unit more at each end gives every integer an equal share of [-1, 1].
+            margin = 0.5 if self.integer else 0.0
+            low = np.where(both, self.low - margin, -1)
+            high = np.where(both, self.high + margin, 1)
+            self.offset, self.scale = (high + low) / 2, (high - low) / 2
+
+    def to_env(self, actions: np.ndarray) -> Any:
+        if isinstance(self.space, Discrete):
+            return (actions[:, 0] + self.offset).tolist()
+        values = actions * self.scale + self.offset
+        if isinstance(self.space, Box):
+            values = values.round() if self.integer else values
+            values = np.minimum(np.maximum(values, self.low), self.high)
+        values = values.astype(self.space.dtype).reshape(-1, *self.shape)
+        return [values[index, ...] for index in range(len(values))]
+
+
+def _leaves(space: Space, role: str) -> tuple[list[Route], list[Leaf]]:
+    found = list(_walk(space, role, ()))
+    if not any(_field(leaf).size for _, leaf in found):
+        raise UsageError(f"The {role} space {space} is empty.")
+    return [route for route, _ in found], [leaf for _, leaf in found]
+
+
+def _walk(space: Space, role: str, route: Route) -> Iterator[tuple[Route, Leaf]]:
+    if isinstance(space, Dict | Tuple):
+        children = space.items() if isinstance(space, Dict) else enumerate(space)
+        for key, child in children:
+            yield from _walk(child, role, (*route, key))
+    elif isinstance(space, Leaf):
+        yield route, space
+    else:
+        raise UsageError(
+            f"The {role}{''.join(f'[{key!r}]' for key in route)} space is a"
+            f" {type(space).__module__}.{type(space).__name__}, which Covey does not support."
+            " It takes Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, and Dict and"
+            " Tuple of them. Convert it with a wrapper: --wrapper module:name."
+        )
+
+
+def _field(space: Leaf) -> Field:
+    shape, dtype = tuple(int(n) for n in space.shape or ()), str(space.dtype)
+    if isinstance(space, Box | MultiBinary):
+        return Field(shape, dtype)
+    counts = space.n if isinstance(space, Discrete) else space.nvec
+    return Field(shape, dtype, *(tuple(np.ravel(x).tolist()) for x in (counts, space.start)))
+
+
+def _action_spec(parts: list[_ActionPart]) -> Continuous | Choices:
+    boxes = [isinstance(part.space, Box) for part in parts]
+    if all(boxes):
+        return Continuous(sum(part.size for part in parts), all(part.bounded for part in parts))
+    if any(boxes):
+        raise UsageError(
+            "The action space mixes continuous and discrete parts, and Covey needs all of one"
+            " kind. Convert one kind with a wrapper: --wrapper module:name."
+        )
+    binary = all(isinstance(part.space, MultiBinary) for part in parts)
+    return Choices(tuple(count for part in parts for count in part.counts), binary)
+
+
+def _assemble(space: Space, leaves: Iterator[Any]) -> Any:
+    if isinstance(space, Dict):
+        return {key: _assemble(child, leaves) for key, child in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(_assemble(child, leaves) for child in space)
+    return next(leaves)

@@ -1,0 +1,99 @@
+"""Steps a batch of environments in lockstep, and seeds every reset itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from covey.envs.episodes import Episode, Tracked
+from covey.envs.position import Position
+from covey.envs.spaces import Spaces
+from covey.rollout import Rollout, blank
+from covey.seeds import SEED_RANGE
+
+
+class Stepper:
+    def __init__(
+        self,
+        envs: Sequence[Tracked],
+        spaces: Spaces,
+        first_seeds: Sequence[int],
+        positions: Sequence[Position | None],
+    ) -> None:
+        self._envs, self._spaces, self._first_seeds = envs, spaces, first_seeds
+        self._episodes = [position.episode if position else 0 for position in positions]
+        self._finished: list[Episode] = []
+        self.exact = True  # false if some environment could not be played back to its position
+        self._previous = blank(spaces.spec, 0, len(envs))  # its last row is where they all stand
+        for index, position in enumerate(positions):
+            self._restore(index, position)
+
+    def begin(self, length: int) -> Rollout:
+        """A rollout with only row 0 filled. Call `step` for each of its rows in turn."""
+        rollout = blank(self._spaces.spec, length, len(self._envs))
+        for new, old in zip(_row_arrays(rollout), _row_arrays(self._previous), strict=True):
+            new[0] = old[-1]
+        self._previous = rollout
+        return rollout
+
+    def step(self, t: int, actions: np.ndarray) -> None:
+        """Take the policy's actions at row t, and fill row t + 1."""
+        rollout, split = self._previous, self._spaces.split
+        rollout.action[t] = actions
+        row = [part[t + 1] for part in rollout.observation]
+        ended, reward = rollout.last[t].tolist(), rollout.reward[t]
+        for index, action in enumerate(self._spaces.to_env(actions)):
+            env = self._envs[index]
+            if ended[index]:
+                self._episodes[index] += 1
+                observation = self._reset(index)
+                rollout.first[t + 1, index] = True
+            else:
+                observation, reward[index], terminal, last = env.step(action)
+                if last:
+                    rollout.last[t + 1, index] = True
+                    rollout.terminal[t + 1, index] = terminal
+                    self._finished.append(env.episode)
+            for part, value in zip(row, split(observation), strict=True):
+                part[index] = value
+
+    def take_finished(self) -> list[Episode]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.env.close()
+
+    def _reset(self, index: int) -> Any:
+        seed = (self._first_seeds[index] + self._episodes[index]) % SEED_RANGE
+        return self._envs[index].reset(seed)
+
+    def _restore(self, index: int, position: Position | None) -> None:
+        row = self._previous
+        if position is None:
+            observation = self._spaces.checked(self._reset(index))
+            row.first[0, index] = True
+        else:
+            observation = position.observation
+            lost = not position.last and not self._play_back(index, position)
+            self.exact &= not lost
+            row.first[0, index] = position.actions is not None and not len(position.actions)
+            row.last[0, index] = position.last or lost  # a lost episode counts as truncated
+            row.terminal[0, index] = position.terminal
+        for part, value in zip(row.observation, observation, strict=True):
+            part[0, index] = value
+
+    def _play_back(self, index: int, position: Position) -> bool:
+        if position.actions is None:
+            return False
+        observation = self._reset(index)
+        for action in self._spaces.to_env(position.actions):
+            observation, _, _, last = self._envs[index].step(action)
+            if last:
+                return False
+        return all(map(np.array_equal, self._spaces.checked(observation), position.observation))
+
+
+def _row_arrays(rollout: Rollout) -> tuple[np.ndarray, ...]:
+    return (*rollout.observation, rollout.first, rollout.last, rollout.terminal)

@@ -1,0 +1,59 @@
+"""Covey's errors, and the wording that many of them share."""
+
+import difflib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class CoveyError(Exception):
+    """The base of every error that Covey raises."""
+
+
+class UsageError(CoveyError):
+    """A mistake in the call or the settings. The command exits with status 2."""
+
+
+class RunError(CoveyError):
+    """A failure while running. The command exits with status 1."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, with a leading space; empty if none is."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{what} needs Covey's {extra} extra. Install it with:\n"
+        f'  {sys.executable} -m pip install "covey[{extra}]"'
+    )
+
+
+@contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """Turn an exception into a `RunError` whose text holds the user's own traceback.
+
+    Text survives the trip from a worker, which the exception itself may not.
+    """
+    try:
+        yield
+    except CoveyError:
+        raise
+    except Exception as error:
+        report = traceback.TracebackException.from_exception(error)
+        theirs = [
+            frame
+            for frame in report.stack
+            if not frame.filename.startswith(_PACKAGE) and Path(frame.filename).stem != "contextlib"
+        ]
+        report.stack = traceback.StackSummary.from_list(theirs or report.stack)
+        raise RunError(
+            f"{what} raised an exception.\n{''.join(report.format())}".strip()
+        ) from error

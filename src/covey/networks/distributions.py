@@ -1,0 +1,170 @@
+"""Distributions over actions in the policy's own space.
+
+Actions are [..., A]; log-probabilities and entropies are summed over A. Sampling takes uniform
+noise in (0, 1), [..., noise_size]: a JAX key would take far longer to compile and to use.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.spec import Choices, Continuous
+
+Family = Literal["beta", "gaussian", "categorical", "bernoulli"]
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_EDGE = 1e-6  # how near a Beta sample may lie to a bound, where its density is zero
+_TRIES = 4  # each accepts at least 95% of the time, so all fail under 7 times in a million
+
+
+def normal(noise: jax.Array) -> jax.Array:
+    return math.sqrt(2) * jax.lax.erf_inv(2 * noise - 1)
+
+
+class Gaussian(NamedTuple):
+    mean: jax.Array
+    log_std: jax.Array
+
+    def greedy(self) -> jax.Array:
+        return self.mean
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        return self.mean + jnp.exp(self.log_std) * normal(noise)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        return (-0.5 * z**2 - self.log_std - _HALF_LOG_2PI).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        return (self.log_std + 0.5 + _HALF_LOG_2PI).sum(-1)
+
+
+class Beta(NamedTuple):
+    """Beta(α, β), stretched from (0, 1) to (-1, 1). Both parameters are at least 1."""
+
+    alpha: jax.Array
+    beta: jax.Array
+
+    def greedy(self) -> jax.Array:
+        return (self.alpha - self.beta) / (self.alpha + self.beta)
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        draws = _gamma(jnp.concatenate([self.alpha, self.beta], axis=-1), noise)
+        x, y = jnp.split(draws, 2, axis=-1)
+        return (x - y) / (x + y)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        x = jnp.clip((action + 1) / 2, _EDGE, 1 - _EDGE)
+        density = (self.alpha - 1) * jnp.log(x) + (self.beta - 1) * jnp.log1p(-x)
+        return (density - self._log_normalizer()).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        a, b = self
+        terms = (a + b - 2) * _digamma(a + b) - (a - 1) * _digamma(a) - (b - 1) * _digamma(b)
+        return (self._log_normalizer() + terms).sum(-1)
+
+    def _log_normalizer(self) -> jax.Array:
+        a, b = self
+        return _log_gamma(a) + _log_gamma(b) - _log_gamma(a + b) + math.log(2)
+
+
+class Categorical(NamedTuple):
+    """A independent choices. Those with fewer than N options are padded with impossible ones."""
+
+    log_p: jax.Array  # [..., A, N]
+
+    def greedy(self) -> jax.Array:
+        return self.log_p.argmax(-1).astype(jnp.int32)
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        gumbel = -jnp.log(-jnp.log(noise.reshape(self.log_p.shape)))
+        return (self.log_p + gumbel).argmax(-1).astype(jnp.int32)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return (self.log_p * jax.nn.one_hot(action, self.log_p.shape[-1])).sum((-2, -1))
+
+    def entropy(self) -> jax.Array:
+        return -(jnp.exp(self.log_p) * self.log_p).sum((-2, -1))
+
+
+class Bernoulli(NamedTuple):
+    logits: jax.Array
+
+    def greedy(self) -> jax.Array:
+        return (self.logits > 0).astype(jnp.int32)
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        return (noise < jax.nn.sigmoid(self.logits)).astype(jnp.int32)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return (action * self.logits - jax.nn.softplus(self.logits)).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        return (jax.nn.softplus(self.logits) - jax.nn.sigmoid(self.logits) * self.logits).sum(-1)
+
+
+Distribution = Gaussian | Beta | Categorical | Bernoulli
+
+
+def families(action: Continuous | Choices) -> tuple[Family, ...]:
+    """The families that can describe an action, the usual one first."""
+    if isinstance(action, Continuous):
+        return ("beta", "gaussian") if action.bounded else ("gaussian",)
+    return ("bernoulli", "categorical") if action.binary else ("categorical",)
+
+
+def parameter_size(family: Family, action: Continuous | Choices) -> int:
+    """How many numbers a network must give."""
+    if family == "categorical":
+        assert isinstance(action, Choices)
+        return sum(action.counts)
+    return action.size * (2 if family == "beta" else 1)
+
+
+def noise_size(family: Family, action: Continuous | Choices) -> int:
+    if family == "categorical":
+        assert isinstance(action, Choices)
+        return action.size * max(action.counts)
+    return action.size * (4 * _TRIES if family == "beta" else 1)
+
+
+def categorical(logits: jax.Array, counts: tuple[int, ...]) -> Categorical:
+    """From the choices' logits laid end to end, [..., sum(counts)]."""
+    if len(set(counts)) == 1:
+        return Categorical(jax.nn.log_softmax(logits.reshape(*logits.shape[:-1], len(counts), -1)))
+    real = np.arange(max(counts)) < np.array(counts)[:, None]
+    padded = logits[..., real.cumsum().reshape(real.shape) - 1]
+    padded = jnp.where(jnp.broadcast_to(real, padded.shape), padded, -1e9)
+    return Categorical(jax.nn.log_softmax(padded))
+
+
+def _gamma(shape: jax.Array, noise: jax.Array) -> jax.Array:
+    """Gamma(shape ≥ 1) by Marsaglia and Tsang 2000, with a fixed number of tries."""
+    noise = noise.reshape(*shape.shape, 2, _TRIES)
+    x, u = normal(noise[..., 0, :]), noise[..., 1, :]
+    d = shape[..., None] - 1 / 3
+    v = jnp.maximum(1 + x * jax.lax.rsqrt(9 * d), 0.0) ** 3
+    accepted = jnp.log(u) < 0.5 * x**2 + d * (1 - v + jnp.log(v))
+    chosen = jnp.ones_like(shape)
+    for attempt in range(_TRIES):
+        chosen = jnp.where(accepted[..., attempt], v[..., attempt], chosen)
+    return d[..., 0] * chosen
+
+
+# JAX's own two functions cover negative arguments too, and their gradients are slow to compile
+# and to run. For x ≥ 1, Stirling's series at x + 3 is as exact as float32.
+
+
+def _log_gamma(x: jax.Array) -> jax.Array:
+    z = x + 3
+    series = (1 / 12 - (1 / 360 - 1 / (1260 * z**2)) / z**2) / z
+    return (z - 0.5) * jnp.log(z) - z + _HALF_LOG_2PI + series - jnp.log(x * (x + 1) * (x + 2))
+
+
+def _digamma(x: jax.Array) -> jax.Array:
+    z = x + 3
+    series = (1 / 12 - (1 / 120 - 1 / (252 * z**2)) / z**2) / z**2
+    return jnp.log(z) - 0.5 / z - series - 1 / x - 1 / (x + 1) - 1 / (x + 2)

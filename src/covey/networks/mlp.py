@@ -1,0 +1,68 @@
+"""A multilayer perceptron on batches."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.rollout import Array
+
+Activation = Literal["tanh", "relu", "silu"]
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+class Linear(eqx.Module):
+    weight: Array  # [inputs, outputs]
+    bias: Array  # [outputs]
+
+    @classmethod
+    def orthogonal(cls, inputs: int, outputs: int, gain: float, rng: np.random.Generator) -> Self:
+        """Saxe et al. 2014. Made in NumPy, because JAX would compile each small operation."""
+        q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
+        q *= np.sign(np.diag(r))
+        weight = gain * (q if inputs >= outputs else q.T)
+        return cls(np.ascontiguousarray(weight, np.float32), np.zeros(outputs, np.float32))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x @ self.weight + jnp.broadcast_to(self.bias, (*x.shape[:-1], len(self.bias)))
+
+
+class MLP(eqx.Module):
+    layers: tuple[Linear, ...]
+    activation: Activation = eqx.field(static=True)
+    layer_norm: bool = eqx.field(static=True)
+
+    @classmethod
+    def create(
+        cls,
+        sizes: Sequence[int],
+        activation: Activation,
+        rng: np.random.Generator,
+        *,
+        output_gain: float = 1.0,
+        layer_norm: bool = False,
+    ) -> Self:
+        """`sizes` runs from the input's to the output's."""
+        gains = [math.sqrt(2)] * (len(sizes) - 2) + [output_gain]
+        layers = (
+            Linear.orthogonal(inputs, outputs, gain, rng)
+            for (inputs, outputs), gain in zip(pairwise(sizes), gains, strict=True)
+        )
+        return cls(tuple(layers), activation, layer_norm)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for layer in self.layers[:-1]:
+            x = layer(x)
+            if self.layer_norm:
+                x = jax.nn.standardize(x, axis=-1, algorithm="stable")
+            x = _ACTIVATIONS[self.activation](x)
+        return self.layers[-1](x)

@@ -1,0 +1,47 @@
+"""Means and variances that leave out invalid rows."""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.rollout import Array
+
+
+def masked_mean(x: jax.Array, valid: jax.Array) -> jax.Array:
+    """The mean over valid rows; zero if there are none."""
+    if x.shape != valid.shape:
+        raise ValueError(f"a mean of shape {x.shape} cannot take a mask of shape {valid.shape}")
+    return jnp.where(valid, x, 0.0).sum() / jnp.maximum(valid.sum(), 1)
+
+
+class Moments(eqx.Module):
+    """The running mean and variance of each of F features."""
+
+    count: Array
+    mean: Array  # [F]
+    variance: Array  # [F]
+
+    @classmethod
+    def create(cls, size: int) -> Self:
+        return cls(np.zeros((), np.float32), np.zeros(size, np.float32), np.ones(size, np.float32))
+
+    @property
+    def std(self) -> jax.Array:
+        return jnp.sqrt(self.variance + 1e-8)
+
+    def including(self, x: jax.Array, valid: jax.Array) -> "Moments":
+        """Merge in the valid rows of x, [..., F], by the formula of Chan et al. 1979."""
+        x, valid = x.reshape(-1, x.shape[-1]), valid.reshape(-1, 1)
+        added = valid.sum(dtype=jnp.float32)
+        mean = jnp.where(valid, x, 0.0).sum(0) / jnp.maximum(added, 1)
+        variance = (jnp.where(valid, x - mean[None], 0.0) ** 2).sum(0) / jnp.maximum(added, 1)
+        share = added / jnp.maximum(self.count + added, 1)
+        shift = mean - self.mean
+        return Moments(
+            self.count + added,
+            self.mean + share * shift,
+            (1 - share) * (self.variance + share * shift * shift) + share * variance,
+        )

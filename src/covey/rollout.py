@@ -1,0 +1,69 @@
+"""The one record of experience that actors make and buffers take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from covey.spec import Spec
+
+Array: TypeAlias = Any  # NumPy's on an actor, JAX's inside an update
+Observation: TypeAlias = tuple[Array, ...]  # an array for each of the spec's fields
+
+
+class Rollout(NamedTuple):
+    """T rows of acting in each of B environments.
+
+    An episode's final observation has a row of its own, flagged `last`. The action and reward in
+    that row mean nothing, and the next row is the `first` of a new episode. Row T of one rollout
+    is row 0 of the next.
+    """
+
+    observation: Observation  # [T+1, B, ...], raw and in its own dtype
+    action: Array  # [T, B, A], in the policy's space
+    reward: Array  # [T, B]
+    first: Array  # [T+1, B]
+    last: Array  # [T+1, B], whether by termination or by a time limit
+    terminal: Array  # [T+1, B], nothing can follow, so the value here is zero
+    extras: dict[str, Array]  # [T, B, ...], whatever the policy emitted beside its action
+
+    @property
+    def valid(self) -> Array:
+        """[T, B]: the rows that begin a real transition."""
+        return ~self.last[:-1]
+
+
+def blank(spec: Spec, length: int, envs: int) -> Rollout:
+    """A rollout of zeros, to be filled."""
+    rows = (length + 1, envs)
+    return Rollout(
+        observation=tuple(np.zeros(rows + part.shape, part.dtype) for part in spec.observation),
+        action=np.zeros((length, envs, spec.action.size), spec.action.dtype),
+        reward=np.zeros((length, envs), np.float32),
+        first=np.zeros(rows, bool),
+        last=np.zeros(rows, bool),
+        terminal=np.zeros(rows, bool),
+        extras={},
+    )
+
+
+def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+    """Join rollouts of the same length along the environments' axis."""
+    if len(rollouts) == 1:
+        return rollouts[0]
+    observations, *arrays, extras = zip(*rollouts, strict=True)
+    return Rollout._make(
+        [
+            tuple(np.concatenate(parts, axis=1) for parts in zip(*observations, strict=True)),
+            *(np.concatenate(parts, axis=1) for parts in arrays),
+            {name: np.concatenate([each[name] for each in extras], axis=1) for name in extras[0]},
+        ]
+    )
+
+
+class Fresh(NamedTuple):
+    """An algorithm's request for each rollout once, shuffled into minibatches."""
+
+    epochs: int
+    batch_size: int
+    lag: int = 0  # how many rounds the actors may run ahead of the learner

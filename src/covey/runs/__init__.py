@@ -1,0 +1,1 @@
+"""The run folder: its settings, metrics, checkpoints and policies."""

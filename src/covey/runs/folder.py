@@ -1,0 +1,140 @@
+"""Where things are in a run folder, and who may write to it."""
+
+import importlib.metadata
+import itertools
+import json
+import os
+import platform
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from covey import __version__, storage
+from covey.errors import UsageError
+from covey.runs import yaml_text
+from covey.runs.config import Config
+
+_RECORDED = ("jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "mujoco", "Box2D")
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        root = self.path.absolute()  # an environment or a callback may change the directory
+        self.config = root / "config.yaml"
+        self.origin = root / "run.json"
+        self.metrics = root / "metrics.jsonl"
+        self.best = root / "best.safetensors"
+        self.checkpoints = root / "checkpoints"
+        self.policies = root / "policies"
+        self.root = root
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        folder = cls(path)
+        if not (folder.config.is_file() and folder.origin.is_file()):
+            inside = sorted(str(run.parent) for run in folder.path.glob("*/run.json"))
+            raise UsageError(
+                f"{folder.path} is not a run folder, which has a config.yaml and a run.json."
+                + (f" It holds runs, such as {inside[-1]}." if inside else "")
+            )
+        storage.check_format(folder.origin, folder.read_origin()["format"])
+        return folder
+
+    @classmethod
+    def reserve(cls, label: str) -> "RunFolder":
+        """Make a folder under runs/ that no other process has."""
+        stem = re.sub(r"\W+", "-", label).strip("-") + time.strftime("-%Y%m%d-%H%M%S")
+        for count in itertools.count(1):
+            path = Path("runs", stem if count == 1 else f"{stem}-{count}")
+            with _preparing(path), suppress(FileExistsError):
+                path.mkdir(parents=True)
+                break
+        return cls(path)
+
+    def refuse_overwriting(self) -> None:
+        if self.config.exists() and self.origin.exists():
+            raise UsageError(
+                f"{self.path} already holds a run. Continue it with `covey resume {self.path}`,"
+                " or choose another --out."
+            )
+        for path in (self.config, self.metrics, self.best, self.checkpoints, self.policies):
+            if path.exists():
+                raise UsageError(f"{self.path} already has a {path.name}. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for training. The system frees the lock if the process is killed."""
+        lock = filelock.FileLock(self.root / ".lock", blocking=False)
+        with _preparing(self.path):
+            self.root.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise UsageError(f"Another process is training in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def create(self, config: Config) -> None:
+        self.refuse_overwriting()
+        origin = {"format": storage.FORMAT, "directory": str(Path.cwd()), "versions": versions()}
+        storage.write_atomically(self.origin, json.dumps(origin, indent=2).encode() + b"\n")
+        self.write_config(config)
+
+    def write_config(self, config: Config) -> None:
+        storage.write_atomically(self.config, yaml_text.dump(config.flat()))
+
+    def read_config(self) -> Config:
+        return Config.parse(yaml_text.read_settings(self.config))
+
+    def read_origin(self) -> dict[str, Any]:
+        try:
+            origin = json.loads(self.origin.read_bytes())
+            return origin | {"format": int(origin["format"])}
+        except (ValueError, KeyError, TypeError) as error:
+            raise storage.DamagedError(f"{self.origin} is damaged: {error!r}.") from None
+
+    @contextmanager
+    def finding_user_code(self) -> Iterator[None]:
+        """Say where the run began, if its environment cannot be found or built from here."""
+        try:
+            yield
+        except UsageError as error:
+            directory = self.read_origin().get("directory")
+            if directory == str(Path.cwd()) or not str(error).startswith("There is no"):
+                raise
+            raise UsageError(f"{error}\nThe run was started in {directory}.") from None
+
+
+def step_file(directory: Path, step: int) -> Path:
+    return directory / f"step-{step:012d}.safetensors"
+
+
+def step_files(directory: Path) -> dict[int, Path]:
+    """The files that `step_file` names, oldest first."""
+    names = sorted(directory.glob("step-" + "[0-9]" * 12 + ".safetensors"))
+    return {int(path.stem.removeprefix("step-")): path for path in names}
+
+
+def versions() -> dict[str, str]:
+    """The packages that can change a run's numbers."""
+    found = {"covey": __version__, "python": platform.python_version()}
+    for name in _RECORDED:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+@contextmanager
+def _preparing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot use {path} as a run folder: {error.strerror}.") from None

@@ -1,0 +1,81 @@
+"""A run as its user sees it, and loading its policies."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from covey import storage
+from covey.acting.policy import Policy
+from covey.errors import UsageError, suggestion
+from covey.runs import checkpoints, metrics
+from covey.runs.blueprint import policy_from
+from covey.runs.folder import RunFolder, step_files
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` and `resume` return. It can be passed wherever a run's path can."""
+
+    path: Path
+    steps: int
+    seconds: float  # over all calls
+    eval_return: float | None  # the last evaluation's mean
+
+    @property
+    def policy(self) -> Policy:
+        """The best policy so far, read from the folder."""
+        return load(self.path)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The records of `metrics.jsonl`."""
+        return metrics.read(RunFolder(self.path))
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def load(run: str | os.PathLike[str], checkpoint: str | int = "best") -> Policy:
+    """A policy from a run folder: "best", "latest", or the one kept at a step.
+
+    `run` may also be one `.safetensors` policy file. No environment is built or imported.
+    """
+    if Path(run).suffix == ".safetensors" and Path(run).is_file():
+        return policy_from(storage.read(Path(run)))
+    folder = RunFolder.existing(run)
+    if checkpoint not in ("best", "latest"):
+        return policy_from(storage.read(_kept(folder, checkpoint)))
+    if checkpoint == "best" and folder.best.exists():
+        return policy_from(storage.read(folder.best))
+    return policy_from(latest_checkpoint(folder))
+
+
+def latest_checkpoint(folder: RunFolder) -> storage.Stored:
+    stored = checkpoints.latest(folder)
+    if stored is None:
+        raise UsageError(f"{folder.path} has no checkpoint yet.")
+    return stored
+
+
+def _kept(folder: RunFolder, checkpoint: str | int) -> Path:
+    try:
+        wanted = float(checkpoint)
+    except ValueError:
+        hint = suggestion(str(checkpoint), ["best", "latest"])
+        raise UsageError(
+            f"A checkpoint is best, latest or a step, not {checkpoint}.{hint}"
+        ) from None
+    kept = step_files(folder.policies)
+    files = step_files(folder.checkpoints) | kept
+    # Policies are kept at the end of a round, so each also answers to the multiple that it passed.
+    period = folder.read_config().settings.keep_every
+    if wanted not in files and period and wanted > 0 and wanted % period == 0:
+        wanted = min((step for step in kept if step > wanted), default=wanted)
+    if wanted not in files:
+        steps = ", ".join(map(str, sorted(files)[-20:]))
+        raise UsageError(
+            f"{folder.path} has no policy at step {checkpoint}. The latest ones are at: {steps}."
+            + ("" if period else " Train with --keep-every N to keep more.")
+        )
+    return files[int(wanted)]

@@ -1,0 +1,175 @@
+"""The options of a run, other than its algorithm's."""
+
+import datetime
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from covey.imports import Reference
+from covey.options import OneOrMore, Options, Positive, Steps, Whole
+
+_MAX_VALUES, _MAX_DEPTH = 100_000, 20
+
+
+def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments as they will come back from YAML, so that a resumed run sees the same."""
+    counter = itertools.count()
+
+    def convert(value: Any, depth: int) -> Any:
+        if next(counter) > _MAX_VALUES or depth > _MAX_DEPTH:
+            raise ValueError(f"it has over {_MAX_VALUES:,} values or {_MAX_DEPTH} levels")
+        if isinstance(value, Mapping):
+            return {convert(k, depth + 1): convert(v, depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [convert(item, depth + 1) for item in value]
+        if value is None or isinstance(value, datetime.date):
+            return value
+        for kind in (bool, int, float, str):
+            if isinstance(value, kind):
+                return kind(value)
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        raise ValueError(
+            f"a {type(value).__name__} cannot be stored in config.yaml."
+            " Pass a function that builds the environment with it"
+        )
+
+    return convert(arguments, 0)
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _not_an_instance(value: Any) -> Any:
+    if hasattr(value, "step") and not isinstance(value, type):
+        raise ValueError("Covey builds its own copies, so pass the id, the class or a function")
+    return value
+
+
+PathText = Annotated[str, BeforeValidator(_path_text)]
+Env = Annotated[Reference, BeforeValidator(_not_an_instance)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
+_Arguments = Annotated[dict[str, Any], AfterValidator(_plain)]
+_Count = Annotated[Whole, Field(ge=1, le=16_384)]
+
+EnvArg = Annotated[
+    _Arguments, Field(description="passed to the environment, the value read as YAML; repeatable")
+]
+MaxEpisodeSteps = Annotated[Steps | None, Field(description="truncate episodes at this length")]
+Wrapper = Annotated[
+    tuple[Reference, ...],
+    OneOrMore,
+    Field(description="a function or class that wraps the environment; repeatable"),
+]
+Reward = Annotated[
+    Reference | None, Field(description="a function that replaces the rewards in training only")
+]
+LogInfo = Annotated[
+    tuple[str, ...],
+    OneOrMore,
+    Field(description="report this info value, as it is at each episode's end; repeatable"),
+]
+
+
+class Settings(Options):
+    """What is recorded in `config.yaml`, beside the algorithm and its hyperparameters."""
+
+    env: Env
+    steps: Annotated[Steps, Field(description="environment steps in all, such as 1e6")] = 1_000_000
+    decay_steps: Annotated[
+        Steps | None, Field(description="what schedules span; by default the first --steps")
+    ] = None
+    seed: Annotated[Seed, Field(description="fixes every random number of the run")] = 0
+    env_arg: EnvArg = {}
+    eval_env_arg: Annotated[
+        _Arguments, Field(description="overrides --env-arg in evaluation; repeatable")
+    ] = {}
+    max_episode_steps: MaxEpisodeSteps = None
+    wrapper: Wrapper = ()
+    reward: Reward = None
+    log_info: LogInfo = ()
+    init_from: Annotated[
+        PathText | None,
+        Field(description="start from this run's networks and statistics, with a fresh optimiser"),
+    ] = None
+    actors: Annotated[
+        _Count | None,
+        Field(description="groups that the environments are stepped in; by default one per CPU"),
+    ] = None
+    learner_threads: Annotated[
+        _Count | None, Field(description="threads for the updates; by default one per CPU")
+    ] = None
+    eval_every: Annotated[
+        Steps | None,
+        Field(description="steps between evaluations; by default 8 times what one takes"),
+    ] = None
+    eval_episodes: Annotated[
+        Whole, Field(ge=0, le=1_000_000, description="episodes per evaluation; 0 for none")
+    ] = 5
+    checkpoint_every: Annotated[
+        Steps | None, Field(description="steps between checkpoints; by default every 30 seconds")
+    ] = None
+    keep_every: Annotated[
+        Steps | None, Field(description="keep a policy this often, for eval --checkpoint STEP")
+    ] = None
+    log_every: Annotated[
+        Steps | None, Field(description="steps between metrics records; by default about 200 a run")
+    ] = None
+
+
+class Call(Options):
+    """What belongs to one call of `train` or `resume`, and is not recorded."""
+
+    workers: Annotated[
+        Annotated[Whole, Field(ge=0)] | None,
+        Field(description="local worker processes; 0 is inline; by default one per actor and CPU"),
+    ] = None
+    device: Annotated[
+        Literal["auto", "cpu", "gpu"], Field(description="where the learner runs")
+    ] = "auto"
+    target_return: Annotated[
+        float | None, Field(description="stop when an evaluation's mean reaches this")
+    ] = None
+    time_limit: Annotated[Positive | None, Field(description="stop after this many seconds")] = None
+    quiet: Annotated[bool, Field(description="show no progress")] = False
+
+
+class Destination(Options):
+    out: Annotated[
+        PathText | None, Field(description="the run folder; by default a new one under runs/")
+    ] = None
+
+
+class Changes(Options):
+    """What a resume may change of a run's settings."""
+
+    steps: Annotated[Steps | None, Field(description="the new total of environment steps")] = None
+    env: Annotated[
+        Env | None, Field(description="the same environment, if it can no longer be found")
+    ] = None
+    wrapper: Annotated[Wrapper, Field(description="likewise the wrappers; repeatable")] = ()
+    reward: Annotated[Reward, Field(description="likewise the reward function")] = None
+
+
+class EvalSettings(Options):
+    episodes: Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")] = 10
+    seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
+    checkpoint: Annotated[
+        str | Whole | None, Field(description="best (the default), latest, or a kept step")
+    ] = None
+    stochastic: Annotated[bool, Field(description="sample actions, as in training")] = False
+    env: Annotated[Env | None, Field(description="by default the run's own")] = None
+    env_arg: EnvArg = {}
+    max_episode_steps: MaxEpisodeSteps = None
+    wrapper: Wrapper = ()
+    log_info: LogInfo = ()
+
+
+class InspectSettings(Options):
+    env_arg: EnvArg = {}
+    max_episode_steps: MaxEpisodeSteps = None
+    wrapper: Wrapper = ()

@@ -1,0 +1,1 @@
+"""The training loop, what sets it up, and evaluation."""

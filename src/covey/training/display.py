@@ -1,0 +1,120 @@
+"""Progress on standard error: live on a terminal, plain lines elsewhere."""
+
+import shlex
+import sys
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from covey.runs.folder import RunFolder
+from covey.runs.metrics import Record
+from covey.runs.snapshot import Ledger
+from covey.training.clock import Clock
+
+LINE_SECONDS = 10  # between plain lines; an evaluation always gets one
+RATE_SECONDS = 20  # the window of the rate and of the time left
+
+
+class Display:
+    def __init__(self, total: int, ledger: Ledger, clock: Clock, quiet: bool) -> None:
+        self._total, self._ledger, self._clock = total, ledger, clock
+        self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
+        self._live: Live | None = None
+        self._marks: deque[tuple[float, int]] = deque()  # recent pairs of seconds and steps
+        self._first_step = ledger.steps
+        self._train_return: float | None = None
+        self._printed = 0.0
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal and not self._console.quiet:
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._panel,
+                refresh_per_second=2,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True, emoji=False)
+
+    def advance(self, steps: int) -> None:
+        now, marks = self._clock.elapsed, self._marks
+        if steps == self._first_step:  # start-up is no guide to the rate
+            return
+        if not marks or now - marks[-1][0] > 0.1:
+            marks.append((now, steps))
+        while len(marks) > 2 and now - marks[1][0] > RATE_SECONDS:
+            marks.popleft()
+
+    def show(self, record: Record) -> None:
+        self._train_return = record.get("train/return", self._train_return)
+        due = "eval/return" in record or self._clock.elapsed - self._printed > LINE_SECONDS
+        if self._live is None and due:
+            self._printed = self._clock.elapsed
+            self.say(" | ".join(f"{name} {value}" for name, value in self._facts().items()))
+
+    def conclude(self, reason: str, folder: RunFolder) -> None:
+        ledger, path = self._ledger, shlex.quote(str(folder.path))
+        self.say(f"{reason}: {ledger.steps:,} steps in {_duration(ledger.seconds)}.")
+        if ledger.best_return is None:
+            self.say(
+                f"The policy, not yet evaluated, is in {folder.path / folder.checkpoints.name}"
+            )
+        else:
+            self.say(
+                f"The best policy scored {_score(ledger.best_return)} at step {ledger.best_step:,},"
+                f" and is in {folder.path / folder.best.name}"
+            )
+        more = f" --steps {2 * self._total}" if ledger.steps >= self._total else ""
+        self.say(f"  Evaluate it:  covey eval {path}")
+        self.say(f"  Train on:     covey resume {path}{more}")
+        self.say(f"  In Python:    covey.load({str(folder.path)!r}).act(observation)")
+
+    def _facts(self) -> dict[str, str]:
+        ledger, marks = self._ledger, list(self._marks)
+        done = min(ledger.steps / self._total, 1)
+        facts = {"step": f"{ledger.steps:,} of {self._total:,} ({done:.0%})"}
+        if len(marks) > 1 and marks[-1][1] > marks[0][1]:
+            rate = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+            left = _duration(max(self._total - ledger.steps, 0) / rate)
+            facts["speed"] = f"{rate:,.{0 if rate >= 10 else 2}f} steps/s, {left} left"
+        if self._train_return is not None:
+            facts["training return"] = _score(self._train_return)
+        if ledger.eval_return is not None and ledger.best_return is not None:
+            facts["evaluation"] = (
+                f"{_score(ledger.eval_return)} (best {_score(ledger.best_return)})"
+            )
+        if total := sum(self._clock.spent.values()):
+            shares = (f"{spent / total:.0%} {name}" for name, spent in self._clock.spent.items())
+            facts["time"] = ", ".join(shares)
+        return facts
+
+    def _panel(self) -> RenderableType:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="dim", min_width=len("training return"))
+        for name, value in self._facts().items():
+            table.add_row(name, Text(value))
+        starting = self._ledger.steps == self._first_step
+        return Group(
+            ProgressBar(self._total, self._ledger.steps, 60, pulse=starting), Text(), table
+        )
+
+
+def _score(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e9))))

@@ -1,0 +1,116 @@
+"""`evaluate`: play whole episodes with a policy, a run or a plain function."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.acting.policy import Policy
+from covey.envs.episodes import Episode, Tracked, means, notices, tally
+from covey.envs.factory import EnvFactory
+from covey.envs.probe import describe
+from covey.envs.spaces import Spaces
+from covey.errors import UsageError, user_code
+from covey.imports import Reference, is_unnamed
+from covey.runs.folder import RunFolder
+from covey.runs.run import load
+from covey.runs.settings import EvalSettings
+from covey.training.preparation import refuse_unnamed
+
+log = logging.getLogger("covey")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    mean: float
+    std: float
+    returns: list[float]
+    lengths: list[int]
+    info: dict[str, float]  # the mean over episodes of each `log_info` key
+
+
+def evaluate(
+    policy: Policy | Callable[[Any], Any] | str | os.PathLike[str],
+    env: Reference | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Play whole episodes, one after another, and report their returns.
+
+    `policy` is a loaded policy, a function from observation to action, or a run. A run brings its
+    own environment, wrappers and evaluation arguments. `options` are those of `covey eval`:
+    `episodes`, `seed`, `stochastic`, `checkpoint`, `env_arg`, `max_episode_steps`, `wrapper` and
+    `log_info`.
+    """
+    settings = EvalSettings(env=env, **options)
+    folder = None
+    if isinstance(policy, str | os.PathLike):
+        folder = RunFolder.existing(policy)
+        settings = _with_run_defaults(settings, folder)
+        policy = load(policy, "best" if settings.checkpoint is None else settings.checkpoint)
+    elif settings.checkpoint is not None:
+        raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
+    if settings.env is None:
+        raise UsageError(
+            "Name the environment to evaluate on, as in evaluate(policy, 'Hopper-v5')."
+        )
+    factory = EnvFactory(
+        settings.env, settings.env_arg, settings.max_episode_steps, settings.wrapper
+    )
+    with folder.finding_user_code() if folder else nullcontext():
+        episodes = _play(policy, factory, settings)
+    for notice in notices(episodes, settings.log_info):
+        log.warning(notice)
+    returns, averages = [episode.total_reward for episode in episodes], means(tally(episodes))
+    return Evaluation(
+        mean=averages["return"],
+        std=float(np.std(returns)),
+        returns=returns,
+        lengths=[episode.length for episode in episodes],
+        info={
+            key: averages[f"info/{key}"] for key in settings.log_info if f"info/{key}" in averages
+        },
+    )
+
+
+def _with_run_defaults(given: EvalSettings, folder: RunFolder) -> EvalSettings:
+    config = folder.read_config()
+    own = config.env_factory(evaluation=True)
+    # Arguments belong to the environment that they were meant for.
+    same = given.env in (None, own.source) or is_unnamed(config.settings.env)
+    settings = given.model_copy(
+        update={
+            "env": given.env or own.source,
+            "env_arg": (dict(own.arguments) if same else {}) | given.env_arg,
+            "max_episode_steps": given.max_episode_steps or own.max_episode_steps,
+            "wrapper": given.wrapper or own.wrappers,
+            "log_info": given.log_info or config.settings.log_info,
+        }
+    )
+    refuse_unnamed("env", settings.env)
+    refuse_unnamed("wrapper", settings.wrapper)
+    return settings
+
+
+def _play(
+    policy: Policy | Callable[[Any], Any], factory: EnvFactory, settings: EvalSettings
+) -> list[Episode]:
+    with closing(factory()) as env, user_code(f"Evaluating on {factory.name}"):
+        spaces = describe(env, factory.name).spaces
+        if isinstance(policy, Policy):
+            own = Spaces(policy.observation_space, policy.action_space)
+            if difference := own.mismatch(spaces):
+                raise UsageError(f"The policy does not fit {factory.name}: {difference}.")
+            act = functools.partial(policy.act, deterministic=not settings.stochastic)
+        elif settings.stochastic:
+            raise UsageError("stochastic applies to a trained policy, not to a plain function.")
+        tracked, episodes = Tracked(env, settings.log_info), []
+        for seed in range(settings.seed, settings.seed + settings.episodes):
+            if isinstance(policy, Policy):
+                policy.reset(seed)
+            episodes.append(tracked.play(act if isinstance(policy, Policy) else policy, seed))
+        return episodes

@@ -1,0 +1,72 @@
+"""Runs an algorithm's pure functions: compiled, repeated, and on the right device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.algorithms.protocol import Algorithm, Metrics, Progress
+from covey.buffers.protocol import Batches
+from covey.errors import RunError
+from covey.networks.policies import PolicyNetwork
+from covey.rollout import Rollout
+
+
+class Learner:
+    def __init__(self, algorithm: Algorithm, state: Any, device: jax.Device) -> None:
+        self._algorithm = algorithm
+        self.state = jax.device_put(state, device)
+
+    def compile(self, batches: Batches, rollout: Rollout, progress: Progress) -> None:
+        """Compile for data of these shapes now, while the actors are still starting."""
+        key = _key(np.random.default_rng(0))
+        _update.lower(self._algorithm, self.state, batches, key, progress).compile()
+        _observe.lower(self._algorithm, self.state, rollout).compile()
+
+    def update(
+        self, batches: Batches, rng: np.random.Generator, progress: Progress
+    ) -> dict[str, float]:
+        self.state, metrics, finite = _update(
+            self._algorithm, self.state, batches, _key(rng), progress
+        )
+        if not np.asarray(finite):
+            raise RunError(
+                "Training diverged: an update gave NaN or infinite weights."
+                " Try a lower --learning-rate, or check the scale of observations and rewards."
+            )
+        return {name: float(np.asarray(value)) for name, value in metrics.items()}
+
+    def observe(self, rollout: Rollout) -> None:
+        self.state = _observe(self._algorithm, self.state, rollout)
+
+    def policy(self, progress: Progress) -> PolicyNetwork:
+        return jax.tree.map(np.asarray, self._algorithm.policy(self.state, progress))
+
+
+def _key(rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(2**32, size=2, dtype=np.uint32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _update(
+    algorithm: Algorithm, state: Any, batches: Batches, key: jax.Array, progress: Progress
+) -> tuple[Any, Metrics, jax.Array]:
+    """All the gradient steps of `batches` in one call, with their metrics averaged."""
+    rows = algorithm.prepare(state, batches.data)
+
+    def step(state: Any, chosen: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
+        indices, key = chosen
+        minibatch = jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), rows)
+        return algorithm.step(state, minibatch, key, progress)
+
+    keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(batches.order))
+    state, metrics = jax.lax.scan(step, state, (jnp.asarray(batches.order), keys))
+    total = sum(leaf.sum() for leaf in jax.tree.leaves(state.model))
+    return state, jax.tree.map(jnp.mean, metrics), jnp.isfinite(total)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _observe(algorithm: Algorithm, state: Any, rollout: Rollout) -> Any:
+    return algorithm.observe(state, rollout)

@@ -1,0 +1,50 @@
+"""The processors that a run may use."""
+
+import logging
+import os
+
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+
+from covey.errors import UsageError, missing_extra
+
+log = logging.getLogger("covey")
+
+_started_with: int | None = None
+
+
+def cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def start_jax(threads: int | None) -> int:
+    """Give JAX this many threads if it has not started yet, and say how many it has."""
+    global _started_with
+    preset = os.environ.get("PJRT_NPROC")
+    usual = int(preset or cpus())
+    if not backends_are_initialized():
+        _started_with = threads or usual
+        os.environ["PJRT_NPROC"] = str(_started_with)  # read once, as the backend starts
+        jax.devices()
+        if preset is None:
+            del os.environ["PJRT_NPROC"]
+        else:
+            os.environ["PJRT_NPROC"] = preset
+    actual = _started_with or usual
+    if threads not in (None, actual):
+        log.warning(
+            "JAX has already started in this process with %d threads, so learner_threads=%d cannot"
+            " apply, and rounding may differ. Use a new process for the exact result.",
+            *(actual, threads),
+        )
+    return actual
+
+
+def device(choice: str) -> jax.Device:
+    if choice == "auto":
+        return jax.devices()[0]
+    try:
+        return jax.devices(choice)[0]
+    except RuntimeError:
+        cure = missing_extra("An NVIDIA GPU", "cuda")
+        raise UsageError(f"--device {choice} was given, but JAX finds none. {cure}") from None

@@ -1,0 +1,138 @@
+"""Every check and default that comes before a run's folder is touched."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from covey import imports, seeds, storage
+from covey.acting.actor import Plan
+from covey.acting.workers import pack
+from covey.algorithms import registry
+from covey.algorithms.protocol import Progress
+from covey.envs import space_json
+from covey.envs.probe import probe
+from covey.envs.reward import RewardFunction
+from covey.errors import UsageError
+from covey.runs.blueprint import Blueprint
+from covey.runs.config import Config
+from covey.runs.folder import RunFolder
+from covey.runs.run import latest_checkpoint
+from covey.runs.settings import Call
+from covey.runs.snapshot import Snapshot
+from covey.seeds import Purpose
+from covey.training import machine
+
+
+class Prepared(NamedTuple):
+    config: Config  # with every default resolved
+    blueprint: Blueprint
+    plan: Plan
+    episode_limit: int | None
+    workers: int
+    device: jax.Device
+
+
+def prepare(config: Config, call: Call) -> Prepared:
+    algorithm, settings = config
+    for name in ("env", "wrapper", "reward"):
+        refuse_unnamed(name, getattr(settings, name))
+    if call.target_return is not None and not settings.eval_episodes:
+        raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
+    actors = settings.actors or min(machine.cpus(), algorithm.envs)
+    workers = _workers(call.workers, actors, algorithm.envs)
+    threads = machine.start_jax(settings.learner_threads)
+    device = machine.device(call.device)
+
+    train_env, eval_env = (config.env_factory(evaluation=e).portable() for e in (False, True))
+    spaces, episode_limit = probe(train_env)
+    if settings.eval_env_arg:
+        eval_spaces, episode_limit = probe(eval_env)
+        if difference := spaces.mismatch(eval_spaces):
+            raise UsageError(f"--eval-env-arg changes the environment's spaces: {difference}.")
+    if settings.reward is not None:
+        RewardFunction(settings.reward)
+    algorithm = algorithm.fitted(spaces.spec)
+
+    decay_steps = settings.decay_steps or settings.steps
+    resolved = {
+        "decay_steps": decay_steps,
+        "actors": actors,
+        "learner_threads": settings.learner_threads or threads,
+        "log_every": settings.log_every or min(max(decay_steps // 200, 100), 50_000),
+    }
+    plan = Plan(
+        train_env,
+        eval_env,
+        space_json.dump(spaces),
+        settings.reward,
+        settings.log_info,
+        settings.seed,
+        algorithm.envs,
+        actors,
+        algorithm.rollout_length,
+    )
+    if workers:
+        pack(plan)
+    config = Config(algorithm, settings.model_copy(update=resolved))
+    return Prepared(config, Blueprint(algorithm, spaces), plan, episode_limit, workers, device)
+
+
+def first_snapshot(prepared: Prepared) -> Snapshot:
+    algorithm, settings = prepared.config
+    rng = seeds.generator(settings.seed, Purpose.NETWORKS)
+    state = algorithm.init(prepared.blueprint.spaces.spec, rng)
+    if settings.init_from is not None:
+        state = replace(
+            state, model=_inherited(state.model, settings.init_from, prepared.blueprint)
+        )
+    policy = algorithm.policy(state, Progress(np.float32(0)))
+    return Snapshot(state, [policy] * (algorithm.data().lag + 1), [None] * algorithm.envs)
+
+
+def refuse_unnamed(option: str, value: Any) -> None:
+    if any(map(imports.is_unnamed, value if isinstance(value, tuple) else [value])):
+        raise UsageError(
+            f"This run's {option} has no import path, as with a lambda or a script's own class, so"
+            f" it was not stored. Pass it again, as in covey.resume(run, {option}=...), or put it"
+            f" in a file and give --{option} file.py:name."
+        )
+
+
+def _workers(asked: int | None, actors: int, envs: int) -> int:
+    if actors > envs:
+        raise UsageError(f"--actors {actors} needs an environment each. Raise --envs to {actors}.")
+    if asked is None:
+        usable = min(actors, machine.cpus())
+        return usable if usable > 1 else 0
+    if asked > actors:
+        raise UsageError(
+            f"--workers {asked} needs an actor each, and there are {actors}. Raise --actors"
+            f"{' and --envs' if asked > envs else ''} to {asked}; both are fixed when a run starts."
+        )
+    return asked
+
+
+def _inherited(model: Any, run: str, ours: Blueprint) -> Any:
+    """The networks and statistics of another run's latest checkpoint."""
+    stored = latest_checkpoint(RunFolder.existing(run))
+    theirs = Blueprint.from_header(stored.header)
+    if difference := theirs.spaces.mismatch(ours.spaces):
+        raise UsageError(f"--init-from {run} does not fit this environment: {difference}.")
+    template = theirs.algorithm.init(ours.spaces.spec, np.random.default_rng(0)).model
+    if _outline(template) != _outline(model):
+        old, new = (
+            {"algorithm": registry.name_of(each.algorithm)} | each.algorithm.model_dump()
+            for each in (theirs, ours)
+        )
+        differing = (f"{k}: {v}" for k, v in old.items() if k in new and new[k] != v)
+        raise UsageError(
+            f"--init-from {run} has other networks. Its settings differ in: {'; '.join(differing)}."
+        )
+    return storage.filled("state/model", model, stored.arrays)
+
+
+def _outline(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [leaf.shape for leaf in leaves]
