@@ -104,6 +104,6 @@ def pack(value: object) -> bytes:
         return cloudpickle.dumps(value)
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(
-            f"The environment, a wrapper or the reward function cannot be sent to a worker: {error}."
-            " Make that object inside the function, or train in one process with workers=0."
+            "The environment, a wrapper or the reward function cannot be sent to a worker:"
+            f" {error}. Make that object inside the function, or use one process with workers=0."
         ) from None

@@ -123,7 +123,8 @@ def _eval(values: dict[str, Any]) -> Result:
     returns = result.returns
     rows = {
         "episodes": str(len(returns)),
-        "return": f"{result.mean:.6g} ± {result.std:.4g} (from {min(returns):.6g} to {max(returns):.6g})",
+        "return": f"{result.mean:.6g} ± {result.std:.4g}",
+        "range": f"{min(returns):.6g} to {max(returns):.6g}",
         "length": f"{sum(result.lengths) / len(returns):.6g}",
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
     return Result(dataclasses.asdict(result), _table(rows))

@@ -32,7 +32,8 @@ class EnvFactory:
             return self
         spec = gym.registry[self.source]
         if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            spec = replace(spec, entry_point=load_env_creator(spec.entry_point))
+            creator: Any = load_env_creator(spec.entry_point)
+            spec = replace(spec, entry_point=creator)
         return replace(self, source=spec)
 
     def __call__(self) -> gym.Env:
@@ -73,7 +74,7 @@ class EnvFactory:
                 hint = suggestion(key, signature.parameters)
                 raise UsageError(f"{self.name} takes no argument {key}.{hint}") from None
         try:
-            signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | self.arguments)
+            signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | {**self.arguments})
         except TypeError as mismatch:
             raise UsageError(
                 f"{self.name} cannot be built: {mismatch}. Pass it with --env-arg KEY=VALUE."

@@ -63,6 +63,7 @@ class MLP(eqx.Module):
         for layer in self.layers[:-1]:
             x = layer(x)
             if self.layer_norm:
-                x = jax.nn.standardize(x, axis=-1, algorithm="stable")
+                x = x - x.mean(-1, keepdims=True)
+                x = x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-5)
             x = _ACTIVATIONS[self.activation](x)
         return self.layers[-1](x)

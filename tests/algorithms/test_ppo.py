@@ -1,0 +1,146 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import covey
+from covey.algorithms.ppo import Rows
+from covey.algorithms.protocol import Progress
+from covey.buffers.queue import Queue
+from covey.runs.blueprint import Blueprint
+from covey.runs.snapshot import Snapshot
+from covey.spec import Continuous, Field, Spec
+from covey.training.learner import Learner
+
+import harness
+import probes
+
+SPEC = Spec((Field((1,), "float32"),), Continuous(1, bounded=True))
+LEARNING = {"hidden": [32], "rollout_length": 64, "batch_size": 64, "epochs": 4, "steps": 4000}
+
+
+def started(**options):
+    ppo = covey.PPO(envs=1, hidden=[4], **options).fitted(SPEC)
+    return ppo, ppo.init(SPEC, np.random.default_rng(0))
+
+
+def learned(ppo, state, rollout, fraction=0.0):
+    learner, rng = Learner(ppo, state, jax.devices()[0]), np.random.default_rng(0)
+    metrics = learner.update(
+        Queue(ppo.data(), rollout).example(), rng, Progress(np.float32(fraction))
+    )
+    learner.observe(rollout)
+    return learner.state, metrics
+
+
+def random_rollout(length, **boundaries):
+    rng = np.random.default_rng(1)
+    action = rng.uniform(-1, 1, (length, 1, 1)).astype(np.float32)
+    return harness.rollout_of(rng.normal(size=length), action=action, **boundaries)
+
+
+def test_the_losses_are_the_papers():
+    ppo, state = started(distribution="gaussian", initial_std=0.7, clip=0.2, entropy_bonus=0.1)
+    rng = np.random.default_rng(0)
+    features, action = rng.normal(size=(2, 50, 1)).astype(np.float32)
+    policy = stats.norm(state.model.actor(features).mean, 0.7)
+    ratio, advantage, target = rng.uniform(0.5, 1.5, 50), rng.normal(3, 2, 50), rng.normal(size=50)
+    old = policy.logpdf(action)[:, 0] - np.log(ratio)
+    rows = Rows(features, action, old, advantage, target, np.ones(50, bool))
+
+    a = (advantage - advantage.mean()) / advantage.std()
+    surrogate = np.minimum(ratio * a, ratio.clip(0.8, 1.2) * a).mean()
+    loss, metrics = ppo.actor_loss(state.model.actor, rows)
+    assert loss == pytest.approx(-surrogate - 0.1 * policy.entropy().mean(), abs=1e-5)
+    assert metrics["clip_fraction"] == pytest.approx((abs(ratio - 1) > 0.2).mean())
+    error = np.asarray(state.model.critic(features))[:, 0] - target
+    assert ppo.critic_loss(state.model.critic, rows) == pytest.approx(
+        (error**2).mean() / 2, rel=1e-5
+    )
+
+    with pytest.raises(ValueError, match="shape"):
+        ppo.actor_loss(state.model.actor, rows._replace(advantage=advantage[:, None]))
+
+
+def test_the_first_ratio_is_one():
+    _, metrics = learned(*started(epochs=1), random_rollout(16))
+    assert metrics["kl"] == pytest.approx(0, abs=1e-7)
+
+
+@pytest.mark.parametrize("distribution", ["beta", "gaussian"])
+def test_huge_values_in_invalid_rows_change_nothing(distribution):
+    ppo, state = started(distribution=distribution, normalize_observations=distribution == "beta")
+    clean = random_rollout(16, last=[4], terminal=[9])
+    poisoned = jax.tree.map(np.copy, clean)
+    poisoned.action[[4, 9]] = poisoned.reward[[4, 9]] = poisoned.observation[0][9] = 1e30
+    np.testing.assert_equal(
+        *(jax.device_get(jax.tree.leaves(learned(ppo, state, r))) for r in (clean, poisoned))
+    )
+
+
+def test_a_rollout_of_65_with_minibatches_of_64_gives_a_finite_update():
+    state, metrics = learned(*started(batch_size=64), random_rollout(65))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, metrics)))
+
+
+def test_the_step_size_falls_to_its_floor():
+    ppo, state = started(epochs=1, learning_rate=0.01, learning_rate_floor=0.25)
+    before = state.model.critic.layers[-1].bias
+    for fraction, rate in [(0, 0.01), (0.5, 0.00625), (1, 0.0025)]:
+        after, _ = learned(ppo, state, random_rollout(16), fraction)
+        # Adam's first step has the length of its rate.
+        assert abs(after.model.critic.layers[-1].bias - before)[0] == pytest.approx(rate, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        (lambda: probes.Aim(False), {"distribution": "beta"}, "finite bounds.*gaussian"),
+        (probes.Match, {"distribution": "gaussian"}, "--distribution categorical"),
+        (
+            probes.Aim,
+            {"distribution": "beta", "initial_std": 1},
+            "only with --distribution gaussian",
+        ),
+    ],
+)
+def test_an_option_that_does_not_fit_the_space_is_refused(env, options, message):
+    with pytest.raises(covey.UsageError, match=message):
+        harness.train(env, "run", **options)
+
+
+@pytest.mark.slow
+def test_a_time_limit_is_not_the_end_of_the_world():
+    options = {"gamma": 0.9, "normalize_rewards": False, "critic_learning_rate": 0.03}
+    run = harness.train(
+        probes.Constant, "run", max_episode_steps=5, **LEARNING | options | {"steps": 12_000}
+    )
+    stored = harness.stored(run)
+    model = Snapshot.from_stored(stored, Blueprint.from_header(stored.header)).state.model
+    assert model.critic(model.encoder((np.zeros((1, 1)),)))[0, 0] == pytest.approx(10, abs=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "options", "least"),
+    [
+        (probes.Match, {}, 1),
+        (probes.Match, {"env_arg": {"offset": 1000}}, 1),
+        (probes.Switches, {}, 2),
+        (probes.Nested, {}, 4),
+        (probes.Aim, {"distribution": "beta"}, -0.15),
+        (probes.Aim, {"distribution": "gaussian"}, -0.15),
+        (probes.Aim, {"env_arg": {"bounded": False}}, -0.15),
+    ],
+)
+def test_it_finds_the_known_optimum(env, options, least):
+    run = harness.train(env, "run", learning_rate=0.01, **LEARNING | options)
+    assert covey.evaluate(run, episodes=30).mean >= least
+
+
+@pytest.mark.slow
+def test_a_reward_on_the_last_step_of_every_rollout_is_learned():
+    # In rollouts of one row, every reward is on the last step, and reaches the choice by bootstrap.
+    options = {"envs": 16, "rollout_length": 1, "learning_rate": 0.01, "steps": 1500}
+    run = harness.train(probes.Delayed, "run", **options)
+    assert covey.evaluate(run, stochastic=True, episodes=50).mean > 0.9

@@ -1,0 +1,90 @@
+"""Small runs, and ways to compare them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import covey
+from covey.rollout import Rollout
+from covey.runs import checkpoints
+from covey.runs.folder import RunFolder
+
+TESTS = Path(__file__).parent
+COVEY = [sys.executable, "-m", "covey"]
+CHILD_ENV = os.environ | {"PYTHONPATH": str(TESTS)}
+
+SMALL = {"ppo": {"envs": 4, "rollout_length": 16, "batch_size": 32, "epochs": 2, "hidden": [8]}}
+
+
+def small(algorithm="ppo", **options):
+    """Options for a run of a second or two. Runs that share shapes also share compilation."""
+    return SMALL[algorithm] | {"actors": 2, "steps": 256, "eval_episodes": 1} | options
+
+
+def train(env, out, algorithm="ppo", **options):
+    options = {"workers": 0, "quiet": True} | small(algorithm, **options)
+    return covey.train(algorithm, env, out=out, **options)
+
+
+def resume(run, **options):
+    return covey.resume(run, **{"workers": 0, "quiet": True} | options)
+
+
+def start(*arguments, **popen):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": CHILD_ENV}
+    return subprocess.Popen([*COVEY, *map(str, arguments)], **pipes | popen)
+
+
+def start_training(env, out, algorithm="ppo", **options):
+    config = Path(f"{out}.yaml")
+    config.write_text(
+        json.dumps({"algorithm": algorithm, "env": env} | small(algorithm, **options))
+    )
+    return start("train", "--config", config, "--out", out, "--json")
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def records(run):
+    """A run's metrics, without those that depend on the clock."""
+    kept = covey.Run(Path(run), 0, 0, None).metrics
+    return [{k: v for k, v in r.items() if k != "time" and "speed/" not in k} for r in kept]
+
+
+def logged_step(run):
+    return max((record["step"] for record in records(run)), default=0)
+
+
+def stored(run):
+    return checkpoints.latest(RunFolder(run))
+
+
+def weights(run):
+    """Every bit of the algorithm's state, optimiser and statistics included."""
+    arrays = stored(run).arrays
+    return {name: array.tobytes() for name, array in arrays.items() if name.startswith("state/")}
+
+
+def rollout_of(reward, last=(), terminal=(), observation=None, action=None):
+    """One environment's rollout, with `last` and `terminal` as row numbers."""
+    rows = np.arange(len(reward) + 1)[:, None]
+    is_last = np.isin(rows, [*last, *terminal])
+    return Rollout(
+        observation=(rows[..., None].astype(np.float32) if observation is None else observation,),
+        action=np.zeros((len(reward), 1, 1), np.float32) if action is None else action,
+        reward=np.array(reward, np.float32)[:, None],
+        first=np.vstack([[True], is_last[:-1]]),
+        last=is_last,
+        terminal=np.isin(rows, terminal),
+        extras={},
+    )

@@ -1,0 +1,208 @@
+"""Tiny environments whose right answers are known."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+
+def vector(*values):
+    return np.array(values, np.float32)
+
+
+class Constant(gym.Env):
+    """One state and a reward on every step. It never ends by itself."""
+
+    observation_space = Box(-1, 1, (1,))
+
+    def __init__(self, reward=1.0, continuous=False):
+        self.reward = reward
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return vector(0), {}
+
+    def step(self, action):
+        return vector(0), self.reward, False, False, {}
+
+
+class Counting(gym.Env):
+    """Shows (episode's tag, step) in one array that it reuses, and pays the step's number."""
+
+    observation_space = Box(0, 1e6, (2,))
+    action_space = Discrete(2)
+
+    def __init__(self, length=None):
+        self.length, self.shown = length, vector(0, 0)
+
+    def reset(self, *, seed=None, options=None):
+        self.shown[:] = seed % 1_000_000, 0
+        self.end = self.length or 1 + seed % 5
+        return self.shown, {}
+
+    def step(self, action):
+        self.shown[1] += 1
+        count = float(self.shown[1])
+        return self.shown, count, count == self.end, False, {"count": count, "text": "hello"}
+
+
+class Match(gym.Env):
+    """One step: see a cue, and score 1 for the action that it names. Chance scores 1/3."""
+
+    action_space = Discrete(3, start=-1)
+
+    def __init__(self, offset=0.0):
+        self.offset = offset
+        self.observation_space = Box(-np.inf, np.inf, (1,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(-1, 2))
+        return np.array([self.cue + self.offset]), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.array([self.offset]), float(action == self.cue), True, False, {}
+
+
+class Aim(gym.Env):
+    """One step: the best action is (0.25, 12) or (0.75, 18), by the cue, and scores 0."""
+
+    observation_space = Discrete(2)
+
+    def __init__(self, bounded=True):
+        low, high = (vector(0, 10), vector(1, 20)) if bounded else (-np.inf, np.inf)
+        self.action_space, self.bounded = Box(low, high, (2,)), bounded
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        return self.cue, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        share = (action - [0, 10]) / [1, 10] if self.bounded else action
+        return (
+            0,
+            -float(np.abs(share - [[0.25, 0.2], [0.75, 0.8]][self.cue]).sum()),
+            True,
+            False,
+            {},
+        )
+
+
+class Nested(gym.Env):
+    """One step, with every kind of space: a point for each of 4 parts copied from the cue."""
+
+    def __init__(self):
+        self.observation_space = Dict(
+            noise=Box(0, 1, (2, 2), np.float64),
+            cue=Tuple([Discrete(3, start=5), Dict(bit=MultiBinary(1), pair=MultiDiscrete([2, 3]))]),
+        )
+        self.action_space = self.observation_space["cue"]
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.shown = dict(reversed(self.observation_space.sample().items()))
+        return self.shown, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        chosen, wanted = (
+            np.hstack([a, b["bit"], b["pair"]]) for a, b in (action, self.shown["cue"])
+        )
+        return self.shown, float((chosen == wanted).sum()), True, False, {}
+
+
+class Switches(Match):
+    """One step: a point for each of two switches set as the cue's sign says."""
+
+    action_space = MultiBinary(2)
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        wanted = [self.cue > 0, self.cue < 0]
+        return np.zeros(1), float((action == wanted).sum()), True, False, {}
+
+
+class Delayed(gym.Env):
+    """The first of `length` actions decides the only reward, which comes on the last step."""
+
+    observation_space = Box(0, 10, (2,))
+    action_space = Discrete(2)
+
+    def __init__(self, length=4):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.t, self.choice = 0, 0
+        return vector(0, 0), {}
+
+    def step(self, action):
+        self.choice = self.choice if self.t else action
+        self.t += 1
+        done = self.t == self.length
+        return vector(self.t, self.choice), float(done and self.choice), done, False, {}
+
+
+class Troubled(gym.Wrapper):
+    """Pendulum, which misbehaves on its `at`-th step. With a `once` path, only one copy does."""
+
+    def __init__(self, fault=None, at=30, once=None, delay=0.0):
+        super().__init__(gym.make("Pendulum-v1", max_episode_steps=50))
+        self.fault, self.at, self.once, self.delay, self.steps = fault, at, once, delay, 0
+
+    def step(self, action):
+        time.sleep(self.delay)
+        observation, reward, *rest = self.env.step(action)
+        self.steps += 1
+        if self.steps == self.at and self.fault and self._is_first():
+            if self.fault == "raise":
+                raise ValueError("the solver did not converge")
+            if self.fault == "kill":
+                os.kill(os.getpid(), 9)
+            if self.fault == "hang":
+                time.sleep(3600)
+            if self.fault == "print":
+                os.write(1, b"chatter from a C library\n")
+                print("chatter from Python")
+            if self.fault == "nan":
+                observation[2] = np.nan
+        return observation, reward, *rest
+
+    def _is_first(self):
+        try:
+            return self.once is None or Path(self.once).touch(exist_ok=False) is None
+        except FileExistsError:
+            return False
+
+
+class Unseeded(Constant):
+    """Ignores its seed, so it cannot be replayed."""
+
+    def step(self, action):
+        return vector(np.random.default_rng().random()), 1.0, False, False, {}
+
+
+class OldStep(Constant):
+    def step(self, action):
+        return vector(0), 1.0, False, {}
+
+
+class Wordy(Constant):
+    observation_space = gym.spaces.Text(5)
+
+
+def doubled(reward):
+    return 2 * reward
+
+
+def halved(env):
+    return gym.wrappers.TransformReward(env, lambda reward: reward / 2)
+
+
+gym.register("ProbeOld-v0", OldStep, max_episode_steps=5)
+gym.register("ProbeCounting-v0", Counting, kwargs={"length": 3})

@@ -1,0 +1,158 @@
+import shutil
+import signal
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+import covey
+
+import harness
+import probes
+from harness import records, resume, train, weights
+
+LONG = {"steps": 6400, "checkpoint_every": 640, "eval_every": 256, "env_arg": {"delay": 0.0005}}
+
+
+def events(run, tag):
+    files = Path(run).glob("events.out.tfevents.*")
+    found = [event for path in files for event in LegacyEventFileLoader(str(path)).Load()]
+    return [(e.step, v.simple_value) for e in found for v in e.summary.value if v.tag == tag]
+
+
+def assert_same(run, twin):
+    assert weights(run) == weights(twin)
+    assert records(run) == records(twin)
+    assert covey.load(run).step == covey.load(twin).step
+    logged = [
+        (r["step"], pytest.approx(r["eval/return"])) for r in records(twin) if "eval/return" in r
+    ]
+    assert events(run, "eval/return") == logged
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return train(probes.Troubled, tmp_path_factory.mktemp("twin"), **LONG | {"env_arg": {}})
+
+
+@pytest.mark.slow
+def test_a_run_killed_twice_resumes_to_the_same_weights_metrics_and_best(undisturbed):
+    process = harness.start_training("probes:Troubled", "run", workers=2, **LONG)
+    for step, workers in [(1000, 0), (3000, 1)]:
+        harness.wait_until(lambda step=step: harness.logged_step("run") > step)
+        process.kill()
+        process.communicate()
+        assert process.returncode == -signal.SIGKILL
+        process = harness.start("resume", "run", "--workers", workers)
+    process.communicate()
+    assert process.returncode == 0
+    assert_same("run", undisturbed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_checkpoints_and_exits(undisturbed, number, status):
+    options = LONG | {"checkpoint_every": None, "workers": 2 if number == signal.SIGINT else 0}
+    process = harness.start_training("probes:Troubled", "run", **options)
+    harness.wait_until(lambda: harness.logged_step("run") > 1000)
+    with pytest.raises(covey.UsageError, match="Another process is training"):
+        resume("run")
+    process.send_signal(number)
+    _, err = process.communicate()
+    assert process.returncode == status
+    assert "covey resume run" in err
+    assert "Traceback" not in err
+    assert 1000 < harness.logged_step("run") <= harness.stored("run").header["step"] < 6400
+    assert_same(resume("run"), undisturbed)
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_a_stuck_environment(tmp_path):
+    fault = {"fault": "hang", "once": str(tmp_path / "stuck")}
+    process = harness.start_training("probes:Troubled", "run", workers=1, env_arg=fault)
+    harness.wait_until((tmp_path / "stuck").exists)
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert harness.stored("run").header["step"] == 64
+
+
+def test_a_run_extended_twice_and_moved_equals_one_that_ran_straight():
+    straight = train(probes.Troubled, "straight", steps=768, decay_steps=256)
+    train(probes.Troubled, "run", steps=256)
+    resume("run", steps=500)
+    shutil.move("run", "mové à 東京")
+    run = resume("mové à 東京", steps=768)
+    assert weights(run) == weights(straight)
+    assert weights(train(probes.Troubled, "short", steps=500, decay_steps=256)) != weights(run)
+
+
+def test_a_resume_forgets_what_came_after_its_checkpoint():
+    options = {"steps": 640, "checkpoint_every": 128, "eval_every": 64, "keep_every": 64}
+    twin = train(probes.Troubled, "twin", **options)
+    shutil.copytree("twin", "run")
+    max(Path("run/checkpoints").iterdir()).unlink()
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 9')
+    seen = []
+    resume("run", callback=lambda record, run: seen.append(record["step"]) or False)
+    assert harness.logged_step("run") == seen[0] < twin.steps
+    assert covey.load("run").step <= seen[0]
+    with pytest.raises(covey.UsageError, match="no policy at step"):
+        covey.load("run", twin.steps)
+    assert_same(resume("run"), twin)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(caplog):
+    twin = train(probes.Troubled, "twin", checkpoint_every=64)
+    shutil.copytree("twin", "run")
+    newest = max(Path("run/checkpoints").iterdir())
+    newest.write_bytes(newest.read_bytes()[:-8] + b"damaged!")
+    assert_same(resume("run"), twin)
+    assert "is damaged" in caplog.text
+
+
+def test_a_run_killed_before_its_first_checkpoint_starts_again():
+    twin = train(probes.Troubled, "twin")
+    shutil.copytree("twin", "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert_same(resume("run"), twin)
+
+
+def test_resuming_a_finished_run_changes_nothing():
+    first = train(probes.Troubled, "run")
+    before = weights(first), records(first)
+    again = resume("run")
+    assert (weights(again), records(again)) == before
+    assert (again.steps, again.eval_return) == (first.steps, first.eval_return)
+
+
+def test_an_environment_that_cannot_be_replayed_resumes_with_one_notice(caplog):
+    train(probes.Unseeded, "run", max_episode_steps=500)
+    resume("run", steps=512)
+    assert resume("run", steps=768).steps >= 768
+    assert caplog.text.count("could not be replayed") == 1
+
+
+def test_a_lambda_must_be_passed_again():
+    make = lambda: probes.Troubled()  # noqa: E731
+    run = train(make, "run")
+    with pytest.raises(covey.UsageError, match=r"covey.resume\(run, env=...\)"):
+        resume(run, steps=512)
+    with pytest.raises(covey.UsageError, match="does not fit this environment"):
+        resume(run, steps=512, env=lambda: gym.make("MountainCarContinuous-v0"))
+    assert resume(run, steps=512, env=make).steps >= 512
+
+
+def test_a_mistaken_resume_is_refused_and_changes_nothing():
+    train(probes.Troubled, "run")
+    config = Path("run/config.yaml")
+    before = config.read_text()
+    with pytest.raises(covey.UsageError, match="new total"):
+        resume("run", steps=100)
+    with pytest.raises(covey.UsageError, match="no option gamma"):
+        resume("run", gamma=0.5)
+    assert config.read_text() == before
+    config.write_text(before.replace("epochs: 2", "epochs: 3"))
+    with pytest.raises(covey.UsageError, match="epochs was 2"):
+        resume("run", steps=512)
