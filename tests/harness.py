@@ -10,15 +10,25 @@ from pathlib import Path
 import numpy as np
 
 import covey
+from covey import storage
 from covey.rollout import Rollout
-from covey.runs import checkpoints
+from covey.runs.blueprint import Blueprint
 from covey.runs.folder import RunFolder
+from covey.runs.run import latest_checkpoint
 
 TESTS = Path(__file__).parent
 COVEY = [sys.executable, "-m", "covey"]
 CHILD_ENV = os.environ | {"PYTHONPATH": str(TESTS)}
 
-SMALL = {"ppo": {"envs": 4, "rollout_length": 16, "batch_size": 32, "epochs": 2, "hidden": [8]}}
+_REPLAY = {"envs": 4, "rollout_length": 8, "batch_size": 8, "hidden": [8]}
+_REPLAY |= {"warmup_steps": 64, "replay_capacity": 200}
+SMALL = {
+    "ppo": {"envs": 4, "rollout_length": 16, "batch_size": 32, "epochs": 2, "hidden": [8]},
+    "sac": _REPLAY,
+    "td3": _REPLAY,
+    "ddpg": _REPLAY,
+    "dqn": _REPLAY | {"target_every": 40},
+}
 
 
 def small(algorithm="ppo", **options):
@@ -66,13 +76,19 @@ def logged_step(run):
 
 
 def stored(run):
-    return checkpoints.latest(RunFolder(run))
+    return latest_checkpoint(RunFolder(run))
 
 
 def weights(run):
     """Every bit of the algorithm's state, optimiser and statistics included."""
     arrays = stored(run).arrays
     return {name: array.tobytes() for name, array in arrays.items() if name.startswith("state/")}
+
+
+def state(run):
+    checkpoint = stored(run)
+    template, _ = Blueprint.from_header(checkpoint.header).templates()
+    return storage.filled("state", template, checkpoint.arrays)
 
 
 def rollout_of(reward, last=(), terminal=(), observation=None, action=None):

@@ -10,14 +10,21 @@ from covey.errors import CoveyError, RunError, UsageError
 
 if TYPE_CHECKING:
     from covey.acting.policy import Policy
+    from covey.algorithms.dqn import DQN
     from covey.algorithms.ppo import PPO
+    from covey.algorithms.sac import SAC
+    from covey.algorithms.td3 import DDPG, TD3
     from covey.runs.run import Run, load
     from covey.training.evaluation import Evaluation, evaluate
     from covey.training.launch import resume, train
 
 __version__ = "0.1.0"
 __all__ = [
+    "DDPG",
+    "DQN",
     "PPO",
+    "SAC",
+    "TD3",
     "CoveyError",
     "Evaluation",
     "Policy",
@@ -32,7 +39,11 @@ __all__ = [
 
 # Imported on first use, because JAX takes a second and `covey --help` does not need it.
 _MODULES = {
+    "DDPG": "algorithms.td3",
+    "DQN": "algorithms.dqn",
     "PPO": "algorithms.ppo",
+    "SAC": "algorithms.sac",
+    "TD3": "algorithms.td3",
     "Evaluation": "training.evaluation",
     "Policy": "acting.policy",
     "Run": "runs.run",

@@ -67,3 +67,28 @@ class Fresh(NamedTuple):
     epochs: int
     batch_size: int
     lag: int = 0  # how many rounds the actors may run ahead of the learner
+
+
+class Replayed(NamedTuple):
+    """An algorithm's request for transitions drawn from replay."""
+
+    capacity: int
+    batch_size: int
+    updates_per_step: float
+    warmup_steps: int
+    n_step: int
+    gamma: float
+    lag: int
+    priority_exponent: float | None = None  # None draws uniformly
+    importance_exponent: float = 0.0
+
+
+class Transitions(NamedTuple):
+    """N draws from replay, each spanning k ≤ n steps."""
+
+    observation: Observation  # [N, ...]
+    action: Array  # [N, A]
+    reward: Array  # [N], the discounted sum of the k rewards
+    discount: Array  # [N], γ^k, or zero if the episode terminated
+    next_observation: Observation  # [N, ...], k steps later
+    weight: Array  # [N], corrects for drawing by priority

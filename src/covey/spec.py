@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Field:
@@ -44,3 +46,9 @@ class Choices:
 class Spec:
     observation: tuple[Field, ...]
     action: Continuous | Choices
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one observation and one action."""
+        fields = sum(field.size * np.dtype(field.dtype).itemsize for field in self.observation)
+        return fields + self.action.size * np.dtype(self.action.dtype).itemsize

@@ -61,16 +61,28 @@ def write(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any
 
 
 def read(path: Path) -> Stored:
+    with _opened(path) as (file, metadata):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(arrays, metadata["header"]) != metadata["crc32"]:
+            raise ValueError("its checksum does not match")
+        return Stored(arrays, json.loads(metadata["header"]))
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Quick, because it leaves the checksum unchecked."""
+    with _opened(path) as (_, metadata):
+        return json.loads(metadata["header"])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             check_format(path, int(metadata["format"]))
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(arrays, metadata["header"]) != metadata["crc32"]:
-            raise ValueError("its checksum does not match")
+            yield file, metadata
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise DamagedError(f"{path} is damaged: {error}.") from None
-    return Stored(arrays, json.loads(metadata["header"]))
 
 
 def check_format(path: Path, version: int) -> None:

@@ -7,8 +7,6 @@ import covey
 from covey.algorithms.ppo import Rows
 from covey.algorithms.protocol import Progress
 from covey.buffers.queue import Queue
-from covey.runs.blueprint import Blueprint
-from covey.runs.snapshot import Snapshot
 from covey.spec import Continuous, Field, Spec
 from covey.training.learner import Learner
 
@@ -26,7 +24,7 @@ def started(**options):
 
 def learned(ppo, state, rollout, fraction=0.0):
     learner, rng = Learner(ppo, state, jax.devices()[0]), np.random.default_rng(0)
-    metrics = learner.update(
+    metrics, _ = learner.update(
         Queue(ppo.data(), rollout).example(), rng, Progress(np.float32(fraction))
     )
     learner.observe(rollout)
@@ -115,8 +113,7 @@ def test_a_time_limit_is_not_the_end_of_the_world():
     run = harness.train(
         probes.Constant, "run", max_episode_steps=5, **LEARNING | options | {"steps": 12_000}
     )
-    stored = harness.stored(run)
-    model = Snapshot.from_stored(stored, Blueprint.from_header(stored.header)).state.model
+    model = harness.state(run).model
     assert model.critic(model.encoder((np.zeros((1, 1)),)))[0, 0] == pytest.approx(10, abs=0.3)
 
 

@@ -30,6 +30,7 @@ LearningRateFloor = Annotated[
     Positive,
     Field(le=1, description="step sizes fall to this share over --decay-steps; 1 holds them"),
 ]
+MaxGradNorm = Annotated[Positive, Field(description="clips the gradient's norm")]
 NormalizeObservations = Annotated[
     bool, Field(description="standardise observations by their running mean and variance")
 ]

@@ -54,7 +54,7 @@ class PPO(Options):
     rollout_length: hp.RolloutLength = 128
     batch_size: hp.BatchSize = 128
     epochs: Annotated[Whole, Field(ge=1, le=1000, description="passes over each rollout")] = 10
-    gamma: hp.Gamma = 0.99
+    gamma: hp.Gamma = 0.995
     gae_lambda: Annotated[Fraction, Field(description="λ of the advantage estimate")] = 0.95
     clip: Annotated[Positive, Field(description="how far a probability ratio may leave 1")] = 0.2
     entropy_bonus: Annotated[NonNegative, Field(description="weight of the policy's entropy")] = 0.0
@@ -72,7 +72,7 @@ class PPO(Options):
     learning_rate: hp.LearningRate = 1e-3
     critic_learning_rate: hp.CriticLearningRate = None
     learning_rate_floor: hp.LearningRateFloor = 0.05
-    max_grad_norm: Annotated[Positive, Field(description="clips the gradient's norm")] = 0.5
+    max_grad_norm: hp.MaxGradNorm = 0.5
     critic_max_grad_norm: Annotated[
         Positive | None, Field(description="the same for the critic; by default as --max-grad-norm")
     ] = None

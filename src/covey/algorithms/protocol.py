@@ -6,16 +6,19 @@ import jax
 import numpy as np
 
 from covey.networks.policies import PolicyNetwork
-from covey.rollout import Array, Fresh, Rollout
+from covey.rollout import Array, Fresh, Replayed, Rollout
 from covey.spec import Spec
 
-Metrics = dict[str, jax.Array]
+Metrics = dict[str, jax.Array]  # averaged over the steps of a call, leaving out NaN
+
+TD_ERROR = "td_error"  # the metric, with a value for each row, that prioritized replay uses
 
 
 class Progress(NamedTuple):
     """How far the run has come, for schedules."""
 
     fraction: Array  # of `decay_steps`; it stays at 1 after them
+    warming_up: Array = np.False_  # the buffer wants random actions
 
     def decayed(self, start: float, end: float) -> Array:
         return start + (end - start) * self.fraction
@@ -40,7 +43,7 @@ class Algorithm(Protocol):
     def fitted(self, spec: Spec) -> Self:
         """Fill in the defaults that depend on the spaces, or raise `UsageError` if they misfit."""
 
-    def data(self) -> Fresh:
+    def data(self) -> Fresh | Replayed:
         """The experience that it learns from."""
 
     def init(self, spec: Spec, rng: np.random.Generator) -> Any:

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "ppo": "covey.algorithms.ppo:PPO",
+    "sac": "covey.algorithms.sac:SAC",
+    "td3": "covey.algorithms.td3:TD3",
+    "ddpg": "covey.algorithms.td3:DDPG",
+    "dqn": "covey.algorithms.dqn:DQN",
 }
 
 

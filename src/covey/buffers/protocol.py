@@ -1,11 +1,13 @@
 """What the training loop asks of a buffer."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from covey.rollout import Rollout
+from covey.storage import Stored
 
 
 class Batches(NamedTuple):
@@ -16,6 +18,10 @@ class Batches(NamedTuple):
 
 
 class Buffer(Protocol):
+    @property
+    def warming_up(self) -> bool:
+        """Whether it wants random actions, before any learning."""
+
     def example(self) -> Batches:
         """Batches of the right shapes, to compile with while the actors start."""
 
@@ -23,3 +29,11 @@ class Buffer(Protocol):
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batches]:
         """All the work that is due."""
+
+    def feedback(self, td_errors: np.ndarray | None) -> None:
+        """The errors, [K, batch_size], on the batches that it yielded last."""
+
+    def save(self, directory: Path) -> Stored:
+        """Write its bulk there, and give the rest, which goes into the checkpoint."""
+
+    def restore(self, directory: Path, stored: Stored) -> None: ...

@@ -1,14 +1,18 @@
 """The buffer of on-policy algorithms: each rollout is learned from at once, then dropped."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from covey.buffers.protocol import Batches
 from covey.rollout import Fresh, Rollout
+from covey.storage import Stored
 
 
 class Queue:
+    warming_up = False
+
     def __init__(self, wanted: Fresh, example: Rollout) -> None:
         self._wanted, self._example = wanted, example
         self._waiting: list[Rollout] = []
@@ -22,6 +26,15 @@ class Queue:
     def batches(self, rng: np.random.Generator) -> Iterator[Batches]:
         while self._waiting:
             yield self._shuffled(self._waiting.pop(0), rng)
+
+    def feedback(self, td_errors: np.ndarray | None) -> None:
+        """Its rows are gone by now."""
+
+    def save(self, directory: Path) -> Stored:
+        return Stored({}, {})
+
+    def restore(self, directory: Path, stored: Stored) -> None:
+        """It is empty between rounds."""
 
     def _shuffled(self, rollout: Rollout, rng: np.random.Generator) -> Batches:
         rows = rollout.reward.size

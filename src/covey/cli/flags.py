@@ -17,6 +17,7 @@ _METAVARS = {
     "env": "ENV",
     "out": "DIR",
     "init_from": "RUN",
+    "replay_from": "PATH",
     "wrapper": "MODULE:NAME",
     "reward": "MODULE:NAME",
     "log_info": "KEY",

@@ -74,7 +74,9 @@ class EnvFactory:
                 hint = suggestion(key, signature.parameters)
                 raise UsageError(f"{self.name} takes no argument {key}.{hint}") from None
         try:
-            signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | {**self.arguments})
+            signature.bind(
+                **(found.kwargs if isinstance(found, EnvSpec) else {}) | {**self.arguments}
+            )
         except TypeError as mismatch:
             raise UsageError(
                 f"{self.name} cannot be built: {mismatch}. Pass it with --env-arg KEY=VALUE."

@@ -141,6 +141,18 @@ def categorical(logits: jax.Array, counts: tuple[int, ...]) -> Categorical:
     return Categorical(jax.nn.log_softmax(padded))
 
 
+def squashed(output: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An action tanh(u) and its log-probability, for a Gaussian u (Haarnoja et al. 2018, eq. 21).
+
+    `output` holds the means and then the log standard deviations; `noise` is standard normal.
+    """
+    mean, log_std = jnp.split(output, 2, axis=-1)
+    log_std = jnp.clip(log_std, -10, 2)
+    u = mean + jnp.exp(log_std) * noise
+    log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # log(1 - tanh²u), kept finite
+    return jnp.tanh(u), (-0.5 * noise**2 - log_std - _HALF_LOG_2PI - log_slope).sum(-1)
+
+
 def _gamma(shape: jax.Array, noise: jax.Array) -> jax.Array:
     """Gamma(shape ≥ 1) by Marsaglia and Tsang 2000, with a fixed number of tries."""
     noise = noise.reshape(*shape.shape, 2, _TRIES)

@@ -59,6 +59,10 @@ class MLP(eqx.Module):
         )
         return cls(tuple(layers), activation, layer_norm)
 
+    @property
+    def outputs(self) -> int:
+        return len(self.layers[-1].bias)
+
     def __call__(self, x: jax.Array) -> jax.Array:
         for layer in self.layers[:-1]:
             x = layer(x)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.networks import distributions
+from covey.networks.critics import QNetwork
 from covey.networks.distributions import Distribution, Family
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP, Activation
@@ -82,3 +83,61 @@ class StochasticPolicy(eqx.Module):
 
     def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
         return self.actor(self.encoder(observation)).sample(noise), {}
+
+
+class SquashedPolicy(eqx.Module):
+    """A Gaussian passed through tanh."""
+
+    encoder: Encoder
+    actor: MLP  # gives the means, then the log standard deviations
+    warming_up: Array
+
+    @property
+    def noise_size(self) -> int:
+        return self.actor.outputs // 2
+
+    def greedy(self, observation: Observation) -> jax.Array:
+        return jnp.tanh(self.actor(self.encoder(observation))[:, : self.noise_size])
+
+    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
+        output = self.actor(self.encoder(observation))
+        action, _ = distributions.squashed(output, distributions.normal(noise))
+        return jnp.where(self.warming_up, 2 * noise - 1, action), {}
+
+
+class DeterministicPolicy(eqx.Module):
+    """One action for each observation, with Gaussian noise added to explore."""
+
+    encoder: Encoder
+    actor: MLP
+    std: Array
+    warming_up: Array
+
+    @property
+    def noise_size(self) -> int:
+        return self.actor.outputs
+
+    def greedy(self, observation: Observation) -> jax.Array:
+        return jnp.tanh(self.actor(self.encoder(observation)))
+
+    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
+        action = jnp.clip(self.greedy(observation) + self.std * distributions.normal(noise), -1, 1)
+        return jnp.where(self.warming_up, 2 * noise - 1, action), {}
+
+
+class EpsilonGreedyPolicy(eqx.Module):
+    encoder: Encoder
+    q: QNetwork
+    epsilon: Array
+
+    @property
+    def noise_size(self) -> int:
+        return 2
+
+    def greedy(self, observation: Observation) -> jax.Array:
+        return self.q(self.encoder(observation)).argmax(-1, keepdims=True).astype(jnp.int32)
+
+    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
+        actions = self.q.mlp.outputs - self.q.dueling
+        at_random = jnp.minimum(noise[:, :1] * actions, actions - 1).astype(jnp.int32)
+        return jnp.where(noise[:, 1:] < self.epsilon, at_random, self.greedy(observation)), {}

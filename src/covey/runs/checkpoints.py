@@ -1,29 +1,42 @@
 """A run's checkpoints: the latest, and the one before it in case the latest is damaged."""
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from covey import storage
+from covey.buffers import segments
 from covey.runs.blueprint import Blueprint
 from covey.runs.folder import RunFolder, step_file, step_files
 from covey.runs.snapshot import Snapshot
 
 KEPT = 2
 
+Opened = TypeVar("Opened")
+
 log = logging.getLogger("covey")
 
 
-def write(folder: RunFolder, stored: storage.Stored) -> None:
-    storage.write(step_file(folder.checkpoints, stored.header["step"]), *stored)
-    for path in list(step_files(folder.checkpoints).values())[:-KEPT]:
+def write(folder: RunFolder, snapshot: Snapshot, blueprint: Blueprint) -> None:
+    path = step_file(folder.checkpoints, snapshot.ledger.steps)
+    storage.write(path, *snapshot.stored(blueprint, folder.replay))
+    paths = list(step_files(folder.checkpoints).values())
+    for path in paths[:-KEPT]:
         path.unlink()
+    needed = []
+    for path in paths[-KEPT:]:
+        with suppress(storage.DamagedError):
+            needed += storage.read_header(path)["buffer"].get("segments", [])
+    segments.delete_others(folder.replay, needed)
 
 
-def latest(folder: RunFolder) -> storage.Stored | None:
-    """The newest checkpoint that is whole, or None if the run has written none."""
+def latest(folder: RunFolder, opened: Callable[[storage.Stored], Opened]) -> Opened | None:
+    """What `opened` makes of the newest checkpoint that is whole; None if the run has none."""
     paths = list(step_files(folder.checkpoints).values())
     while paths:
         try:
-            return storage.read(paths.pop())
+            return opened(storage.read(paths.pop()))
         except storage.DamagedError as error:
             if not paths:
                 raise

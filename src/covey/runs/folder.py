@@ -32,6 +32,7 @@ class RunFolder:
         self.best = root / "best.safetensors"
         self.checkpoints = root / "checkpoints"
         self.policies = root / "policies"
+        self.replay = root / "replay"
         self.root = root
 
     @classmethod
@@ -63,7 +64,8 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with `covey resume {self.path}`,"
                 " or choose another --out."
             )
-        for path in (self.config, self.metrics, self.best, self.checkpoints, self.policies):
+        ours = (self.config, self.metrics, self.best, self.checkpoints, self.policies, self.replay)
+        for path in ours:
             if path.exists():
                 raise UsageError(f"{self.path} already has a {path.name}. Choose another --out.")
 

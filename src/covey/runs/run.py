@@ -52,7 +52,7 @@ def load(run: str | os.PathLike[str], checkpoint: str | int = "best") -> Policy:
 
 
 def latest_checkpoint(folder: RunFolder) -> storage.Stored:
-    stored = checkpoints.latest(folder)
+    stored = checkpoints.latest(folder, lambda whole: whole)
     if stored is None:
         raise UsageError(f"{folder.path} has no checkpoint yet.")
     return stored

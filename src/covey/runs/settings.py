@@ -96,6 +96,9 @@ class Settings(Options):
         PathText | None,
         Field(description="start from this run's networks and statistics, with a fresh optimiser"),
     ] = None
+    replay_from: Annotated[
+        PathText | None, Field(description="fill replay from a run folder or a PARL .npz file")
+    ] = None
     actors: Annotated[
         _Count | None,
         Field(description="groups that the environments are stepped in; by default one per CPU"),

@@ -9,7 +9,6 @@ from covey import imports, storage
 from covey.acting.pool import Pool
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
-from covey.buffers.queue import Queue
 from covey.errors import UsageError
 from covey.imports import Reference
 from covey.options import refuse_unknown
@@ -22,6 +21,7 @@ from covey.runs.metrics import MetricsLog
 from covey.runs.run import Run
 from covey.runs.settings import Call, Changes, Destination
 from covey.runs.snapshot import Snapshot
+from covey.training.buffering import make_buffer
 from covey.training.clock import Clock
 from covey.training.display import Display
 from covey.training.learner import Learner
@@ -73,8 +73,8 @@ def resume(run: str | os.PathLike[str], *, callback: Callback | None = None, **o
         settings = before.model_copy(update={name: value for name, value in changes if value})
         with folder.finding_user_code():
             prepared = prepare(Config(algorithm, settings), call)
-        stored = checkpoints.latest(folder)
-        snapshot = first_snapshot(prepared) if stored is None else _restored(stored, prepared)
+        restored = checkpoints.latest(folder, lambda stored: _restored(stored, prepared, folder))
+        snapshot = restored or first_snapshot(prepared)
         if settings.steps < min(before.steps, snapshot.ledger.steps):
             raise UsageError(
                 f"--steps is the new total, and {folder.path} has already taken"
@@ -87,7 +87,7 @@ def resume(run: str | os.PathLike[str], *, callback: Callback | None = None, **o
         return _train(folder, prepared, snapshot, call, callback, clock)
 
 
-def _restored(stored: storage.Stored, prepared: Prepared) -> Snapshot:
+def _restored(stored: storage.Stored, prepared: Prepared, folder: RunFolder) -> Snapshot:
     then, now = Blueprint.from_header(stored.header), prepared.blueprint
     if difference := then.spaces.mismatch(now.spaces):
         raise UsageError(f"The run does not fit this environment any more: {difference}.")
@@ -97,7 +97,7 @@ def _restored(stored: storage.Stored, prepared: Prepared) -> Snapshot:
             f"config.yaml has been changed since the checkpoint: {', '.join(changed)}. Change it"
             " back, or start a new run from this one's networks with --init-from."
         )
-    return Snapshot.from_stored(stored, now)
+    return Snapshot.from_stored(stored, now, make_buffer(now), folder.replay)
 
 
 def _note_other_versions(folder: RunFolder) -> None:
@@ -141,7 +141,7 @@ def _train(
             interruptions,
         )
         learner = Learner(algorithm, snapshot.state, prepared.device)
-        loop = Loop(settings, snapshot, pool, Queue(algorithm.data(), example), learner, monitor)
+        loop = Loop(settings, snapshot, pool, learner, monitor)
         if not ledger.rounds:
             monitor.checkpoint()
         try:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.algorithms.protocol import Algorithm, Metrics, Progress
+from covey.algorithms.protocol import TD_ERROR, Algorithm, Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
@@ -27,8 +27,9 @@ class Learner:
 
     def update(
         self, batches: Batches, rng: np.random.Generator, progress: Progress
-    ) -> dict[str, float]:
-        self.state, metrics, finite = _update(
+    ) -> tuple[dict[str, float], np.ndarray | None]:
+        """The mean metrics, and each row's TD error if the algorithm gives one."""
+        self.state, metrics, td_errors, finite = _update(
             self._algorithm, self.state, batches, _key(rng), progress
         )
         if not np.asarray(finite):
@@ -36,7 +37,8 @@ class Learner:
                 "Training diverged: an update gave NaN or infinite weights."
                 " Try a lower --learning-rate, or check the scale of observations and rewards."
             )
-        return {name: float(np.asarray(value)) for name, value in metrics.items()}
+        means = {name: float(np.asarray(value)) for name, value in metrics.items()}
+        return means, None if td_errors is None else np.asarray(td_errors)
 
     def observe(self, rollout: Rollout) -> None:
         self.state = _observe(self._algorithm, self.state, rollout)
@@ -52,7 +54,7 @@ def _key(rng: np.random.Generator) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=0)
 def _update(
     algorithm: Algorithm, state: Any, batches: Batches, key: jax.Array, progress: Progress
-) -> tuple[Any, Metrics, jax.Array]:
+) -> tuple[Any, Metrics, jax.Array | None, jax.Array]:
     """All the gradient steps of `batches` in one call, with their metrics averaged."""
     rows = algorithm.prepare(state, batches.data)
 
@@ -64,7 +66,7 @@ def _update(
     keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(batches.order))
     state, metrics = jax.lax.scan(step, state, (jnp.asarray(batches.order), keys))
     total = sum(leaf.sum() for leaf in jax.tree.leaves(state.model))
-    return state, jax.tree.map(jnp.mean, metrics), jnp.isfinite(total)
+    return state, jax.tree.map(jnp.nanmean, metrics), metrics.get(TD_ERROR), jnp.isfinite(total)
 
 
 @functools.partial(jax.jit, static_argnums=0)

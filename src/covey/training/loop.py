@@ -8,7 +8,6 @@ from covey import seeds
 from covey.acting.actor import Experience
 from covey.acting.pool import Pool
 from covey.algorithms.protocol import Progress
-from covey.buffers.protocol import Buffer
 from covey.envs.episodes import tally
 from covey.rollout import Rollout
 from covey.runs.settings import Settings
@@ -26,12 +25,12 @@ class Loop:
         settings: Settings,
         snapshot: Snapshot,
         pool: Pool,
-        buffer: Buffer,
         learner: Learner,
         monitor: Monitor,
     ) -> None:
         self._settings, self._snapshot, self._ledger = settings, snapshot, snapshot.ledger
-        self._pool, self._buffer, self._learner, self._monitor = pool, buffer, learner, monitor
+        self._pool, self._learner, self._monitor = pool, learner, monitor
+        self._buffer = snapshot.buffer
         self.whole = True  # false while a round is half learned, when no checkpoint may be taken
 
     def run(self, example: Rollout) -> str:
@@ -70,14 +69,16 @@ class Loop:
 
     def _learn(self, rollout: Rollout) -> None:
         rng = seeds.generator(self._settings.seed, Purpose.LEARNING, self._ledger.rounds)
-        progress = self._progress()
         self._buffer.add(rollout)
+        progress = self._progress()
         for batches in self._buffer.batches(rng):
-            self._ledger.losses = self._learner.update(batches, rng, progress)
+            self._ledger.losses, td_errors = self._learner.update(batches, rng, progress)
+            self._buffer.feedback(td_errors)
         self._learner.observe(rollout)
         self._snapshot.state = self._learner.state
         self._snapshot.policies = [*self._snapshot.policies[1:], self._learner.policy(progress)]
 
     def _progress(self) -> Progress:
         assert self._settings.decay_steps is not None
-        return Progress(np.float32(min(self._ledger.steps / self._settings.decay_steps, 1)))
+        fraction = min(self._ledger.steps / self._settings.decay_steps, 1)
+        return Progress(np.float32(fraction), np.bool_(self._buffer.warming_up))

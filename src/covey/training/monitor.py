@@ -87,7 +87,7 @@ class Monitor:
     def checkpoint(self) -> None:
         self._ledger.seconds = self._earlier_seconds + self.clock.elapsed
         self.metrics.sync()
-        checkpoints.write(self.folder, self.snapshot.stored(self.blueprint))
+        checkpoints.write(self.folder, self.snapshot, self.blueprint)
         self._saved = (self._ledger.steps, self.clock.elapsed)
 
     def _checkpoint_is_due(self) -> bool:

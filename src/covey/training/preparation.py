@@ -10,7 +10,7 @@ from covey import imports, seeds, storage
 from covey.acting.actor import Plan
 from covey.acting.workers import pack
 from covey.algorithms import registry
-from covey.algorithms.protocol import Progress
+from covey.algorithms.protocol import Algorithm, Progress
 from covey.envs import space_json
 from covey.envs.probe import probe
 from covey.envs.reward import RewardFunction
@@ -22,7 +22,9 @@ from covey.runs.run import latest_checkpoint
 from covey.runs.settings import Call
 from covey.runs.snapshot import Snapshot
 from covey.seeds import Purpose
+from covey.spec import Spec
 from covey.training import machine
+from covey.training.buffering import make_buffer
 
 
 class Prepared(NamedTuple):
@@ -53,7 +55,7 @@ def prepare(config: Config, call: Call) -> Prepared:
             raise UsageError(f"--eval-env-arg changes the environment's spaces: {difference}.")
     if settings.reward is not None:
         RewardFunction(settings.reward)
-    algorithm = algorithm.fitted(spaces.spec)
+    algorithm = _fitted(algorithm, spaces.spec)
 
     decay_steps = settings.decay_steps or settings.steps
     resolved = {
@@ -87,8 +89,9 @@ def first_snapshot(prepared: Prepared) -> Snapshot:
         state = replace(
             state, model=_inherited(state.model, settings.init_from, prepared.blueprint)
         )
-    policy = algorithm.policy(state, Progress(np.float32(0)))
-    return Snapshot(state, [policy] * (algorithm.data().lag + 1), [None] * algorithm.envs)
+    buffer = make_buffer(prepared.blueprint, settings.replay_from)
+    policy = algorithm.policy(state, Progress(np.float32(0), np.bool_(buffer.warming_up)))
+    return Snapshot(state, [policy] * (algorithm.data().lag + 1), [None] * algorithm.envs, buffer)
 
 
 def refuse_unnamed(option: str, value: Any) -> None:
@@ -98,6 +101,16 @@ def refuse_unnamed(option: str, value: Any) -> None:
             f" it was not stored. Pass it again, as in covey.resume(run, {option}=...), or put it"
             f" in a file and give --{option} file.py:name."
         )
+
+
+def _fitted(algorithm: Algorithm, spec: Spec) -> Algorithm:
+    try:
+        return algorithm.fitted(spec)
+    except UsageError as error:
+        fitting = registry.fitting(spec)
+        if registry.name_of(algorithm) in fitting:  # then an option is at fault
+            raise
+        raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
 
 
 def _workers(asked: int | None, actors: int, envs: int) -> int:

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+ARGS ?=
+TEST_EXTRAS ?= ,grid
+
+.PHONY: hopper install test quick lint compare learn footprint
+
+hopper: install  ## Teach Hopper to hop
+	$(BIN)/covey train ppo Hopper-v5 --target-return 2500 $(ARGS)
+
+install: $(VENV)/installed
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
+
+quick: $(VENV)/installed-dev  ## The tests that start no process and train to no score
+	$(BIN)/pytest -n auto --dist loadfile -m "not slow" $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+compare learn footprint: $(VENV)/installed-benchmarks
+	$(BIN)/python benchmarks/$@.py $(ARGS)
+
+$(VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Covey needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[mujoco]"
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev$(TEST_EXTRAS)]"
+	touch $@
+
+$(VENV)/installed-benchmarks: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable ".[box2d,grid]"
+	touch $@

@@ -1,0 +1,80 @@
+"""Covey by itself: start-up, the gain from a second core, and memory. Run nothing else."""
+
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+import measuring
+
+REPEATS = 3
+
+
+@contextmanager
+def training(line: str) -> Iterator[tuple[psutil.Popen, Path]]:
+    with measuring.scratch_run() as run:
+        command = [*measuring.COVEY, "train", *line.split(), "--quiet", "--out", str(run)]
+        with psutil.Popen(command, env=measuring.ENVIRON) as process:
+            try:
+                yield process, run
+            finally:
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+
+
+def wait_for_step(process: psutil.Popen, run: Path, step: int, poll: float) -> None:
+    while not any(record["step"] >= step for record in measuring.records(run)):
+        if process.poll() is not None:
+            raise RuntimeError(f"the run ended before step {step}")
+        time.sleep(poll)
+
+
+def startup() -> dict[str, Any]:
+    """From the start of the process, with nothing compiled beforehand."""
+    helps, updates = [], []
+    for _ in range(REPEATS):
+        began = time.monotonic()
+        subprocess.check_output([*measuring.COVEY, "--help"], env=measuring.ENVIRON)
+        helps.append(time.monotonic() - began)
+        began = time.monotonic()
+        with training("ppo Hopper-v5 --log-every 1") as (process, run):
+            wait_for_step(process, run, 1, poll=0.05)
+            updates.append(time.monotonic() - began)
+    return {"help_seconds": median(helps), "first_update_seconds": median(updates)}
+
+
+def cores() -> dict[str, Any]:
+    """The default PPO on Hopper, as it sets itself up on one core and on two."""
+    available = [str(core) for core in sorted(os.sched_getaffinity(0))]
+    rates: dict[int, list[float]] = {1: [], 2: []}
+    for _ in range(REPEATS):
+        for count, found in rates.items():
+            pinned = ["taskset", "--cpu-list", ",".join(available[:count])]
+            found.append(measuring.throughput("ppo Hopper-v5", 4000, 30_000, pinned))
+    return {"one": rates[1], "two": rates[2], "ratio": median(rates[2]) / median(rates[1])}
+
+
+def memory() -> dict[str, Any]:
+    """Resident megabytes of the learner and then of each worker."""
+    found = {}
+    with training("ppo Hopper-v5 --steps 1.1e6") as (process, run):
+        for step in (100_000, 500_000, 1_000_000):
+            wait_for_step(process, run, step, poll=1)
+            family = [process, *process.children()]
+            found[f"step {step}"] = [round(each.memory_info().rss / 1e6) for each in family]
+    return found
+
+
+MEASURES = {"startup": startup, "cores": cores, "memory": memory}
+
+if __name__ == "__main__":
+    for name in measuring.parser_for(__doc__, MEASURES).parse_args().only:
+        result = MEASURES[name]()
+        measuring.store(name, result)
+        print(f"{name}: {result}", flush=True)

@@ -1,0 +1,155 @@
+"""What the algorithms that learn from replay share: their options, and a few functions."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from pydantic import Field
+
+from covey.algorithms import hyperparameters as hp
+from covey.algorithms.protocol import TD_ERROR, Metrics
+from covey.errors import UsageError
+from covey.networks.critics import Critics
+from covey.networks.encoder import Encoder
+from covey.options import Fraction, Options, Positive, Steps, Whole, flag
+from covey.rollout import Replayed, Transitions
+from covey.spec import Continuous, Spec
+
+Tree = TypeVar("Tree")
+
+_DEFAULT_ROWS, _DEFAULT_BYTES = 1_000_000, 4_000_000_000
+
+UpdatesPerStep = Annotated[
+    Positive, Field(le=1000, description="gradient steps for each environment step")
+]
+WarmupSteps = Annotated[
+    Whole, Field(ge=0, description="steps of random actions before learning begins")
+]
+NStep = Annotated[Whole, Field(ge=1, le=100, description="rewards summed before bootstrapping")]
+Tau = Annotated[Positive, Field(le=1, description="how far a target network moves each time")]
+TargetEvery = Annotated[
+    Steps, Field(description="environment steps between target moves; at most one per update")
+]
+CriticCount = Annotated[Whole, Field(ge=1, le=32, description="how many critics")]
+PolicyDelay = Annotated[
+    Whole, Field(ge=1, le=1000, description="critic updates for each update of the actor")
+]
+
+
+class ReplayOptions(Options):
+    """Options only. Each algorithm that takes them writes out its own equations."""
+
+    envs: hp.Envs = 4
+    rollout_length: hp.RolloutLength = 32
+    lag: Annotated[
+        Whole, Field(ge=0, le=16, description="rounds that acting may run ahead of learning")
+    ] = 1
+    batch_size: hp.BatchSize = 256
+    updates_per_step: UpdatesPerStep = 0.25
+    warmup_steps: WarmupSteps = 4000
+    replay_capacity: Annotated[
+        Steps | None, Field(description="rows of replay; by default 1e6, or what fits in 4 GB")
+    ] = None
+    n_step: NStep = 3
+    prioritized: Annotated[bool, Field(description="draw transitions by their TD errors")] = False
+    priority_exponent: Annotated[
+        Fraction | None, Field(description="α of prioritized replay; by default 0.6")
+    ] = None
+    importance_exponent: Annotated[
+        Fraction | None, Field(description="β of prioritized replay; by default 0.4")
+    ] = None
+    gamma: hp.Gamma = 0.99
+    reward_scale: Annotated[Positive, Field(description="multiplies the rewards")] = 1.0
+    hidden: hp.Hidden = (128, 128)
+    activation: hp.Activation = "relu"
+    layer_norm: Annotated[bool, Field(description="normalise the Q-networks' hidden layers")] = True
+    learning_rate: hp.LearningRate = 1e-3
+    learning_rate_floor: hp.LearningRateFloor = 0.3
+    normalize_observations: hp.NormalizeObservations = False
+
+    def data(self) -> Replayed:
+        assert self.replay_capacity is not None
+        return Replayed(
+            capacity=self.replay_capacity,
+            batch_size=self.batch_size,
+            updates_per_step=self.updates_per_step,
+            warmup_steps=self.warmup_steps,
+            n_step=self.n_step,
+            gamma=self.gamma,
+            lag=self.lag,
+            priority_exponent=self.priority_exponent,
+            importance_exponent=self.importance_exponent or 0.0,
+        )
+
+    def in_updates(self, steps: int) -> int:
+        """A period in environment steps as a number of updates, at least one."""
+        return max(round(steps * self.updates_per_step), 1)
+
+
+def defaults(options: ReplayOptions, spec: Spec) -> dict[str, Any]:
+    """Values for the shared options that were left out."""
+    least = 2 * (options.rollout_length + 1) * options.envs
+    usual = max(min(_DEFAULT_ROWS, _DEFAULT_BYTES // spec.row_bytes), least)
+    if (options.replay_capacity or usual) < least:
+        raise UsageError(f"--replay-capacity should hold two rounds, so at least {least} rows.")
+    chosen = hp.critic_defaults(options.model_dump())
+    chosen["replay_capacity"] = options.replay_capacity or usual
+    for name, value in {"priority_exponent": 0.6, "importance_exponent": 0.4}.items():
+        given = getattr(options, name)
+        if given is not None and not options.prioritized:
+            raise UsageError(f"{flag(name)} applies only with --prioritized.")
+        chosen[name] = value if given is None and options.prioritized else given
+    return chosen
+
+
+def require_bounded(name: str, spec: Spec) -> None:
+    if not isinstance(spec.action, Continuous):
+        raise UsageError(f"{name} needs continuous actions, and these are discrete.")
+    if not spec.action.bounded:
+        raise UsageError(
+            f"{name} squashes its actions between finite bounds, and this action space has none."
+            " Give its Box a low and a high."
+        )
+
+
+class Rows(NamedTuple):
+    features: jax.Array  # [N, F]
+    action: jax.Array  # [N, A]
+    reward: jax.Array  # [N], summed over k steps and scaled
+    discount: jax.Array  # [N], γ^k or zero
+    next_features: jax.Array  # [N, F]
+    weight: jax.Array  # [N]
+
+
+def encoded(encoder: Encoder, batch: Transitions, reward_scale: float) -> Rows:
+    features, next_features = encoder(batch.observation), encoder(batch.next_observation)
+    reward = reward_scale * batch.reward
+    return Rows(features, batch.action, reward, batch.discount, next_features, batch.weight)
+
+
+def critics_loss(critics: Critics, rows: Rows, target: jax.Array) -> tuple[jax.Array, Metrics]:
+    """Half the squared Bellman residual, summed over the critics."""
+    if target.shape != rows.weight.shape:
+        raise ValueError(f"targets have shape {target.shape}, but rows {rows.weight.shape}")
+    q = critics(rows.features, rows.action)
+    error = q - target[None]
+    loss = 0.5 * (rows.weight * (error**2).sum(0)).mean()
+    return loss, {"q_loss": loss, "q_mean": q.mean(), TD_ERROR: jnp.abs(error).mean(0)}
+
+
+def toward(target: Tree, online: Tree, tau: float) -> Tree:
+    return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, online)
+
+
+def every(
+    period: int, count: jax.Array, update: Callable[[Tree], tuple[Tree, Metrics]], state: Tree
+) -> tuple[Tree, Metrics]:
+    """Apply `update` when `count` is a multiple of the period. Otherwise its metrics are NaN."""
+    if period == 1:
+        return update(state)
+
+    def skip(state: Tree) -> tuple[Tree, Metrics]:
+        return state, dict.fromkeys(jax.eval_shape(update, state)[1], jnp.float32(jnp.nan))
+
+    return jax.lax.cond(count % period == 0, update, skip, state)

@@ -1,0 +1,139 @@
+"""The buffer of off-policy algorithms: a fixed number of updates for each step, from a ring."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from covey.buffers import segments
+from covey.buffers.priorities import SumTree
+from covey.buffers.protocol import Batches
+from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
+from covey.buffers.segments import Segment
+from covey.errors import UsageError
+from covey.rollout import Replayed, Rollout, Transitions
+from covey.spec import Spec
+from covey.storage import Stored
+
+PRIORITY_FLOOR = 1e-3  # added to |TD error|, so that every transition can be drawn again
+_MAX_UPDATES, _MAX_BYTES = 64, 64_000_000  # of one compiled call
+
+
+@dataclass
+class _Counters:
+    imported: int = 0  # transitions that came from stored experience
+    steps: int = 0  # transitions that came from the actors
+    updates: int = 0
+    started: bool = False  # the newest rows are where the actors stand
+    top_priority: float = 1.0
+    segments: list[Segment] = field(default_factory=list)
+
+
+class Replay:
+    def __init__(self, wanted: Replayed, spec: Spec, round_size: int) -> None:
+        self._wanted, self._spec = wanted, spec
+        self._row_bytes = spec.row_bytes + LINK_BYTES
+        _refuse_too_large(wanted.capacity, self._row_bytes)
+        self.ring = Ring(spec, wanted.capacity)
+        self._tree = None if wanted.priority_exponent is None else SumTree(wanted.capacity)
+        self._counters = _Counters()
+        self._drawn = np.zeros(0, np.int64)
+        # Every call takes the same number of steps, so that only one shape is compiled.
+        fitting = _MAX_BYTES // (2 * self._row_bytes * wanted.batch_size)
+        updates = max(min(round(wanted.updates_per_step * round_size), fitting, _MAX_UPDATES), 1)
+        self._order = np.arange(updates * wanted.batch_size, dtype=np.int32).reshape(updates, -1)
+
+    @property
+    def warming_up(self) -> bool:
+        return self._counters.imported + self._counters.steps < self._wanted.warmup_steps
+
+    def example(self) -> Batches:
+        ids = np.zeros(self._order.size, np.int64)
+        return Batches(self.ring.transitions(ids, 1, self._wanted.gamma), self._order)
+
+    def add(self, rollout: Rollout) -> None:
+        self._counters.steps += self._append(rows_of(rollout, not self._counters.started))
+        self._counters.started = True
+
+    def preload(self, experience: Iterable[Columns]) -> int:
+        """Start from stored rows, which count towards the warm-up. Gives their transitions."""
+        self._counters.imported += sum(map(self._append, experience))
+        return self._counters.imported
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batches]:
+        counters, wanted = self._counters, self._wanted
+        warmup = max(wanted.warmup_steps - counters.imported, 0)
+        due = (counters.steps - warmup) * wanted.updates_per_step
+        while counters.updates + len(self._order) <= due:
+            counters.updates += len(self._order)
+            self._drawn, transitions = self.sample(rng, *self._order.shape)
+            yield Batches(transitions, self._order)
+
+    def feedback(self, td_errors: np.ndarray | None) -> None:
+        if td_errors is not None:
+            self.prioritize(self._drawn, td_errors.ravel())
+
+    def sample(
+        self, rng: np.random.Generator, batches: int, size: int
+    ) -> tuple[np.ndarray, Transitions]:
+        """Ids and their transitions for several batches, laid end to end."""
+        ring, wanted = self.ring, self._wanted
+        if self._tree is None:
+            ids = rng.integers(ring.oldest, ring.end, batches * size)
+            while len(again := np.flatnonzero(~ring.begins_transition(ids))):
+                ids[again] = rng.integers(ring.oldest, ring.end, len(again))
+            return ids, ring.transitions(ids, wanted.n_step, wanted.gamma)
+        slots = self._tree.find(((np.arange(size) + rng.random((batches, size))) / size).ravel())
+        ids = ring.oldest + (slots - ring.oldest) % ring.capacity
+        priorities = self._tree.get(slots).reshape(batches, size)
+        weight = (priorities.min(axis=1, keepdims=True) / priorities) ** wanted.importance_exponent
+        transitions = ring.transitions(ids, wanted.n_step, wanted.gamma)
+        return ids, transitions._replace(weight=weight.ravel().astype(np.float32))
+
+    def prioritize(self, ids: np.ndarray, td_errors: np.ndarray) -> None:
+        if self._tree is None:
+            return
+        live = ids >= self.ring.oldest
+        priorities = (np.abs(td_errors[live]) + PRIORITY_FLOOR) ** self._wanted.priority_exponent
+        self._tree.set(ids[live] % self.ring.capacity, priorities)
+        self._counters.top_priority = float(priorities.max(initial=self._counters.top_priority))
+
+    def save(self, directory: Path) -> Stored:
+        ring, counters = self.ring, self._counters
+        counters.segments = segments.write_new(directory, ring, counters.segments, self._row_bytes)
+        header = asdict(counters) | {"oldest": ring.oldest, "end": ring.end}
+        if self._tree is None:
+            return Stored({}, header)
+        return Stored({"priorities": self._tree.get(self._live_slots())}, header)
+
+    def restore(self, directory: Path, stored: Stored) -> None:
+        header = dict(stored.header)
+        oldest, _ = header.pop("oldest"), header.pop("end")
+        self._counters = _Counters(**header)
+        self.ring = Ring(self._spec, self._wanted.capacity, start=oldest)
+        for rows in segments.read(directory, self._counters.segments, oldest):
+            self.ring.append(rows)
+        if self._tree is not None:
+            self._tree.set(self._live_slots(), stored.arrays["priorities"])
+
+    def _append(self, rows: Columns) -> int:
+        before, starts = self.ring.end, self.ring.append(rows)
+        if self._tree is not None:
+            self._tree.set(np.arange(before, self.ring.end) % self.ring.capacity, 0.0)
+            self._tree.set(starts % self.ring.capacity, self._counters.top_priority)
+        return len(starts)
+
+    def _live_slots(self) -> np.ndarray:
+        return np.arange(self.ring.oldest, self.ring.end) % self.ring.capacity
+
+
+def _refuse_too_large(capacity: int, row_bytes: int) -> None:
+    available = psutil.virtual_memory().available
+    if capacity * row_bytes > available:
+        fitting = int(float(f"{0.7 * available / row_bytes:.1e}"))
+        raise UsageError(
+            f"A replay of {capacity:,} rows needs {capacity * row_bytes / 1e9:,.1f} GB, and"
+            f" {available / 1e9:,.1f} GB of memory is free. --replay-capacity {fitting} would fit."
+        )

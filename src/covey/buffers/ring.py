@@ -1,0 +1,92 @@
+"""Replay's rows: one flat ring, in which each observation is stored once."""
+
+import numpy as np
+
+from covey.rollout import Rollout, Transitions
+from covey.spec import Spec
+
+Columns = dict[str, np.ndarray]
+
+LINK_BYTES = 14  # of each row, beside its observation and action
+
+
+class Ring:
+    """Rows have ids that only increase. Row i lies at slot i % capacity until it is overwritten.
+
+    A row holds an observation, and the action and reward that led to it from the row `behind` ids
+    earlier (0 if it starts an episode). So a row never changes once written. An n-step return
+    goes no further than a row marked `cut`.
+    """
+
+    def __init__(self, spec: Spec, capacity: int, start: int = 0) -> None:
+        self.capacity, self.end = capacity, start
+        self._start, self._fields = start, len(spec.observation)
+        shapes = {f"observation/{i}": (f.shape, f.dtype) for i, f in enumerate(spec.observation)}
+        shapes |= {"action": ((spec.action.size,), spec.action.dtype), "reward": ((), "float32")}
+        shapes |= {"terminal": ((), "bool"), "cut": ((), "bool"), "behind": ((), "int32")}
+        # The system gives zeros their memory only as they are written.
+        self._columns = {
+            name: np.zeros((capacity, *shape), dtype) for name, (shape, dtype) in shapes.items()
+        }
+        self._ahead = np.zeros(capacity, np.int32)  # the inverse of `behind`; 0 if none follows
+
+    @property
+    def oldest(self) -> int:
+        return max(self._start, self.end - self.capacity)
+
+    def begins_transition(self, ids: np.ndarray) -> np.ndarray:
+        return self._ahead[ids % self.capacity] > 0
+
+    def append(self, rows: Columns) -> np.ndarray:
+        """Add at most `capacity` rows, and give the ids that now begin a transition."""
+        ids = self.end + np.arange(len(rows["behind"]))
+        slots = ids % self.capacity
+        for name, column in self._columns.items():
+            column[slots] = rows[name]
+        self.end += len(ids)
+        self._ahead[slots] = 0
+        behind = rows["behind"]
+        linked = (behind > 0) & (ids - behind >= self.oldest)
+        starts = (ids - behind)[linked]
+        self._ahead[starts % self.capacity] = behind[linked]
+        return starts
+
+    def rows(self, start: int, end: int) -> Columns:
+        slots = np.arange(start, end) % self.capacity
+        return {name: column[slots] for name, column in self._columns.items()}
+
+    def transitions(self, ids: np.ndarray, n_step: int, gamma: float) -> Transitions:
+        """From each of these rows, follow its episode for up to n steps."""
+        columns, start = self._columns, ids % self.capacity
+        first = slot = (start + self._ahead[start]) % self.capacity
+        reward, discount = columns["reward"][slot], np.full(len(ids), gamma, np.float32)
+        for _ in range(n_step - 1):
+            gap = np.where(columns["cut"][slot], 0, self._ahead[slot])
+            slot = (slot + gap) % self.capacity
+            reward += np.where(gap, discount * columns["reward"][slot], 0)
+            discount[gap > 0] *= gamma
+        observations = [columns[f"observation/{i}"] for i in range(self._fields)]
+        return Transitions(
+            observation=tuple(column.take(start, axis=0) for column in observations),
+            action=columns["action"].take(first, axis=0),
+            reward=reward,
+            discount=discount * ~columns["terminal"][slot],
+            next_observation=tuple(column.take(slot, axis=0) for column in observations),
+            weight=np.ones(len(ids), np.float32),
+        )
+
+
+def rows_of(rollout: Rollout, with_first: bool) -> Columns:
+    """A rollout's rows, time by time. Row 0 is wanted only if no earlier rollout ended in it."""
+    envs = rollout.reward.shape[1]
+    led_to = {
+        "action": rollout.action,
+        "reward": rollout.reward,
+        "behind": rollout.valid * np.int32(envs),
+    }
+    if with_first:
+        led_to = {name: np.concatenate([np.zeros_like(x[:1]), x]) for name, x in led_to.items()}
+    own = {f"observation/{i}": part for i, part in enumerate(rollout.observation)}
+    own |= {"terminal": rollout.terminal, "cut": rollout.last}
+    rows = led_to | {name: x if with_first else x[1:] for name, x in own.items()}
+    return {name: x.reshape(len(x) * envs, *x.shape[2:]) for name, x in rows.items()}

@@ -1,0 +1,256 @@
+"""SAC, TD3, DDPG and DQN against their papers' equations, written again in NumPy."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import covey
+from covey.algorithms.off_policy import Rows, critics_loss
+from covey.algorithms.protocol import TD_ERROR, Progress
+from covey.buffers.protocol import Batches
+from covey.networks.distributions import squashed
+from covey.rollout import Transitions
+from covey.spec import Choices, Continuous, Field, Spec
+from covey.training.learner import Learner
+
+import harness
+import probes
+
+N = 32
+BOXED = Spec((Field((3,), "float32"),), Continuous(2, bounded=True))
+CHOSEN = Spec(BOXED.observation, Choices((4,)))
+START = Progress(np.float32(0))
+NOISE = np.random.default_rng(5).normal(size=(N, 2))
+
+
+def started(kind, **options):
+    """An algorithm with a state in which every network differs, and a batch."""
+    spec, rng = CHOSEN if kind is covey.DQN else BOXED, np.random.default_rng(0)
+    algorithm = kind(hidden=[6], **options).fitted(spec)
+    state = algorithm.init(spec, rng)
+    model = jax.tree.map(lambda x: x + np.float32(rng.normal(0, 0.4, x.shape)), state.model)
+    action = rng.integers(4, size=(N, 1)) if spec is CHOSEN else rng.uniform(-1, 1, (N, 2))
+    here, there = rng.normal(size=(2, N, 3))
+    rows = Rows(here, action, rng.normal(0, 2, N), rng.choice([0, 0.9], N), there, rng.random(N))
+    return algorithm, replace(state, model=model), rows
+
+
+def forward(mlp, *inputs):
+    x = np.hstack(inputs)
+    for layer in mlp.layers[:-1]:
+        x = x @ layer.weight + layer.bias
+        x = np.maximum(stats.zscore(x, axis=1) if mlp.layer_norm else x, 0)
+    return x @ mlp.layers[-1].weight + mlp.layers[-1].bias
+
+
+def q_values(critics, features, action):
+    return np.array([forward(member, features, action)[:, 0] for member in critics.members])
+
+
+def tanh_gaussian(actor, features):
+    mean, log_std = np.hsplit(forward(actor, features), 2)
+    policy = stats.norm(mean, np.exp(log_std.clip(max=2)))
+    u = policy.mean() + policy.std() * NOISE
+    return np.tanh(u), (policy.logpdf(u) + 2 * np.log(np.cosh(u))).sum(1)
+
+
+def close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-3)
+
+
+def history(algorithm, state, rows, steps):
+    step, states = jax.jit(algorithm.step), [state]
+    for _ in range(steps):
+        states.append(step(states[-1], rows, jax.random.key(0), START)[0])
+    return [jax.device_get(state.model) for state in states]
+
+
+def moves(models, part):
+    """The updates at which that network changed."""
+    first = [jax.tree.leaves(getattr(model, part))[0] for model in models]
+    return [i for i in range(1, len(first)) if not np.array_equal(first[i], first[i - 1])]
+
+
+def test_the_critics_loss_is_the_weighted_bellman_residual():
+    _, state, rows = started(covey.SAC)
+    error = q_values(state.model.critics, rows.features, rows.action) - rows.reward
+    loss, metrics = critics_loss(state.model.critics, rows, rows.reward)
+    close(loss, sum((rows.weight * each**2 / 2).mean() for each in error))
+    close(metrics[TD_ERROR], np.abs(error).mean(0))
+    with pytest.raises(ValueError, match="shape"):
+        critics_loss(state.model.critics, rows, rows.reward[:, None])
+
+
+@pytest.mark.parametrize("objective", ["min", "mean"])
+def test_sacs_target_and_losses(objective):
+    sac, state, rows = started(covey.SAC, critics=3, actor_objective=objective)
+    model, alpha = state.model, np.exp(state.model.log_alpha)
+    action, log_prob = tanh_gaussian(model.actor, rows.next_features)
+    soft_value = q_values(model.targets, rows.next_features, action).min(0) - alpha * log_prob
+    close(sac.target(model, rows, NOISE), rows.reward + rows.discount * soft_value)
+
+    action, log_prob = tanh_gaussian(model.actor, rows.features)
+    q = getattr(np, objective)(q_values(model.critics, rows.features, action), axis=0)
+    loss, entropy = sac.actor_loss(model.actor, model, rows, NOISE)
+    close(loss, (alpha * log_prob - q).mean())
+    close(sac.alpha_loss(model.log_alpha, entropy), (-np.log(alpha) * (log_prob - 2)).mean())
+
+
+@pytest.mark.parametrize(
+    ("options", "sign"),
+    [({"target_entropy": 50}, 1), ({"target_entropy": -50}, -1), ({"learn_alpha": False}, 0)],
+)
+def test_the_temperature_rises_only_while_entropy_is_short(options, sign):
+    before, after = history(*started(covey.SAC, policy_delay=1, **options), 1)
+    assert np.sign(after.log_alpha - before.log_alpha) == sign
+
+
+def test_a_pre_tanh_mean_of_20_gives_finite_values_and_gradients():
+    value, gradient = jax.value_and_grad(lambda x: squashed(x, np.ones(2))[1])(
+        np.array([20.0, -20.0, 0.0, -50.0])
+    )
+    assert np.isfinite([value, *gradient]).all()
+
+
+def test_td3s_target_and_actor_loss():
+    td3, state, rows = started(covey.TD3, target_noise=0.6, saturation_penalty=0.3)
+    model = state.model
+    smoothing = (0.6 * NOISE).clip(-0.5, 0.5)
+    action = (np.tanh(forward(model.target_actor, rows.next_features)) + smoothing).clip(-1, 1)
+    q_next = q_values(model.targets, rows.next_features, action).min(0)
+    close(td3.target(model, rows, NOISE), rows.reward + rows.discount * q_next)
+
+    output = forward(model.actor, rows.features)
+    q = q_values(model.critics, rows.features, np.tanh(output))[0]
+    penalty = ((output - output.clip(-2, 2)) ** 2).mean()
+    close(td3.actor_loss(model.actor, model.critics, rows), 0.3 * penalty - q.mean())
+
+
+def test_ddpgs_target_has_one_critic_and_no_noise():
+    ddpg, state, rows = started(covey.DDPG)
+    action = np.tanh(forward(state.model.target_actor, rows.next_features))
+    (q_next,) = q_values(state.model.targets, rows.next_features, action)
+    close(ddpg.target(state.model, rows, NOISE), rows.reward + rows.discount * q_next)
+
+
+def test_td3_delays_its_actor_and_moves_its_targets_softly():
+    models = history(*started(covey.TD3, policy_delay=3, tau=0.25), 6)
+    assert moves(models, "critics") == [1, 2, 3, 4, 5, 6]
+    assert moves(models, "actor") == moves(models, "targets") == [3, 6]
+    old, new = models[2], models[3]
+    for target, online in [("target_actor", "actor"), ("targets", "critics")]:
+        trees = getattr(new, target), getattr(old, target), getattr(new, online)
+        jax.tree.map(lambda a, b, c: close(a, 0.75 * b + 0.25 * c), *trees)
+
+
+@pytest.mark.parametrize(("double", "dueling", "loss"), [(1, 1, "huber"), (0, 0, "squared")])
+def test_dqns_target_and_loss(double, dueling, loss):
+    def q(network, features):
+        out = forward(network.mlp, features)
+        return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdims=True) if dueling else out
+
+    dqn, state, rows = started(covey.DQN, double=double, dueling=dueling, loss=loss)
+    model, each = state.model, np.arange(N)
+    best = q(model.q if double else model.target, rows.next_features).argmax(1)
+    target = rows.reward + rows.discount * q(model.target, rows.next_features)[each, best]
+    close(dqn.target(model, rows), target)
+
+    error = np.abs(q(model.q, rows.features)[each, rows.action[:, 0]] - target)
+    losses = np.where((error > 1) & (loss == "huber"), error - 0.5, error**2 / 2)
+    found, metrics = dqn.q_loss(model.q, rows, target)
+    close(found, (rows.weight * losses).mean())
+    close(metrics[TD_ERROR], error)
+
+
+@pytest.mark.parametrize(("kind", "part"), [(covey.DQN, "target"), (covey.SAC, "targets")])
+def test_a_target_period_of_501_steps_is_50_updates_at_one_per_10_steps(kind, part):
+    models = history(*started(kind, target_every=501, updates_per_step=0.1), 120)
+    assert moves(models, part) == [50, 100]
+
+
+def test_epsilon_falls_on_schedule_and_is_the_share_of_random_actions():
+    dqn, state, _ = started(covey.DQN, final_epsilon=0.2, exploration_fraction=0.5)
+    schedule = [dqn.policy(state, Progress(f)).epsilon for f in (0, 0.25, 0.5, 1)]
+    close(schedule, [1, 0.6, 0.2, 0.2])
+    assert dqn.policy(state, Progress(1, warming_up=True)).epsilon == 1
+    policy, observation = dqn.policy(state, Progress(1)), (np.zeros((20_000, 3)),)
+    action, _ = policy.explore(observation, np.random.default_rng(0).random((20_000, 2)))
+    shares = np.sort(np.bincount(action[:, 0])) / 20_000
+    np.testing.assert_allclose(shares, [0.05, 0.05, 0.05, 0.85], atol=0.01)
+
+
+@pytest.mark.parametrize("kind", [covey.SAC, covey.TD3])
+def test_warm_up_actions_are_uniform(kind):
+    algorithm, state, _ = started(kind)
+    policy, noise = (
+        algorithm.policy(state, Progress(0, True)),
+        np.random.default_rng(0).random((5000, 2)),
+    )
+    action, _ = policy.explore((np.ones((5000, 3)),), noise)
+    assert stats.kstest(np.ravel(action), stats.uniform(-1, 2).cdf).pvalue > 0.001
+
+
+def test_updates_in_one_call_and_in_the_next_draw_different_noise():
+    sac, state, rows = started(covey.SAC, learning_rate=1e-30)
+    data = Transitions((rows.features,), *rows[1:4], (rows.next_features,), rows.weight)
+    learner, rng = Learner(sac, state, jax.devices()[0]), np.random.default_rng(0)
+    same_rows = Batches(data, np.tile(np.arange(N), (2, 1)))
+    errors = np.vstack([learner.update(same_rows, rng, START)[1] for _ in range(2)])
+    assert (np.diff(np.sort(errors.sum(1))) > 1e-2).all()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "options", "message"),
+    [
+        ("sac", probes.Match, {}, "continuous actions.*fit: ppo, dqn"),
+        ("dqn", probes.Aim, {}, "discrete action.*fit: ppo, sac, td3, ddpg"),
+        ("dqn", probes.Switches, {}, "one choice.*fit: ppo"),
+        ("ddpg", lambda: probes.Aim(False), {}, "DDPG.*finite bounds.*fit: ppo"),
+        ("td3", probes.Aim, {"replay_capacity": 10}, "at least 72 rows.$"),
+        ("td3", probes.Aim, {"priority_exponent": 1}, "only with --prioritized"),
+        ("sac", probes.Aim, {"learn_alpha": False, "target_entropy": 1}, "do not apply"),
+    ],
+)
+def test_a_misfit_is_refused(algorithm, env, options, message):
+    with pytest.raises(covey.UsageError, match=message):
+        harness.train(env, "run", algorithm, **options)
+
+
+LEARNING = {"hidden": [32], "batch_size": 32, "learning_rate": 0.01, "updates_per_step": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "env", "options", "least"),
+    [
+        ("sac", probes.Aim, {}, -0.15),
+        ("td3", probes.Aim, {"prioritized": True}, -0.15),
+        ("ddpg", probes.Aim, {}, -0.15),
+        ("dqn", probes.Match, {"env_arg": {"offset": 1000}, "normalize_observations": True}, 1),
+        ("dqn", probes.Delayed, {"prioritized": True, "n_step": 1}, 1),
+    ],
+)
+def test_it_finds_the_known_optimum(algorithm, env, options, least):
+    run = harness.train(
+        env, "run", algorithm, steps=1500, replay_capacity=5000, **LEARNING | options
+    )
+    assert covey.evaluate(run, episodes=30).mean >= least
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["dqn", "ddpg"])
+def test_a_time_limit_is_not_the_end_of_the_world(algorithm):
+    options = {
+        "gamma": 0.9,
+        "tau": 0.1,
+        "steps": 2000,
+        "env_arg": {"continuous": algorithm != "dqn"},
+    }
+    options |= {"target_every": 1} if algorithm == "dqn" else {}
+    run = harness.train(
+        probes.Constant, "run", algorithm, max_episode_steps=5, **LEARNING | options
+    )
+    assert run.metrics[-1]["learn/q_mean"] == pytest.approx(10, abs=0.3)
