@@ -56,6 +56,31 @@ def ppo_throughput(env: str, flags: str = "") -> Throughput:
 THROUGHPUTS = {
     "ppo-cartpole": ppo_throughput("CartPole-v1"),
     "ppo-hopper": ppo_throughput("Hopper-v5", "--distribution gaussian --initial-std 1"),
+    # Rounds of 32 steps with no lag keep Covey's acting policy at most 32 steps old.
+    "sac-hopper": Throughput(
+        "sac Hopper-v5 --envs 1 --rollout-length 32 --lag 0 --hidden 256 256 --batch-size 256"
+        " --updates-per-step 1 --policy-delay 1 --n-step 1 --no-layer-norm --warmup-steps 100"
+        " --learning-rate 3e-4 --learning-rate-floor 1 --tau 0.005 --log-every 32",
+        {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "warm_steps": 200, "timed_steps": 640}
+        | {"settings": {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}},
+        {
+            "Stable-Baselines3": SB3 | {"threads": 2},
+            "SBX": SBX,
+            "SBX, 32 updates a call": SBX | {"changes": {"train_freq": 32, "gradient_steps": 32}},
+        },
+    ),
+    "dqn-cartpole": Throughput(
+        "dqn CartPole-v1 --envs 1 --rollout-length 32 --lag 0 --hidden 64 64 --batch-size 64"
+        " --updates-per-step 0.25 --n-step 1 --no-layer-norm --no-double --no-dueling"
+        " --warmup-steps 100 --learning-rate 1e-4 --target-every 10000 --final-epsilon 0.05",
+        {"algorithm": "DQN", "env": "CartPole-v1", "envs": 1, "warm_steps": 2000}
+        | {"timed_steps": 8000, "settings": {"batch_size": 64, "train_freq": 4}},
+        {
+            "Stable-Baselines3": SB3,
+            "SBX": SBX,
+            "SBX, 8 updates a call": SBX | {"changes": {"train_freq": 32, "gradient_steps": 8}},
+        },
+    ),
 }
 RACES = {
     # Covey's default evaluation of Hopper is the peer's: 5 episodes every 40k steps.

@@ -71,10 +71,5 @@ def memory() -> dict[str, Any]:
     return found
 
 
-MEASURES = {"startup": startup, "cores": cores, "memory": memory}
-
 if __name__ == "__main__":
-    for name in measuring.parser_for(__doc__, MEASURES).parse_args().only:
-        result = MEASURES[name]()
-        measuring.store(name, result)
-        print(f"{name}: {result}", flush=True)
+    measuring.run_chosen(__doc__, {"startup": startup, "cores": cores, "memory": memory})

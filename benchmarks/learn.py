@@ -7,6 +7,7 @@ delete that folder after changing an algorithm.
 import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -19,6 +20,14 @@ class Task(NamedTuple):
     flags: str
     bar: float
     seeds: int = 3
+    target: float | None = None  # stop at an evaluation this good
+    episodes: int = 20
+    directory: Path | None = None
+
+
+def grid(algorithm: str) -> Task:
+    project = measuring.HERE.parent / "examples/power_grid"
+    return Task(f"{algorithm} --config 14_buses.yaml", 88, episodes=7, directory=project)
 
 
 TASKS = {
@@ -27,16 +36,32 @@ TASKS = {
     "ppo-lunarlander": Task("ppo LunarLander-v3 --steps 1e6", 240),
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
+    "sac-hopper": Task("sac Hopper-v5 --steps 4e5", 3000),
+    "sac-hopper-long": Task("sac Hopper-v5 --steps 1e6", 3300, seeds=1, target=3300),
+    "sac-halfcheetah": Task("sac HalfCheetah-v5 --steps 1e6", 9000, seeds=1, target=9000),
+    "td3-hopper": Task("td3 Hopper-v5 --steps 1e6", 3100, seeds=1, target=3100),
+    "ddpg-halfcheetah": Task("ddpg HalfCheetah-v5 --steps 1e6", 8000, seeds=1, target=8000),
+    "sac-pendulum": Task("sac Pendulum-v1 --steps 3e4", -170),
+    "td3-pendulum": Task("td3 Pendulum-v1 --steps 3e4", -170),
+    "ddpg-pendulum": Task("ddpg Pendulum-v1 --steps 3e4", -170),
+    "dqn-cartpole": Task("dqn CartPole-v1 --steps 1e5", 475),
+    "dqn-lunarlander": Task("dqn LunarLander-v3 --steps 5e5", 200),
+    "sac-grid": grid("sac"),
+    "ddpg-grid": grid("ddpg"),
 }
 
 
 def learn(name: str, seed: int) -> dict[str, Any]:
-    run = RUNS / f"{name}-{seed}"
+    task, run = TASKS[name], RUNS / f"{name}-{seed}"
     out = shlex.quote(str(run))
-    start = f"train {TASKS[name].flags} --seed {seed} --actors 2 --learner-threads 1 --out {out}"
-    line = f"resume {out}" if (run / "config.yaml").exists() else start
-    steps = measuring.covey(f"{line} --workers 0 --quiet")["steps"]
-    score = measuring.covey(f"eval {out} --episodes 20")["mean"]
+    line = f"train {task.flags} --seed {seed} --actors 2 --learner-threads 1 --out {out}"
+    line = f"resume {out}" if (run / "config.yaml").exists() else line
+    line += "" if task.target is None else f" --target-return {task.target}"
+    reached = [p for p in measuring.curve(run) if task.target and p["return"] >= task.target]
+    if not reached:
+        measuring.covey(f"{line} --workers 0 --quiet", cwd=task.directory)
+    score = measuring.covey(f"eval {out} --episodes {task.episodes}", cwd=task.directory)["mean"]
+    steps = measuring.records(run)[-1]["step"]
     points = [[point["step"], point["return"]] for point in measuring.curve(run)]
     return {"seed": seed, "steps": steps, "score": round(score, 1), "curve": points}
 

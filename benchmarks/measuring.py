@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -82,3 +82,12 @@ def parser_for(description: str | None, names: Iterable[str]) -> argparse.Argume
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=list(names), default=list(names))
     return parser
+
+
+def run_chosen(
+    description: str | None, measures: Mapping[str, Callable[[], dict[str, Any]]], prefix: str = ""
+) -> None:
+    for name in parser_for(description, measures).parse_args().only:
+        result = measures[name]()
+        store(prefix + name, result)
+        print(f"{name}: {result}", flush=True)

@@ -2,9 +2,10 @@
 
 This runs in the peers' own environment. `compare.py` passes the job as a JSON argument:
 
-    library, algorithm, env, seed, envs, threads, normalize, settings   what to train
-    warm_steps, timed_steps                                             measure throughput, or
-    target, steps, eval_every, eval_episodes, time_limit                race to a score
+    library, algorithm, env, seed, envs, normalize, settings   what to train
+    threads, subprocesses, changes (to the settings)           how to run it
+    warm_steps, timed_steps                                    measure throughput, or
+    target, steps, eval_every, eval_episodes, time_limit       race to a score
 """
 
 import importlib
@@ -43,7 +44,8 @@ def build(job: dict[str, Any]) -> Any:
     if job.get("normalize"):
         env = VecNormalize(env)
     algorithm = getattr(importlib.import_module(job["library"]), job["algorithm"])
-    return algorithm("MlpPolicy", env, seed=job["seed"], device="cpu", **job["settings"])
+    settings = job["settings"] | job.get("changes", {})
+    return algorithm("MlpPolicy", env, seed=job["seed"], device="cpu", **settings)
 
 
 def throughput(job: dict[str, Any], clock: Stopwatch) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Tiny environments whose right answers are known."""
 
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -167,7 +168,7 @@ class Troubled(gym.Wrapper):
             if self.fault == "hang":
                 time.sleep(3600)
             if self.fault == "print":
-                os.write(1, b"chatter from a C library\n")
+                ctypes.CDLL(None).puts(b"chatter from a C library")
                 print("chatter from Python")
             if self.fault == "nan":
                 observation[2] = np.nan

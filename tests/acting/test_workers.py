@@ -84,6 +84,12 @@ def test_a_script_without_a_main_guard_can_send_its_own_classes_and_ids():
     assert output.splitlines() == ["the script runs once", "3.0", "6.0"]
 
 
+def test_a_users_file_named_like_a_standard_module_does_not_break_workers():
+    Path("fractions.py").write_text("raise SystemExit(9)")
+    Path("logging.py").write_text("raise SystemExit(9)")
+    assert harness.train("probes:Troubled", "run", workers=1).steps >= 256
+
+
 def test_what_cannot_be_sent_to_a_worker_is_refused_before_the_run():
     lock = threading.Lock()
     with pytest.raises(covey.UsageError, match="cannot be sent.*workers=0"):

@@ -19,7 +19,11 @@ SMALL = "--envs 4 --rollout-length 16 --batch-size 32 --epochs 2 --hidden 8 --wo
 @pytest.fixture
 def covey(capfd):
     def call(line, status=0):
-        assert main(line.split()) == status
+        stdout = os.dup(1)  # --json takes it for good
+        found = main(line.split())
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        assert found == status
         return capfd.readouterr()
 
     return call

@@ -32,10 +32,12 @@ def main() -> None:
 
 
 def _serve(inbox: queue.SimpleQueue[bytes | None], replies: IO[bytes]) -> None:
+    # Imported once `_listen` runs, so that the learner need not wait, and before the user's
+    # directories join the path, where a file of theirs could hide one of Python's.
+    from covey.acting.station import Station
+
     messages = map(pickle.loads, iter(inbox.get, None))
     sys.path[:] = next(messages)
-    from covey.acting.station import Station  # after `_listen` starts: the learner must not wait
-
     with closing(Station(next(messages))) as station:
         for request in messages:
             pipe.write(replies, pickle.dumps(station.answer(request), pickle.HIGHEST_PROTOCOL))
@@ -48,7 +50,3 @@ def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[bytes | None]) -> None
     inbox.put(None)
     time.sleep(_SECONDS_TO_CLOSE)  # time for the environments to close, unless one is stuck
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

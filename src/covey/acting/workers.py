@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 import cloudpickle
@@ -21,6 +22,9 @@ _ONE_CPU_THREAD = {
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
 }
+_PROGRAM = (
+    "import sys; sys.path.append(sys.argv[1]); import covey.acting.worker_main as w; w.main()"
+)
 _SECONDS_TO_CLOSE = 5
 
 
@@ -59,7 +63,7 @@ class ProcessWorker:
     def __init__(self, assignment: Assignment) -> None:
         packed = pack(assignment)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "covey.acting.worker_main"],
+            [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | _ONE_CPU_THREAD,

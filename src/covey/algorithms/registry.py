@@ -1,5 +1,6 @@
 """Algorithms by name. Each is imported only when asked for."""
 
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from covey import imports
@@ -23,12 +24,14 @@ def find(name: str) -> Any:
     from covey.algorithms.protocol import Algorithm  # not at the top: it brings JAX
     from covey.options import Options
 
-    if ":" not in name and name.lower() not in BUILT_IN:
+    if name.lower() in BUILT_IN:
+        return pkgutil.resolve_name(BUILT_IN[name.lower()])
+    if ":" not in name:
         raise UsageError(
             f"There is no algorithm {name}.{suggestion(name, BUILT_IN)}"
             f" Choose from: {', '.join(BUILT_IN)}."
         )
-    found: Any = imports.resolve(BUILT_IN.get(name.lower(), name))
+    found: Any = imports.resolve(name)
     if not (
         isinstance(found, type) and issubclass(found, Options) and isinstance(found(), Algorithm)
     ):

@@ -3,11 +3,9 @@
 import dataclasses
 import json
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import covey
 from covey.algorithms import registry
@@ -31,24 +29,18 @@ class Result(NamedTuple):
 def run(command: str, summary: str, arguments: list[str]) -> None:
     parse, execute = _COMMANDS[command]
     values = parse(summary.capitalize() + ".", arguments)
-    as_json = values.pop("json", False)
-    with _stdout_to_stderr():
-        result = execute(values)
-    if output := json.dumps(result.data) if as_json else result.text:
-        print(output)
+    if values.pop("json", False):
+        with _take_stdout() as stdout:
+            print(json.dumps(execute(values).data), file=stdout)
+    elif text := execute(values).text:
+        print(text)
 
 
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keep standard output for the result, whatever an environment or its C library prints."""
-    saved = os.dup(1)
+def _take_stdout() -> TextIO:
+    """Send whatever else prints to standard error. For good, since C libraries flush at exit."""
+    stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+    return stdout
 
 
 def _parser(command: str, usage: str, summary: str, epilog: str = "") -> Parser:

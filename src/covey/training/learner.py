@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from covey.algorithms.protocol import TD_ERROR, Algorithm, Metrics, Progress
 from covey.buffers.protocol import Batches
@@ -29,7 +30,7 @@ class Learner:
         self, batches: Batches, rng: np.random.Generator, progress: Progress
     ) -> tuple[dict[str, float], np.ndarray | None]:
         """The mean metrics, and each row's TD error if the algorithm gives one."""
-        self.state, metrics, td_errors, finite = _update(
+        self.state, metrics, finite = _update(
             self._algorithm, self.state, batches, _key(rng), progress
         )
         if not np.asarray(finite):
@@ -37,8 +38,11 @@ class Learner:
                 "Training diverged: an update gave NaN or infinite weights."
                 " Try a lower --learning-rate, or check the scale of observations and rewards."
             )
-        means = {name: float(np.asarray(value)) for name, value in metrics.items()}
-        return means, None if td_errors is None else np.asarray(td_errors)
+        # Averaged here, because each reduction in the update would add to its compile time.
+        found = {name: np.asarray(values) for name, values in metrics.items()}
+        known = {name: values[~np.isnan(values)] for name, values in found.items()}
+        means = {name: float(values.mean()) for name, values in known.items() if values.size}
+        return means, found.get(TD_ERROR)
 
     def observe(self, rollout: Rollout) -> None:
         self.state = _observe(self._algorithm, self.state, rollout)
@@ -54,8 +58,8 @@ def _key(rng: np.random.Generator) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=0)
 def _update(
     algorithm: Algorithm, state: Any, batches: Batches, key: jax.Array, progress: Progress
-) -> tuple[Any, Metrics, jax.Array | None, jax.Array]:
-    """All the gradient steps of `batches` in one call, with their metrics averaged."""
+) -> tuple[Any, Metrics, jax.Array]:
+    """All the gradient steps of `batches` in one call. Also says if the model is still finite."""
     rows = algorithm.prepare(state, batches.data)
 
     def step(state: Any, chosen: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
@@ -65,8 +69,7 @@ def _update(
 
     keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(batches.order))
     state, metrics = jax.lax.scan(step, state, (jnp.asarray(batches.order), keys))
-    total = sum(leaf.sum() for leaf in jax.tree.leaves(state.model))
-    return state, jax.tree.map(jnp.nanmean, metrics), metrics.get(TD_ERROR), jnp.isfinite(total)
+    return state, metrics, jnp.isfinite(ravel_pytree(state.model)[0].sum())
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -35,11 +35,13 @@ class Loop:
 
     def run(self, example: Rollout) -> str:
         """Train until there is a reason to stop, and give that reason."""
-        self._request()
-        with self._monitor.waiting():
-            self._learner.compile(self._buffer.example(), example, self._progress())
+        compiled = False
         while (reason := self._monitor.review()) is None:
             self._request()
+            if not compiled:  # after the first request, so that the workers start meanwhile
+                with self._monitor.waiting():
+                    self._learner.compile(self._buffer.example(), example, self._progress())
+                compiled = True
             with self._monitor.waiting(), self._monitor.clock.spending("environments"):
                 experience, positions = self._pool.collect()
             self.whole = False

@@ -54,7 +54,7 @@ class Monitor:
         self._earlier_seconds = ledger.seconds
         self._saved = (ledger.steps, self.clock.elapsed)
         self._logged = (ledger.steps, dict(self.clock.spent))
-        self._reviewed_step = ledger.logged_step
+        self._reviewed_step = ledger.steps
         self._told: set[str] = set()
         self.waiting = self.interruptions.allowed
         if ledger.evaluation_due is None:
@@ -71,7 +71,9 @@ class Monitor:
         reason = None
         if ledger.steps >= settings.steps:
             reason = "Finished"
-        elif self.call.time_limit and self.clock.elapsed >= self.call.time_limit:
+        elif ledger.steps > self._reviewed_step and self.clock.elapsed >= (
+            self.call.time_limit or math.inf
+        ):
             reason = "Stopped at the time limit"
         self.display.advance(ledger.steps)
         if _passed(settings.keep_every, self._reviewed_step, ledger.steps):

@@ -1,0 +1,47 @@
+"""The commands and programs in the docs work as written, at small step counts."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from covey.algorithms import registry
+from covey.cli.main import main
+
+import harness
+
+ROOT = harness.TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["tutorial.md", "own-environment.md", "reference.md"])
+def test_a_page_can_be_followed_from_top_to_bottom(page):
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert blocks
+    for language, block in blocks:
+        code = re.sub(r"(steps[ =:]+)(\d)[\d_e]+", r"\g<1>\g<2>000", block)
+        if named := re.match(r"# (\S+\.\w+)\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            exec(code, {"__name__": "__main__"})
+        else:
+            for line in code.splitlines():
+                assert main(shlex.split(line)[1:]) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+def test_an_algorithms_pages_name_all_its_options(name):
+    pages = [ROOT / f"docs/algorithms/{page}.md" for page in (name, "replay", "td3")]
+    own = pages[: {"ppo": 1, "ddpg": 3}.get(name, 2)]
+    text = "".join(page.read_text() for page in own)
+    assert [
+        option for option in registry.find(name).model_fields if f"`{option}`" not in text
+    ] == []
