@@ -40,7 +40,7 @@ def ppo_throughput(env: str, flags: str = "") -> Throughput:
     return Throughput(
         f"ppo {env} --envs 8 --rollout-length 256 --batch-size 64 --epochs 10 --hidden 64 64"
         " --critic-hidden 64 64 --activation tanh --learning-rate 3e-4 --critic-learning-rate 3e-4"
-        " --learning-rate-floor 1 --gamma 0.99 --gae-lambda 0.95 --clip 0.2"
+        " --learning-rate-floor 1 --gamma 0.99 --horizon-steps 0 --gae-lambda 0.95 --clip 0.2"
         f" --no-normalize-observations --no-normalize-rewards {flags}",
         {"algorithm": "PPO", "env": env, "envs": 8, "warm_steps": 4096, "timed_steps": 16_384}
         | {"settings": {"n_steps": 256, "policy_kwargs": {"net_arch": [64, 64]}}},
@@ -60,7 +60,8 @@ THROUGHPUTS = {
     "sac-hopper": Throughput(
         "sac Hopper-v5 --envs 1 --rollout-length 32 --lag 0 --hidden 256 256 --batch-size 256"
         " --updates-per-step 1 --policy-delay 1 --n-step 1 --no-layer-norm --warmup-steps 100"
-        " --learning-rate 3e-4 --learning-rate-floor 1 --tau 0.005 --log-every 32",
+        " --learning-rate 3e-4 --learning-rate-floor 1 --tau 0.005 --alpha 1 --no-normalize-rewards"
+        " --log-every 32",
         {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "warm_steps": 200, "timed_steps": 640}
         | {"settings": {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}},
         {

@@ -8,7 +8,7 @@ from covey.rollout import Rollout
 Pair = tuple[jax.Array, jax.Array]
 
 
-def gae(rollout: Rollout, value: jax.Array, gamma: float, lambda_: float) -> jax.Array:
+def gae(rollout: Rollout, value: jax.Array, gamma: float | jax.Array, lambda_: float) -> jax.Array:
     """Generalised advantage estimates (Schulman et al. 2016, equation 16).
 
     Takes the value of every row, [T+1, B]. Gives [T, B], with zero in the invalid rows.

@@ -74,6 +74,17 @@ def moves(models, part):
     return [i for i in range(1, len(first)) if not np.array_equal(first[i], first[i - 1])]
 
 
+@pytest.mark.parametrize("unit", [1e-3, 1e4])
+def test_normalised_rewards_do_not_depend_on_their_unit(unit):
+    sac = covey.SAC(reward_scale=10).fitted(BOXED)
+    seen = harness.rollout_of([unit, 1e30, -7 * unit], last=[1], observation=np.zeros((4, 1, 3)))
+    state = sac.observe(sac.init(BOXED, np.random.default_rng(0)), seen)
+    batch = Transitions(
+        (np.zeros((1, 3)),), None, np.array([unit]), None, (np.zeros((1, 3)),), None
+    )
+    close(sac.prepare(state, batch, START).reward, [10 * 0.2 / 5])  # the root mean square is 5
+
+
 def test_the_critics_loss_is_the_weighted_bellman_residual():
     _, state, rows = started(covey.SAC)
     error = q_values(state.model.critics, rows.features, rows.action) - rows.reward
@@ -186,7 +197,7 @@ def test_epsilon_falls_on_schedule_and_is_the_share_of_random_actions():
 def test_warm_up_actions_are_uniform(kind):
     algorithm, state, _ = started(kind)
     policy, noise = (
-        algorithm.policy(state, Progress(0, True)),
+        algorithm.policy(state, Progress(0, warming_up=True)),
         np.random.default_rng(0).random((5000, 2)),
     )
     action, _ = policy.explore((np.ones((5000, 3)),), noise)
@@ -246,6 +257,7 @@ def test_a_time_limit_is_not_the_end_of_the_world(algorithm):
     options = {
         "gamma": 0.9,
         "tau": 0.1,
+        "normalize_rewards": False,
         "steps": 2000,
         "env_arg": {"continuous": algorithm != "dqn"},
     }

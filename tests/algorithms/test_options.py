@@ -15,6 +15,7 @@ CHANGES = {
     "batch_size": 16,
     "epochs": 3,
     "gamma": 0.5,
+    "horizon_steps": 0,
     "gae_lambda": 0.5,
     "clip": 0.001,
     "entropy_bonus": 0.5,
@@ -73,7 +74,7 @@ BASES = {
     "ppo": ("Pendulum-v1", {"distribution": "gaussian"}),
     "sac": ("Pendulum-v1", NORMALIZED),
     "td3": ("Pendulum-v1", NORMALIZED | {"learning_rate": 0.3}),  # enough to saturate
-    "dqn": ("CartPole-v1", NORMALIZED | {"exploration_fraction": 1}),
+    "dqn": ("CartPole-v1", NORMALIZED | {"normalize_rewards": True, "exploration_fraction": 1}),
 }
 # The buffer and the loop apply these, alike for every algorithm, so one algorithm tests them.
 OUTSIDE_THE_ALGORITHM = {"envs", "rollout_length", "batch_size", "gamma", *Replayed._fields}

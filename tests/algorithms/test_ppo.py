@@ -81,6 +81,14 @@ def test_a_rollout_of_65_with_minibatches_of_64_gives_a_finite_update():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, metrics)))
 
 
+def test_the_horizon_grows_fourfold_by_its_steps_or_by_the_middle_of_the_run():
+    ppo = covey.PPO(gamma=0.9, horizon_steps=100)
+    moments = [(0, 0), (0.01, 50), (0.01, 100), (0.25, 1), (0.5, 1), (1, 1e9)]
+    found = [ppo.discount(Progress(*moment)) for moment in moments]
+    np.testing.assert_allclose(found, [0.6561, 0.81, 0.9, 0.81, 0.9, 0.9], rtol=1e-6)
+    assert covey.PPO(gamma=0.9, horizon_steps=0).discount(Progress(0)) == 0.9
+
+
 def test_the_step_size_falls_to_its_floor():
     ppo, state = started(epochs=1, learning_rate=0.01, learning_rate_floor=0.25)
     before = state.model.critic.layers[-1].bias

@@ -34,8 +34,11 @@ def main() -> None:
 def _serve(inbox: queue.SimpleQueue[bytes | None], replies: IO[bytes]) -> None:
     # Imported once `_listen` runs, so that the learner need not wait, and before the user's
     # directories join the path, where a file of theirs could hide one of Python's.
+    import jax
+
     from covey.acting.station import Station
 
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each action is needed at once
     messages = map(pickle.loads, iter(inbox.get, None))
     sys.path[:] = next(messages)
     with closing(Station(next(messages))) as station:

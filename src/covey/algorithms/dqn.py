@@ -20,6 +20,7 @@ from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import AdamState, adam_state, descend
 from covey.networks.policies import EpsilonGreedyPolicy
+from covey.networks.statistics import Moments
 from covey.options import Fraction, Positive
 from covey.rollout import Rollout, Transitions
 from covey.spec import Choices, Spec
@@ -27,6 +28,7 @@ from covey.spec import Choices, Spec
 
 class Model(eqx.Module):
     encoder: Encoder
+    reward_moments: Moments | None
     q: QNetwork
     target: QNetwork
 
@@ -42,6 +44,8 @@ class DQN(ReplayOptions):
     batch_size: hp.BatchSize = 128
     warmup_steps: off_policy.WarmupSteps = 1000
     learning_rate_floor: hp.LearningRateFloor = 0.05
+    n_step: off_policy.NStep = 3
+    normalize_rewards: off_policy.NormalizeRewards = False
     double: Annotated[
         bool, Field(description="choose the target's action by the online network")
     ] = True
@@ -69,7 +73,7 @@ class DQN(ReplayOptions):
         sizes = [encoder.size, *self.hidden, spec.action.counts[0] + self.dueling]
         mlp = MLP.create(sizes, self.activation, rng, output_gain=0.1, layer_norm=self.layer_norm)
         q = QNetwork(mlp, self.dueling)
-        return State(Model(encoder, q, q), adam_state(q))
+        return State(Model(encoder, off_policy.reward_moments(self), q, q), adam_state(q))
 
     def policy(self, state: State, progress: Progress) -> EpsilonGreedyPolicy:
         done = min(progress.fraction / self.exploration_fraction, 1)
@@ -77,8 +81,8 @@ class DQN(ReplayOptions):
         epsilon = np.float32(1 if progress.warming_up else epsilon)
         return EpsilonGreedyPolicy(state.model.encoder, state.model.q, epsilon)
 
-    def prepare(self, state: State, batch: Transitions) -> Rows:
-        return off_policy.encoded(state.model.encoder, batch, self.reward_scale)
+    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
+        return off_policy.encoded(state.model, batch, self.reward_scale)
 
     def target(self, model: Model, rows: Rows) -> jax.Array:
         q_next = model.target(rows.next_features)
@@ -111,8 +115,7 @@ class DQN(ReplayOptions):
         return State(replace(model, q=q, target=target), adam), metrics
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        encoder = state.model.encoder.including(rollout)
-        return replace(state, model=replace(state.model, encoder=encoder))
+        return off_policy.observed(state, rollout)
 
 
 def _at(values: jax.Array, index: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """What the algorithms that learn from replay share: their options, and a few functions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import jax
@@ -11,14 +12,15 @@ from covey.algorithms import hyperparameters as hp
 from covey.algorithms.protocol import TD_ERROR, Metrics
 from covey.errors import UsageError
 from covey.networks.critics import Critics
-from covey.networks.encoder import Encoder
+from covey.networks.statistics import Moments
 from covey.options import Fraction, Options, Positive, Steps, Whole, flag
-from covey.rollout import Replayed, Transitions
+from covey.rollout import Replayed, Rollout, Transitions
 from covey.spec import Continuous, Spec
 
 Tree = TypeVar("Tree")
 
 _DEFAULT_ROWS, _DEFAULT_BYTES = 1_000_000, 4_000_000_000
+_REWARD_SIZE = 0.2  # keeps Q within about ±20, which a network reaches in few updates
 
 UpdatesPerStep = Annotated[
     Positive, Field(le=1000, description="gradient steps for each environment step")
@@ -31,6 +33,7 @@ Tau = Annotated[Positive, Field(le=1, description="how far a target network move
 TargetEvery = Annotated[
     Steps, Field(description="environment steps between target moves; at most one per update")
 ]
+NormalizeRewards = Annotated[bool, Field(description="scale rewards by their running size")]
 CriticCount = Annotated[Whole, Field(ge=1, le=32, description="how many critics")]
 PolicyDelay = Annotated[
     Whole, Field(ge=1, le=1000, description="critic updates for each update of the actor")
@@ -51,7 +54,7 @@ class ReplayOptions(Options):
     replay_capacity: Annotated[
         Steps | None, Field(description="rows of replay; by default 1e6, or what fits in 4 GB")
     ] = None
-    n_step: NStep = 3
+    n_step: NStep = 5
     prioritized: Annotated[bool, Field(description="draw transitions by their TD errors")] = False
     priority_exponent: Annotated[
         Fraction | None, Field(description="α of prioritized replay; by default 0.6")
@@ -67,6 +70,7 @@ class ReplayOptions(Options):
     learning_rate: hp.LearningRate = 1e-3
     learning_rate_floor: hp.LearningRateFloor = 0.3
     normalize_observations: hp.NormalizeObservations = False
+    normalize_rewards: NormalizeRewards = True
 
     def data(self) -> Replayed:
         assert self.replay_capacity is not None
@@ -122,10 +126,30 @@ class Rows(NamedTuple):
     weight: jax.Array  # [N]
 
 
-def encoded(encoder: Encoder, batch: Transitions, reward_scale: float) -> Rows:
-    features, next_features = encoder(batch.observation), encoder(batch.next_observation)
+def reward_moments(options: ReplayOptions) -> Moments | None:
+    return Moments.create(1) if options.normalize_rewards else None
+
+
+def encoded(model: Any, batch: Transitions, reward_scale: float) -> Rows:
+    """Rows as a model with an `encoder` and `reward_moments` sees them."""
+    features, next_features = (
+        model.encoder(batch.observation),
+        model.encoder(batch.next_observation),
+    )
     reward = reward_scale * batch.reward
+    if model.reward_moments is not None:
+        size = jnp.sqrt(model.reward_moments.variance + model.reward_moments.mean**2)[0]
+        reward = reward * _REWARD_SIZE / jnp.where(size > 0, size, 1)
     return Rows(features, batch.action, reward, batch.discount, next_features, batch.weight)
+
+
+def observed(state: Any, rollout: Rollout) -> Any:
+    """The state, with that model's statistics moved."""
+    model = replace(state.model, encoder=state.model.encoder.including(rollout))
+    if model.reward_moments is not None:
+        moments = model.reward_moments.including(rollout.reward[..., None], rollout.valid)
+        model = replace(model, reward_moments=moments)
+    return replace(state, model=model)
 
 
 def critics_loss(critics: Critics, rows: Rows, target: jax.Array) -> tuple[jax.Array, Metrics]:

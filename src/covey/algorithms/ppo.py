@@ -55,6 +55,10 @@ class PPO(Options):
     batch_size: hp.BatchSize = 128
     epochs: Annotated[Whole, Field(ge=1, le=1000, description="passes over each rollout")] = 10
     gamma: hp.Gamma = 0.995
+    horizon_steps: Annotated[
+        Whole,
+        Field(ge=0, description="steps over which the discount rises from γ⁴ to γ; 0 for none"),
+    ] = 120_000
     gae_lambda: Annotated[Fraction, Field(description="λ of the advantage estimate")] = 0.95
     clip: Annotated[Positive, Field(description="how far a probability ratio may leave 1")] = 0.2
     entropy_bonus: Annotated[NonNegative, Field(description="weight of the policy's entropy")] = 0.0
@@ -119,14 +123,25 @@ class PPO(Options):
     def policy(self, state: State, progress: Progress) -> StochasticPolicy:
         return StochasticPolicy(state.model.encoder, state.model.actor)
 
-    def prepare(self, state: State, rollout: Rollout) -> Rows:
+    def discount(self, progress: Progress) -> float | jax.Array:
+        """γ, after a start with a quarter of its horizon.
+
+        A young policy that sees far ahead learns mostly to avoid an episode's end, and often
+        settles for doing nothing. A short run reaches γ by its middle.
+        """
+        if not self.horizon_steps:
+            return self.gamma
+        done = jnp.clip(progress.steps / float(self.horizon_steps), 2 * progress.fraction, 1)
+        return self.gamma ** (4 ** (1 - done))
+
+    def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
         model, valid = state.model, rollout.valid
         features = model.encoder(rollout.observation)
         value = model.critic(features)[..., 0]
         if self.normalize_rewards:
             scaled = jnp.clip(rollout.reward / model.return_moments.std[0], -10, 10)
             rollout = rollout._replace(reward=scaled)
-        advantage = returns.gae(rollout, value, self.gamma, self.gae_lambda)
+        advantage = returns.gae(rollout, value, self.discount(progress), self.gae_lambda)
         # Masking a loss is not enough: an overflow in a masked row would still spoil the gradient.
         features = jnp.where(valid[..., None], features[:-1], 0)
         action = jnp.where(valid[..., None], rollout.action, 0)

@@ -18,6 +18,7 @@ class Progress(NamedTuple):
     """How far the run has come, for schedules."""
 
     fraction: Array  # of `decay_steps`; it stays at 1 after them
+    steps: Array = np.float32(0)
     warming_up: Array = np.False_  # the buffer wants random actions
 
     def decayed(self, start: float, end: float) -> Array:
@@ -52,7 +53,7 @@ class Algorithm(Protocol):
     def policy(self, state: Any, progress: Progress) -> PolicyNetwork:
         """The part of the state that acts. This is not compiled, so it should compute nothing."""
 
-    def prepare(self, state: Any, data: Any) -> Any:
+    def prepare(self, state: Any, data: Any, progress: Progress) -> Any:
         """Turn the buffer's data into rows, [N, ...], from which minibatches are taken."""
 
     def step(

@@ -22,6 +22,7 @@ from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import AdamState, adam_state, descend
 from covey.networks.policies import SquashedPolicy
+from covey.networks.statistics import Moments
 from covey.options import Positive
 from covey.rollout import Array, Rollout, Transitions
 from covey.spec import Spec
@@ -29,6 +30,7 @@ from covey.spec import Spec
 
 class Model(eqx.Module):
     encoder: Encoder
+    reward_moments: Moments | None
     actor: MLP
     critics: Critics
     targets: Critics
@@ -45,17 +47,16 @@ class State(eqx.Module):
 class SAC(ReplayOptions):
     """Soft actor-critic: bounded continuous actions; the first choice for a slow simulator."""
 
-    n_step: off_policy.NStep = 4
     critics: off_policy.CriticCount = 2
     critic_hidden: hp.CriticHidden = None
     critic_learning_rate: hp.CriticLearningRate = None
     actor_objective: Annotated[
         Literal["min", "mean"], Field(description="which of the critics' values the actor raises")
     ] = "min"
-    policy_delay: off_policy.PolicyDelay = 1
+    policy_delay: off_policy.PolicyDelay = 2
     tau: off_policy.Tau = 0.01
     target_every: off_policy.TargetEvery = 1
-    alpha: Annotated[Positive, Field(description="the temperature, or its first value")] = 0.2
+    alpha: Annotated[Positive, Field(description="the temperature, or its first value")] = 0.05
     learn_alpha: Annotated[bool, Field(description="tune α toward --target-entropy")] = True
     alpha_learning_rate: Annotated[
         Positive | None, Field(description="the step size of log α; by default as --learning-rate")
@@ -88,14 +89,14 @@ class SAC(ReplayOptions):
         sizes = [encoder.size + size, *self.critic_hidden]
         critics = Critics.create(self.critics, sizes, self.activation, self.layer_norm, rng)
         log_alpha = np.array(math.log(self.alpha), np.float32)
-        model = Model(encoder, actor, critics, critics, log_alpha)
+        model = Model(encoder, off_policy.reward_moments(self), actor, critics, critics, log_alpha)
         return State(model, adam_state(actor), adam_state(critics), adam_state(log_alpha))
 
     def policy(self, state: State, progress: Progress) -> SquashedPolicy:
         return SquashedPolicy(state.model.encoder, state.model.actor, progress.warming_up)
 
-    def prepare(self, state: State, batch: Transitions) -> Rows:
-        return off_policy.encoded(state.model.encoder, batch, self.reward_scale)
+    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
+        return off_policy.encoded(state.model, batch, self.reward_scale)
 
     def target(self, model: Model, rows: Rows, noise: jax.Array) -> jax.Array:
         """Equation 5's target, with the soft value of equation 3 and the least of the critics."""
@@ -145,8 +146,7 @@ class SAC(ReplayOptions):
         return state, metrics | more
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        encoder = state.model.encoder.including(rollout)
-        return replace(state, model=replace(state.model, encoder=encoder))
+        return off_policy.observed(state, rollout)
 
     def _actor_step(
         self, state: State, rows: Rows, noise: jax.Array, decay: jax.Array

@@ -18,6 +18,7 @@ from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import AdamState, adam_state, descend
 from covey.networks.policies import DeterministicPolicy
+from covey.networks.statistics import Moments
 from covey.options import NonNegative, Positive
 from covey.rollout import Rollout, Transitions
 from covey.spec import Spec
@@ -29,6 +30,7 @@ TargetNoise = Annotated[
 
 class Model(eqx.Module):
     encoder: Encoder
+    reward_moments: Moments | None
     actor: MLP
     critics: Critics
     target_actor: MLP
@@ -44,7 +46,6 @@ class State(eqx.Module):
 class TD3(ReplayOptions):
     """Twin delayed DDPG: bounded continuous actions, with a deterministic policy."""
 
-    n_step: off_policy.NStep = 4
     critics: off_policy.CriticCount = 2
     critic_hidden: hp.CriticHidden = None
     critic_learning_rate: hp.CriticLearningRate = None
@@ -74,15 +75,15 @@ class TD3(ReplayOptions):
         )
         sizes = [encoder.size + size, *self.critic_hidden]
         critics = Critics.create(self.critics, sizes, self.activation, self.layer_norm, rng)
-        model = Model(encoder, actor, critics, actor, critics)
+        model = Model(encoder, off_policy.reward_moments(self), actor, critics, actor, critics)
         return State(model, adam_state(actor), adam_state(critics))
 
     def policy(self, state: State, progress: Progress) -> DeterministicPolicy:
         model, std = state.model, np.float32(self.exploration_noise)
         return DeterministicPolicy(model.encoder, model.actor, std, progress.warming_up)
 
-    def prepare(self, state: State, batch: Transitions) -> Rows:
-        return off_policy.encoded(state.model.encoder, batch, self.reward_scale)
+    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
+        return off_policy.encoded(state.model, batch, self.reward_scale)
 
     def target(self, model: Model, rows: Rows, noise: jax.Array) -> jax.Array:
         """The least of the critics, at an action smoothed by standard normal noise, [N, A]."""
@@ -117,8 +118,7 @@ class TD3(ReplayOptions):
         return state, metrics | more
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        encoder = state.model.encoder.including(rollout)
-        return replace(state, model=replace(state.model, encoder=encoder))
+        return off_policy.observed(state, rollout)
 
     def _actor_step(self, state: State, rows: Rows, decay: jax.Array) -> tuple[State, Metrics]:
         """The delayed part: the actor, then both kinds of target."""

@@ -60,7 +60,7 @@ def _update(
     algorithm: Algorithm, state: Any, batches: Batches, key: jax.Array, progress: Progress
 ) -> tuple[Any, Metrics, jax.Array]:
     """All the gradient steps of `batches` in one call. Also says if the model is still finite."""
-    rows = algorithm.prepare(state, batches.data)
+    rows = algorithm.prepare(state, batches.data, progress)
 
     def step(state: Any, chosen: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
         indices, key = chosen

@@ -82,5 +82,6 @@ class Loop:
 
     def _progress(self) -> Progress:
         assert self._settings.decay_steps is not None
-        fraction = min(self._ledger.steps / self._settings.decay_steps, 1)
-        return Progress(np.float32(fraction), np.bool_(self._buffer.warming_up))
+        steps = self._ledger.steps
+        fraction = np.float32(min(steps / self._settings.decay_steps, 1))
+        return Progress(fraction, np.float32(steps), np.bool_(self._buffer.warming_up))

@@ -90,7 +90,9 @@ def first_snapshot(prepared: Prepared) -> Snapshot:
             state, model=_inherited(state.model, settings.init_from, prepared.blueprint)
         )
     buffer = make_buffer(prepared.blueprint, settings.replay_from)
-    policy = algorithm.policy(state, Progress(np.float32(0), np.bool_(buffer.warming_up)))
+    policy = algorithm.policy(
+        state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
+    )
     return Snapshot(state, [policy] * (algorithm.data().lag + 1), [None] * algorithm.envs, buffer)
 
 
