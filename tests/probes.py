@@ -149,6 +149,21 @@ class Delayed(gym.Env):
         return vector(self.t, self.choice), float(done and self.choice), done, False, {}
 
 
+class Periodic(gym.Env):
+    """Never ends. Every fourth step, and no other, pays its action."""
+
+    observation_space = Discrete(4)
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.phase = 0
+        return 0, {}
+
+    def step(self, action):
+        self.phase = (self.phase + 1) % 4
+        return self.phase, float(self.phase == 0 and action), False, False, {}
+
+
 class Troubled(gym.Wrapper):
     """Pendulum, which misbehaves on its `at`-th step. With a `once` path, only one copy does."""
 

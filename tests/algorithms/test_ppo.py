@@ -145,7 +145,6 @@ def test_it_finds_the_known_optimum(env, options, least):
 
 @pytest.mark.slow
 def test_a_reward_on_the_last_step_of_every_rollout_is_learned():
-    # In rollouts of one row, every reward is on the last step, and reaches the choice by bootstrap.
-    options = {"envs": 16, "rollout_length": 1, "learning_rate": 0.01, "steps": 1500}
-    run = harness.train(probes.Delayed, "run", **options)
-    assert covey.evaluate(run, stochastic=True, episodes=50).mean > 0.9
+    options = {"envs": 16, "rollout_length": 4, "learning_rate": 0.01, "gamma": 0.5, "steps": 1500}
+    run = harness.train(probes.Periodic, "run", eval_episodes=0, **options)
+    assert covey.evaluate(run, stochastic=True, episodes=1, max_episode_steps=400).mean > 90

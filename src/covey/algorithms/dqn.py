@@ -77,8 +77,8 @@ class DQN(ReplayOptions):
 
     def policy(self, state: State, progress: Progress) -> EpsilonGreedyPolicy:
         done = min(progress.fraction / self.exploration_fraction, 1)
-        epsilon = self.initial_epsilon + (self.final_epsilon - self.initial_epsilon) * done
-        epsilon = np.float32(1 if progress.warming_up else epsilon)
+        scheduled = self.initial_epsilon + (self.final_epsilon - self.initial_epsilon) * done
+        epsilon = np.float32(1 if progress.warming_up else scheduled)
         return EpsilonGreedyPolicy(state.model.encoder, state.model.q, epsilon)
 
     def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:

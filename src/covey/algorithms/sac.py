@@ -115,6 +115,7 @@ class SAC(ReplayOptions):
 
     def alpha_loss(self, log_alpha: jax.Array, entropy: jax.Array) -> jax.Array:
         """Equation 18, in log α so that α stays positive."""
+        assert self.target_entropy != "auto"
         return log_alpha * (entropy - self.target_entropy)
 
     def step(

@@ -30,7 +30,7 @@ def read(path: Path, spec: Spec, capacity: int) -> Iterator[Columns]:
 
 def _load(path: Path) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             if missing := [name for name in _NAMES if name not in file]:
                 raise UsageError(
                     f"{path} is not a PARL replay file: it has no {', '.join(missing)}."

@@ -132,6 +132,8 @@ def _inspect(values: dict[str, Any]) -> Result:
         "{random_return:.6g} ± {random_return_std:.4g}"
         " (episodes: {random_episodes}, mean length: {random_length:.0f})"
     )
+    if not found["random_episodes"]:
+        at_random = "unknown: no episode ended in time"
     rate = found["steps_per_second"]
     rows = {
         "environment": found["env"],
@@ -139,9 +141,7 @@ def _inspect(values: dict[str, Any]) -> Result:
         "actions": found["action_space"],
         "episode limit": str(found["max_episode_steps"] or "none declared"),
         "steps per second": f"{rate:,.{0 if rate >= 10 else 2}f} on one core",
-        "random return": at_random.format(**found)
-        if found["random_episodes"]
-        else "no episode ended",
+        "random return": at_random.format(**found),
         "algorithms": ", ".join(found["algorithms"]),
     }
     return Result(found, _table(rows))

@@ -62,7 +62,7 @@ class Tracked:
     def play(self, act: Callable[[Any], Any], seed: int) -> Episode:
         """A whole episode, cut short if it shows no sign of ending."""
         observation = self.reset(seed)
-        for _ in range(episode_limit(self.env) or EVALUATION_CAP):
+        for _ in range(max(episode_limit(self.env) or 0, EVALUATION_CAP)):
             observation, _, _, last = self.step(act(observation))
             if last:
                 return self.episode

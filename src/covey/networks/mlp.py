@@ -25,12 +25,18 @@ class Linear(eqx.Module):
     bias: Array  # [outputs]
 
     @classmethod
-    def orthogonal(cls, inputs: int, outputs: int, gain: float, rng: np.random.Generator) -> Self:
-        """Saxe et al. 2014. Made in NumPy, because JAX would compile each small operation."""
-        q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
+    def orthogonal(
+        cls, inputs: int, outputs: int, gain: float, rng: np.random.Generator, *, offset: bool
+    ) -> Self:
+        """Saxe et al. 2014. Made in NumPy, because JAX would compile each small operation.
+
+        With `offset`, the bias is drawn as the weights of one more input. Otherwise it is zero.
+        """
+        rows = inputs + offset
+        q, r = np.linalg.qr(rng.standard_normal((max(rows, outputs), min(rows, outputs))))
         q *= np.sign(np.diag(r))
-        weight = gain * (q if inputs >= outputs else q.T)
-        return cls(np.ascontiguousarray(weight, np.float32), np.zeros(outputs, np.float32))
+        weight = np.ascontiguousarray(gain * (q if rows >= outputs else q.T), np.float32)
+        return cls(weight[:inputs], weight[inputs] if offset else np.zeros(outputs, np.float32))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x @ self.weight + jnp.broadcast_to(self.bias, (*x.shape[:-1], len(self.bias)))
@@ -52,12 +58,13 @@ class MLP(eqx.Module):
         layer_norm: bool = False,
     ) -> Self:
         """`sizes` runs from the input's to the output's."""
-        gains = [math.sqrt(2)] * (len(sizes) - 2) + [output_gain]
-        layers = (
-            Linear.orthogonal(inputs, outputs, gain, rng)
-            for (inputs, outputs), gain in zip(pairwise(sizes), gains, strict=True)
-        )
-        return cls(tuple(layers), activation, layer_norm)
+        # Without a bias, a normalised layer could not tell an input from a multiple of it.
+        hidden = [
+            Linear.orthogonal(inputs, outputs, math.sqrt(2), rng, offset=layer_norm)
+            for inputs, outputs in pairwise(sizes[:-1])
+        ]
+        last = Linear.orthogonal(sizes[-2], sizes[-1], output_gain, rng, offset=False)
+        return cls((*hidden, last), activation, layer_norm)
 
     @property
     def outputs(self) -> int:

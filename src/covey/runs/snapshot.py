@@ -25,7 +25,7 @@ class Ledger:
     logged_step: int = 0
     episodes: Totals = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
-    evaluation_due: int | None = None
+    evaluation_due: int = 0  # the step of the next one, once it is scheduled
     eval_return: float | None = None
     best_return: float | None = None
     best_step: int = 0

@@ -82,6 +82,10 @@ class Display:
         self.say(f"  Train on:     covey resume {path}{more}")
         self.say(f"  In Python:    covey.load({str(folder.path)!r}).act(observation)")
 
+    def say_saved(self, folder: RunFolder) -> None:
+        command = f"covey resume {shlex.quote(str(folder.path))}"
+        self.say(f"Saved at step {self._ledger.steps:,}. After mending what follows: {command}")
+
     def _facts(self) -> dict[str, str]:
         ledger, marks = self._ledger, list(self._marks)
         done = min(ledger.steps / self._total, 1)

@@ -24,6 +24,7 @@ from covey.runs.snapshot import Snapshot
 from covey.training.buffering import make_buffer
 from covey.training.clock import Clock
 from covey.training.display import Display
+from covey.training.examiner import Examiner
 from covey.training.learner import Learner
 from covey.training.loop import Loop
 from covey.training.monitor import Callback, Monitor
@@ -127,18 +128,17 @@ def _train(
         )
         metrics = stack.enter_context(closing(MetricsLog(folder, ledger.logged_step)))
         monitor = Monitor(
-            settings,
-            call,
-            callback,
-            folder,
-            prepared.blueprint,
-            prepared.episode_limit,
-            snapshot,
-            pool,
-            metrics,
-            display,
-            clock,
-            interruptions,
+            settings=settings,
+            call=call,
+            callback=callback,
+            folder=folder,
+            blueprint=prepared.blueprint,
+            snapshot=snapshot,
+            examiner=Examiner(prepared, snapshot, pool, folder.best),
+            metrics=metrics,
+            display=display,
+            clock=clock,
+            interruptions=interruptions,
         )
         learner = Learner(algorithm, snapshot.state, prepared.device)
         loop = Loop(settings, snapshot, pool, learner, monitor)
@@ -150,7 +150,9 @@ def _train(
         except BaseException as error:
             if loop.whole:
                 monitor.checkpoint()
-                if not isinstance(error, Exception):
+                if isinstance(error, Exception):
+                    display.say_saved(folder)
+                else:
                     display.conclude("Interrupted", folder)
             raise
         monitor.checkpoint()

@@ -3,17 +3,12 @@
 Nothing here touches the weights, so how often it happens cannot change them.
 """
 
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from covey import seeds
-from covey.acting.pool import Pool
-from covey.envs.episodes import means, notices, tally
+from covey.envs.episodes import means
 from covey.runs import checkpoints
 from covey.runs.blueprint import Blueprint
 from covey.runs.folder import RunFolder, step_file
@@ -21,17 +16,14 @@ from covey.runs.metrics import MetricsLog, Record
 from covey.runs.run import Run
 from covey.runs.settings import Call, Settings
 from covey.runs.snapshot import Snapshot
-from covey.seeds import Purpose
 from covey.training.clock import Clock
 from covey.training.display import Display
+from covey.training.examiner import Examiner
 from covey.training.signals import Interruptions
 
 CHECKPOINT_SECONDS = 30
-EVALUATION_RATIO = 8  # training steps for each step of evaluation, unless eval_every is given
 
 Callback = Callable[[Record, Run], Any]
-
-log = logging.getLogger("covey")
 
 
 @dataclass
@@ -41,9 +33,8 @@ class Monitor:
     callback: Callback | None
     folder: RunFolder
     blueprint: Blueprint
-    episode_limit: int | None
     snapshot: Snapshot
-    pool: Pool
+    examiner: Examiner
     metrics: MetricsLog
     display: Display
     clock: Clock
@@ -55,10 +46,7 @@ class Monitor:
         self._saved = (ledger.steps, self.clock.elapsed)
         self._logged = (ledger.steps, dict(self.clock.spent))
         self._reviewed_step = ledger.steps
-        self._told: set[str] = set()
         self.waiting = self.interruptions.allowed
-        if ledger.evaluation_due is None:
-            ledger.evaluation_due = self._evaluation_period(0)
 
     @property
     def run(self) -> Run:
@@ -68,12 +56,10 @@ class Monitor:
     def review(self) -> str | None:
         """Do what is due after a round. Gives the reason to stop, if there is one."""
         ledger, settings = self._ledger, self.settings
-        reason = None
+        reason, late = None, self.clock.elapsed >= (self.call.time_limit or math.inf)
         if ledger.steps >= settings.steps:
             reason = "Finished"
-        elif ledger.steps > self._reviewed_step and self.clock.elapsed >= (
-            self.call.time_limit or math.inf
-        ):
+        elif late and ledger.steps > self._reviewed_step:  # start-up alone must not use it up
             reason = "Stopped at the time limit"
         self.display.advance(ledger.steps)
         if _passed(settings.keep_every, self._reviewed_step, ledger.steps):
@@ -99,16 +85,14 @@ class Monitor:
         return _passed(self.settings.checkpoint_every, step, self._ledger.steps)
 
     def _report(self, ending: bool) -> str | None:
-        ledger, settings = self._ledger, self.settings
-        assert ledger.evaluation_due is not None
-        evaluating = settings.eval_episodes > 0 and (
-            ending or ledger.steps >= ledger.evaluation_due
-        )
-        if not (
-            ending or evaluating or _passed(settings.log_every, ledger.logged_step, ledger.steps)
-        ):
+        ledger, evaluation = self._ledger, {}
+        if self.examiner.is_due(ending):
+            with self.waiting(), self.clock.spending("evaluation"):
+                evaluation = self.examiner.play()
+            self.examiner.note(evaluation)
+        elif not (ending or _passed(self.settings.log_every, ledger.logged_step, ledger.steps)):
             return None
-        record = self._write_record(self._evaluate() if evaluating else {})
+        record = self._write_record(evaluation)
         verdict = self.callback(dict(record), self.run) if self.callback else None
         if verdict is not None and not verdict:
             return "Stopped by the callback"
@@ -140,36 +124,6 @@ class Monitor:
             "speed/steps_per_second": (self._ledger.steps - step) / (waited + learned),
             "speed/learning_share": learned / (waited + learned),
         }
-
-    def _evaluate(self) -> Record:
-        ledger, network = self._ledger, self.snapshot.policies[-1]
-        first = seeds.first_episode_seed(self.settings.seed, Purpose.EVALUATION)
-        with self.waiting(), self.clock.spending("evaluation"):
-            episodes = self.pool.evaluate(
-                network, range(first, first + self.settings.eval_episodes)
-            )
-        record = means(tally(episodes), "eval/")
-        record["eval/return_std"] = float(np.std([episode.total_reward for episode in episodes]))
-        ledger.eval_return = score = record["eval/return"]
-        if ledger.best_return is None or score >= ledger.best_return:
-            self.blueprint.write_policy(self.folder.best, network, ledger.steps)
-            ledger.best_return, ledger.best_step, self.snapshot.best = score, ledger.steps, network
-        assert ledger.evaluation_due is not None
-        if ledger.evaluation_due <= ledger.steps:
-            period = self._evaluation_period(record["eval/length"])
-            ledger.evaluation_due += period * ((ledger.steps - ledger.evaluation_due) // period + 1)
-        for notice in set(notices(episodes, self.settings.log_info)) - self._told:
-            self._told.add(notice)
-            log.warning(notice)
-        return record
-
-    def _evaluation_period(self, measured_length: float) -> int:
-        settings = self.settings
-        assert settings.decay_steps is not None
-        # A limit far above 1000 is seldom reached, so it says little of what an episode costs.
-        length = max(measured_length, min(self.episode_limit or 0, 1000))
-        by_cost = round(EVALUATION_RATIO * settings.eval_episodes * length)
-        return settings.eval_every or max(by_cost, settings.decay_steps // 100, 1)
 
 
 def _passed(period: int | None, before: int, now: int) -> bool:

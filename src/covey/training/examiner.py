@@ -1,0 +1,63 @@
+"""Evaluation during a run: when it is due, and which policy has been the best."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from covey import seeds
+from covey.acting.pool import Pool
+from covey.envs.episodes import means, notices, tally
+from covey.runs.metrics import Record
+from covey.runs.snapshot import Snapshot
+from covey.seeds import Purpose
+from covey.training.preparation import Prepared
+
+RATIO = 8  # training steps for each step of evaluation, unless eval_every is given
+
+log = logging.getLogger("covey")
+
+
+class Examiner:
+    def __init__(self, prepared: Prepared, snapshot: Snapshot, pool: Pool, best: Path) -> None:
+        self._prepared, self._settings = prepared, prepared.config.settings
+        self._snapshot, self._ledger = snapshot, snapshot.ledger
+        self._pool, self._best = pool, best
+        self._told: set[str] = set()
+        self._ledger.evaluation_due = self._ledger.evaluation_due or self._period(0)
+
+    def is_due(self, ending: bool) -> bool:
+        on_schedule = self._ledger.steps >= self._ledger.evaluation_due
+        return self._settings.eval_episodes > 0 and (ending or on_schedule)
+
+    def play(self) -> Record:
+        """Score the latest policy. This changes nothing, so it may be interrupted."""
+        settings = self._settings
+        first = seeds.first_episode_seed(settings.seed, Purpose.EVALUATION)
+        episode_seeds = range(first, first + settings.eval_episodes)
+        episodes = self._pool.evaluate(self._snapshot.policies[-1], episode_seeds)
+        for notice in notices(episodes, settings.log_info):
+            if notice not in self._told:
+                self._told.add(notice)
+                log.warning(notice)
+        spread = float(np.std([episode.total_reward for episode in episodes]))
+        return means(tally(episodes), "eval/") | {"eval/return_std": spread}
+
+    def note(self, record: Record) -> None:
+        """Keep the policy that earned this record if it is the best, and schedule the next."""
+        ledger, network = self._ledger, self._snapshot.policies[-1]
+        ledger.eval_return = score = record["eval/return"]
+        if ledger.best_return is None or score >= ledger.best_return:
+            self._prepared.blueprint.write_policy(self._best, network, ledger.steps)
+            ledger.best_return, ledger.best_step, self._snapshot.best = score, ledger.steps, network
+        if ledger.evaluation_due <= ledger.steps:
+            period = self._period(record["eval/length"])
+            ledger.evaluation_due += period * ((ledger.steps - ledger.evaluation_due) // period + 1)
+
+    def _period(self, measured_length: float) -> int:
+        settings = self._settings
+        assert settings.decay_steps is not None
+        # A limit far above 1000 is seldom reached, so it says little of what an episode costs.
+        length = max(measured_length, min(self._prepared.episode_limit or 0, 1000))
+        by_cost = round(RATIO * settings.eval_episodes * length)
+        return settings.eval_every or max(by_cost, settings.decay_steps // 100, 1)
