@@ -55,32 +55,32 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps(header)
-    metadata = {"format": str(FORMAT), "header": text, "crc32": _checksum(dense, text)}
-    write_atomically(path, safetensors.numpy.save(dense, metadata))
+    envelope = {"format": FORMAT, "crc32": _checksum(dense, header), "header": header}
+    # One key, because safetensors orders several at random, and equal files should be equal bytes.
+    write_atomically(path, safetensors.numpy.save(dense, {"covey": json.dumps(envelope)}))
 
 
 def read(path: Path) -> Stored:
-    with _opened(path) as (file, metadata):
+    with _opened(path) as (file, envelope):
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(arrays, metadata["header"]) != metadata["crc32"]:
+        if _checksum(arrays, envelope["header"]) != envelope["crc32"]:
             raise ValueError("its checksum does not match")
-        return Stored(arrays, json.loads(metadata["header"]))
+        return Stored(arrays, envelope["header"])
 
 
 def read_header(path: Path) -> dict[str, Any]:
     """Quick, because it leaves the checksum unchecked."""
-    with _opened(path) as (_, metadata):
-        return json.loads(metadata["header"])
+    with _opened(path) as (_, envelope):
+        return envelope["header"]
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            check_format(path, int(metadata["format"]))
-            yield file, metadata
+            envelope = json.loads(file.metadata()["covey"])
+            check_format(path, envelope["format"])
+            yield file, envelope
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise DamagedError(f"{path} is damaged: {error}.") from None
 
@@ -92,8 +92,8 @@ def check_format(path: Path, version: int) -> None:
         )
 
 
-def _checksum(arrays: Arrays, text: str) -> str:
-    total = zlib.crc32(text.encode())
+def _checksum(arrays: Arrays, header: Mapping[str, Any]) -> str:
+    total = zlib.crc32(json.dumps(header).encode())
     for name, array in sorted(arrays.items()):
         total = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), total)
         total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)

@@ -23,6 +23,9 @@ def test_0_1_and_2_workers_give_the_same_weights_and_metrics(env):
     for run in others:
         assert harness.weights(run) == harness.weights(inline)
         assert harness.records(run) == harness.records(inline)
+        assert (
+            Path(run, "best.safetensors").read_bytes() == Path("w0/best.safetensors").read_bytes()
+        )
     assert not psutil.Process().children()
 
 

@@ -67,7 +67,7 @@ class ProcessWorker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | _ONE_CPU_THREAD,
-            start_new_session=True,  # Ctrl-C is the learner's to handle
+            process_group=0,  # Ctrl-C is the learner's to handle
         )
         assert self._process.stdin is not None
         assert self._process.stdout is not None
