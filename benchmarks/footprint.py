@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -49,15 +50,32 @@ def startup() -> dict[str, Any]:
     return {"help_seconds": median(helps), "first_update_seconds": median(updates)}
 
 
+def bare_rate(cores: list[str]) -> float:
+    """What those cores give together, each stepping Hopper in a process of its own."""
+    program = [sys.executable, str(measuring.HERE / "bare.py"), "Hopper-v5"]
+    processes = [
+        subprocess.Popen(["taskset", "--cpu-list", core, *program], stdout=subprocess.PIPE)
+        for core in cores
+    ]
+    return sum(float(process.communicate()[0]) for process in processes)
+
+
 def cores() -> dict[str, Any]:
-    """The default PPO on Hopper, as it sets itself up on one core and on two."""
+    """The default PPO on Hopper on one core and on two, beside the bare environments' gain."""
     available = [str(core) for core in sorted(os.sched_getaffinity(0))]
-    rates: dict[int, list[float]] = {1: [], 2: []}
-    for _ in range(REPEATS):
-        for count, found in rates.items():
-            pinned = ["taskset", "--cpu-list", ",".join(available[:count])]
-            found.append(measuring.throughput("ppo Hopper-v5", 4000, 30_000, pinned))
-    return {"one": rates[1], "two": rates[2], "ratio": median(rates[2]) / median(rates[1])}
+    rates: dict[str, list[float]] = {
+        f"{who} on {n}": [] for who in ("covey", "bare") for n in (1, 2)
+    }
+    for count in (1, 2) * REPEATS:
+        pinned = ["taskset", "--cpu-list", ",".join(available[:count])]
+        rates[f"covey on {count}"].append(
+            measuring.throughput("ppo Hopper-v5", 4000, 30_000, pinned)
+        )
+        rates[f"bare on {count}"].append(bare_rate(available[:count]))
+    return rates | {
+        f"{who} ratio": median(rates[f"{who} on 2"]) / median(rates[f"{who} on 1"])
+        for who in ("covey", "bare")
+    }
 
 
 def memory() -> dict[str, Any]:
