@@ -1,11 +1,19 @@
-"""No option is accepted and ignored: each one, changed alone, changes the weights."""
+"""No option is accepted and ignored: each one, changed alone, changes what a run computes."""
 
 import functools
 
+import jax
+import numpy as np
 import pytest
 
 from covey.algorithms import registry
+from covey.algorithms.protocol import Progress
+from covey.envs.factory import EnvFactory
+from covey.envs.probe import probe
 from covey.rollout import Replayed
+from covey.runs.blueprint import Blueprint
+from covey.training.buffering import make_buffer
+from covey.training.learner import _update
 
 import harness
 
@@ -73,40 +81,51 @@ NORMALIZED = {"normalize_observations": True}
 BASES = {
     "ppo": ("Pendulum-v1", {"distribution": "gaussian"}),
     "sac": ("Pendulum-v1", NORMALIZED),
-    "td3": ("Pendulum-v1", NORMALIZED | {"learning_rate": 0.3}),  # enough to saturate
+    "td3": ("Pendulum-v1", NORMALIZED),
     "dqn": ("CartPole-v1", NORMALIZED | {"normalize_rewards": True, "exploration_fraction": 1}),
 }
-# The buffer and the loop apply these, alike for every algorithm, so one algorithm tests them.
-OUTSIDE_THE_ALGORITHM = {"envs", "rollout_length", "batch_size", "gamma", *Replayed._fields}
-OUTSIDE_THE_ALGORITHM |= {"replay_capacity", "prioritized"}
+# The buffer and the loop apply these, alike for every algorithm.
+OF_THE_QUEUE = ["envs", "rollout_length", "batch_size", "epochs"]
+OF_REPLAY = ["replay_capacity", "prioritized", *Replayed._fields[1:]]
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    @functools.cache
-    def weights(algorithm, option, prioritized):
-        env, options = BASES[algorithm]
-        change = {option: (CHANGES | RUN_CHANGES)[option]} if option else {}
-        change |= {"prioritized": True} if prioritized else {}
-        out = tmp_path_factory.mktemp("run")
-        return harness.weights(
-            harness.train(env, out, algorithm, eval_episodes=0, **options | change)
-        )
+@functools.cache
+def mathematics(name, option=None):
+    """An algorithm's first state, its policy, and its update as a program. Nothing is compiled."""
+    env, options = BASES[name]
+    spaces, progress = probe(EnvFactory(env)).spaces, Progress(np.float32(0.25))
+    options = harness.SMALL[name] | options | ({option: CHANGES[option]} if option else {})
+    algorithm = registry.find(name)(**options).fitted(spaces.spec)
+    state = algorithm.init(spaces.spec, np.random.default_rng(0))
+    batches = make_buffer(Blueprint(algorithm, spaces)).example()
+    program = _update.lower(algorithm, state, batches, np.zeros(2, np.uint32), progress).as_text()
+    arrays = jax.tree.leaves((state, algorithm.policy(state, progress)))
+    return program, [array.tobytes() for array in arrays]
 
-    return weights
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BASES)
+def test_each_of_an_algorithms_own_options_changes_its_mathematics(name):
+    usual = mathematics(name)
+    jax.clear_caches()
+    assert mathematics.__wrapped__(name) == usual
+    elsewhere = OF_THE_QUEUE + ([] if name == "ppo" else OF_REPLAY)
+    own = [option for option in registry.find(name).model_fields if option not in elsewhere]
+    assert [option for option in own if mathematics(name, option) == usual] == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("algorithm", "option"),
-    [
-        (name, option)
-        for name in BASES
-        for option in registry.find(name).model_fields
-        if name in ("ppo", "dqn") or option not in OUTSIDE_THE_ALGORITHM
-    ]
-    + [("ppo", option) for option in RUN_CHANGES],
+    ("name", "options"), [("ppo", [*OF_THE_QUEUE, *RUN_CHANGES]), ("dqn", OF_REPLAY)]
 )
-def test_changing_an_option_changes_the_run(trained, algorithm, option):
-    prioritized = option.endswith("_exponent")
-    assert trained(algorithm, option, prioritized) != trained(algorithm, None, prioritized)
+def test_each_option_of_the_buffer_and_the_loop_changes_the_weights(name, options):
+    @functools.cache
+    def weights(option, prioritized):
+        env, base = BASES[name]
+        change = {option: (CHANGES | RUN_CHANGES)[option]} if option else {}
+        change |= {"prioritized": True} if prioritized else {}
+        return harness.weights(harness.train(env, None, name, eval_episodes=0, **base | change))
+
+    for option in options:
+        prioritized = option.endswith("_exponent")
+        assert weights(option, prioritized) != weights(None, prioritized), option
