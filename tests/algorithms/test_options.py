@@ -31,7 +31,7 @@ CHANGES = {
     "initial_std": 0.9,
     "hidden": [9],
     "critic_hidden": [9],
-    "activation": "relu",
+    "activation": "silu",
     "learning_rate": 0.02,
     "critic_learning_rate": 0.02,
     "learning_rate_floor": 0.9,
