@@ -1,5 +1,8 @@
 """A user's own project: economic dispatch on a simulated power grid."""
 
-from power_grid.dispatch import Dispatch
+import warnings
+
+with warnings.catch_warnings(action="ignore"):  # about a backend that this project does not use
+    from power_grid.dispatch import Dispatch
 
 __all__ = ["Dispatch"]
