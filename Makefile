@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
-TEST_EXTRAS ?= ,grid
+TEST_EXTRAS ?= ,grid,atari,mpe
 
 .PHONY: hopper install test quick lint compare learn footprint replay
 
@@ -37,5 +37,5 @@ $(VENV)/installed-dev: $(VENV)/installed
 	touch $@
 
 $(VENV)/installed-benchmarks: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --editable ".[box2d,grid]"
+	$(BIN)/python -m pip install --quiet --editable ".[all]"
 	touch $@

@@ -20,7 +20,9 @@ class Task(NamedTuple):
     flags: str
     bar: float
     seeds: int = 3
-    target: float | None = None  # stop at an evaluation this good
+    target: float | None = (
+        None  # stop at an evaluation this good; above the bar, as one may be lucky
+    )
     episodes: int = 20
     directory: Path | None = None
 
@@ -36,16 +38,21 @@ TASKS = {
     "ppo-lunarlander": Task("ppo LunarLander-v3 --steps 1e6", 240),
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
-    "sac-hopper": Task("sac Hopper-v5 --steps 4e5", 3000),
-    "sac-hopper-long": Task("sac Hopper-v5 --steps 1e6", 3300, seeds=1, target=3300),
-    "sac-halfcheetah": Task("sac HalfCheetah-v5 --steps 1e6", 9000, seeds=1, target=9000),
-    "td3-hopper": Task("td3 Hopper-v5 --steps 1e6", 3100, seeds=1, target=3100),
-    "ddpg-halfcheetah": Task("ddpg HalfCheetah-v5 --steps 1e6", 8000, seeds=1, target=8000),
+    "sac-hopper": Task("sac Hopper-v5 --steps 4e5", 3000, target=3200),
+    "sac-hopper-long": Task("sac Hopper-v5 --steps 1e6", 3300, seeds=1, target=3350),
+    "sac-halfcheetah": Task("sac HalfCheetah-v5 --steps 1e6", 9000, seeds=1, target=9100),
+    "td3-hopper": Task("td3 Hopper-v5 --steps 1e6", 3100, seeds=1, target=3200),
+    "ddpg-halfcheetah": Task("ddpg HalfCheetah-v5 --steps 1e6", 8000, seeds=1, target=8200),
     "sac-pendulum": Task("sac Pendulum-v1 --steps 3e4", -170),
     "td3-pendulum": Task("td3 Pendulum-v1 --steps 3e4", -170),
     "ddpg-pendulum": Task("ddpg Pendulum-v1 --steps 3e4", -170),
     "dqn-cartpole": Task("dqn CartPole-v1 --steps 1e5", 475),
-    "dqn-lunarlander": Task("dqn LunarLander-v3 --steps 5e5", 200),
+    "dqn-lunarlander": Task("dqn LunarLander-v3 --steps 5e5", 200, target=250),
+    "impala-cartpole": Task("impala CartPole-v1 --steps 5e5", 475, target=500),
+    "impala-lunarlander": Task("impala LunarLander-v3 --steps 3e6", 200, target=250),
+    "impala-hopper": Task("impala Hopper-v5 --steps 3e6", 1500, target=1800),
+    "apex-cartpole": Task("apex CartPole-v1 --steps 5e5", 475, target=500),
+    "apex-lunarlander": Task("apex LunarLander-v3 --steps 3e6", 200, target=250),
     "sac-grid": grid("sac"),
     "ddpg-grid": grid("ddpg"),
 }

@@ -36,7 +36,7 @@ class Wide(gym.Env):
 def filled(observations: int, actions: int, rows: int, **options: Any) -> Replay:
     spec = Spec((Field((observations,), "float32"),), Continuous(actions, bounded=True))
     wanted = Replayed(rows, 512, 1, warmup_steps=0, n_step=3, gamma=0.99, lag=0, **options)
-    replay, rollout = Replay(wanted, spec, 1), blank(spec, 250, 4)
+    replay, rollout = Replay(wanted, spec, 4, 1), blank(spec.seen, spec, 250, range(4))
     while replay.ring.end < rows:
         replay.add(rollout)
     return replay

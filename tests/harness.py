@@ -13,8 +13,11 @@ import covey
 from covey import storage
 from covey.rollout import Rollout
 from covey.runs.blueprint import Blueprint
+from covey.runs.config import Config
 from covey.runs.folder import RunFolder
 from covey.runs.run import latest_checkpoint
+from covey.runs.settings import Call
+from covey.training.preparation import first_snapshot, prepare
 
 TESTS = Path(__file__).parent
 COVEY = [sys.executable, "-m", "covey"]
@@ -24,10 +27,12 @@ _REPLAY = {"envs": 4, "rollout_length": 8, "batch_size": 8, "hidden": [8]}
 _REPLAY |= {"warmup_steps": 64, "replay_capacity": 200}
 SMALL = {
     "ppo": {"envs": 4, "rollout_length": 16, "batch_size": 32, "epochs": 2, "hidden": [8]},
+    "impala": {"envs": 4, "rollout_length": 8, "batch_size": 16, "hidden": [8]},
     "sac": _REPLAY,
     "td3": _REPLAY,
     "ddpg": _REPLAY,
     "dqn": _REPLAY | {"target_every": 40},
+    "apex": _REPLAY | {"target_every": 40},
 }
 
 
@@ -39,6 +44,13 @@ def small(algorithm="ppo", **options):
 def train(env, out, algorithm="ppo", **options):
     options = {"workers": 0, "quiet": True} | small(algorithm, **options)
     return covey.train(algorithm, env, out=out, **options)
+
+
+def started(env, algorithm="ppo", **options):
+    """A small run's parts before its first step."""
+    config = Config.parse({"algorithm": algorithm, "env": env} | small(algorithm, **options))
+    prepared = prepare(config, Call(workers=0))
+    return prepared, first_snapshot(prepared)
 
 
 def resume(run, **options):
@@ -103,4 +115,5 @@ def rollout_of(reward, last=(), terminal=(), observation=None, action=None):
         last=is_last,
         terminal=np.isin(rows, terminal),
         extras={},
+        env=np.zeros(1, np.int32),
     )

@@ -164,6 +164,48 @@ class Periodic(gym.Env):
         return self.phase, float(self.phase == 0 and action), False, False, {}
 
 
+class Cue(gym.Env):
+    """A cue shows once, `delay` steps before the only action that counts. Chance scores 1/2."""
+
+    observation_space = Box(-1, 1, (2,))
+    action_space = Discrete(2)
+
+    def __init__(self, delay=8):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, int(self.np_random.integers(2))
+        return vector(2 * self.cue - 1, 0), {}
+
+    def step(self, action):
+        self.t += 1
+        done = self.t > self.delay
+        return vector(0, self.t == self.delay), float(done and action == self.cue), done, False, {}
+
+
+class Spot(gym.Env):
+    """One step: a picture has a bright spot in its left or right half. Naming it scores 1."""
+
+    def __init__(self, shape=(8, 8), continuous=False, in_dict=False):
+        self.picture, self.in_dict = Box(0, 255, shape, np.uint8), in_dict
+        self.observation_space = (
+            Dict(camera=self.picture, level=Box(0, 1, (1,))) if in_dict else self.picture
+        )
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        picture = np.zeros(self.picture.shape, np.uint8)
+        row, column = self.np_random.integers(picture.shape[:2])
+        picture[row, column], self.right = 255, column >= picture.shape[1] // 2
+        self.shown = {"camera": picture, "level": vector(0.5)} if self.in_dict else picture
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float((np.sum(action) > 0) == self.right), True, False, {}
+
+
 class Troubled(gym.Wrapper):
     """Pendulum, which misbehaves on its `at`-th step. With a `once` path, only one copy does."""
 

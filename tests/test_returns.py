@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey import returns
+from covey.returns import n_step, vtrace
 
 from harness import rollout_of
 
@@ -55,3 +56,53 @@ def test_the_running_return_carries_over_rollouts_and_restarts_with_an_episode()
     )
     np.testing.assert_allclose(each[:, 0], [3, 2.5, 0, 1])
     assert final[0] == 1
+
+
+def direct_vtrace(reward, value, ratio, gamma, rho_clip, trace_clip, advantage_clip):
+    """Equation 1 as a sum, for one episode. `value` ends with the one to bootstrap from."""
+    rho, c, steps = np.minimum(ratio, rho_clip), np.minimum(ratio, trace_clip), len(reward)
+    delta = rho * (reward + gamma * value[1:] - value[:-1])
+    v = [
+        value[s] + sum(gamma ** (t - s) * c[s:t].prod() * delta[t] for t in range(s, steps))
+        for s in range(steps + 1)
+    ]
+    return v[:-1], np.minimum(ratio, advantage_clip) * (
+        reward + gamma * np.array(v[1:]) - value[:-1]
+    )
+
+
+def test_vtrace_gives_the_known_values():
+    value, log_ratio = np.array([0.0, 1, 2, 3, 4, 1]), np.arange(5) - 2.5
+    clips = {"rho_clip": 3.7, "trace_clip": 1, "advantage_clip": 2.2}
+    found = vtrace(rollout_of(range(5)), value[:, None], log_ratio[:, None], 0.9, **clips)
+    expected = [
+        [0.2001819, 2.7096824, 8.5136279, 11.9323966, 7.33],
+        [0.2001819, 1.7096824, 6.5136279, 10.8766142, 1.98],
+    ]
+    np.testing.assert_allclose(np.squeeze(found), expected, rtol=1e-5)
+
+
+def test_vtrace_is_the_papers_sum_for_each_episode_alone():
+    reward, value, log_ratio = np.random.default_rng(0).normal(size=(3, 13))
+    reward[[3, 8]] = log_ratio[[3, 8]] = value[8] = 1e30
+    rollout = rollout_of(reward[:12], last=[3], terminal=[8])
+    clips = {"rho_clip": 1.5, "trace_clip": 0.9, "advantage_clip": 1.2}
+    found = np.squeeze(vtrace(rollout, value[:, None], log_ratio[:12, None], 0.9, **clips))
+    value[8] = 0
+    for start, end in [(0, 3), (4, 8), (9, 12)]:
+        episode = reward[start:end], value[start : end + 1], np.exp(log_ratio[start:end])
+        np.testing.assert_allclose(found[:, start:end], direct_vtrace(*episode, 0.9, **clips), 1e-4)
+    assert not found[:, [3, 8]].any()
+
+
+def test_vtrace_on_policy_is_the_lambda_return():
+    reward, value = np.random.default_rng(0).normal(size=(2, 7, 1))
+    rollout = rollout_of(reward[:6, 0])
+    target, _ = vtrace(rollout, value, np.zeros((6, 1)), 0.9, lambda_=0.7)
+    np.testing.assert_allclose(target, gae(rollout, value, 0.9, 0.7) + value[:-1], atol=1e-5)
+
+
+def test_an_n_step_return_stops_at_an_episodes_end_and_at_the_rollouts():
+    rollout = rollout_of([1, 2, 4, 8, 99, 16, 99, 32], last=[4], terminal=[6])
+    found = n_step(rollout, 800.0 * np.arange(9)[:, None], 0.5, 3)[rollout.valid]
+    assert found.tolist() == [3 + 300, 6 + 400, 8 + 800, 8 + 1600, 16, 32 + 3200]

@@ -10,7 +10,9 @@ from covey.errors import CoveyError, RunError, UsageError
 
 if TYPE_CHECKING:
     from covey.acting.policy import Policy
+    from covey.algorithms.apex import ApeX
     from covey.algorithms.dqn import DQN
+    from covey.algorithms.impala import IMPALA
     from covey.algorithms.ppo import PPO
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
@@ -22,9 +24,11 @@ __version__ = "0.1.0"
 __all__ = [
     "DDPG",
     "DQN",
+    "IMPALA",
     "PPO",
     "SAC",
     "TD3",
+    "ApeX",
     "CoveyError",
     "Evaluation",
     "Policy",
@@ -41,6 +45,8 @@ __all__ = [
 _MODULES = {
     "DDPG": "algorithms.td3",
     "DQN": "algorithms.dqn",
+    "IMPALA": "algorithms.impala",
+    "ApeX": "algorithms.apex",
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",

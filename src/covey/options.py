@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -23,6 +23,11 @@ class Options(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             raise UsageError(_explain(error)) from None
+
+    def preferring(self, **defaults: Any) -> Self:
+        """With these values for the options that were not given."""
+        given = self.model_fields_set
+        return self.model_copy(update={k: v for k, v in defaults.items() if k not in given})
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:

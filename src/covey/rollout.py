@@ -5,10 +5,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from covey.spec import Spec
+from covey.spec import Field, Spec
 
 Array: TypeAlias = Any  # NumPy's on an actor, JAX's inside an update
 Observation: TypeAlias = tuple[Array, ...]  # an array for each of the spec's fields
+
+# An algorithm's metric, or a policy's extra, with a value for each row. Replay draws by it.
+TD_ERROR = "td_error"
 
 
 class Rollout(NamedTuple):
@@ -26,6 +29,8 @@ class Rollout(NamedTuple):
     last: Array  # [T+1, B], whether by termination or by a time limit
     terminal: Array  # [T+1, B], nothing can follow, so the value here is zero
     extras: dict[str, Array]  # [T, B, ...], whatever the policy emitted beside its action
+    env: Array = None  # [B], which of the run's environments each column is
+    memory: Array | None = None  # [B, M], a recurrent policy's state before row 0
 
     @property
     def valid(self) -> Array:
@@ -33,17 +38,18 @@ class Rollout(NamedTuple):
         return ~self.last[:-1]
 
 
-def blank(spec: Spec, length: int, envs: int) -> Rollout:
-    """A rollout of zeros, to be filled."""
-    rows = (length + 1, envs)
+def blank(fields: Sequence[Field], spec: Spec, length: int, envs: Sequence[int]) -> Rollout:
+    """A rollout of zeros with these fields, to be filled."""
+    rows = (length + 1, len(envs))
     return Rollout(
-        observation=tuple(np.zeros(rows + part.shape, part.dtype) for part in spec.observation),
-        action=np.zeros((length, envs, spec.action.size), spec.action.dtype),
-        reward=np.zeros((length, envs), np.float32),
+        observation=tuple(np.zeros(rows + part.shape, part.dtype) for part in fields),
+        action=np.zeros((length, len(envs), spec.action.size), spec.action.dtype),
+        reward=np.zeros((length, len(envs)), np.float32),
         first=np.zeros(rows, bool),
         last=np.zeros(rows, bool),
         terminal=np.zeros(rows, bool),
         extras={},
+        env=np.array(envs, np.int32),
     )
 
 
@@ -51,12 +57,14 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     """Join rollouts of the same length along the environments' axis."""
     if len(rollouts) == 1:
         return rollouts[0]
-    observations, *arrays, extras = zip(*rollouts, strict=True)
+    observations, *arrays, extras, envs, memories = zip(*rollouts, strict=True)
     return Rollout._make(
         [
             tuple(np.concatenate(parts, axis=1) for parts in zip(*observations, strict=True)),
             *(np.concatenate(parts, axis=1) for parts in arrays),
             {name: np.concatenate([each[name] for each in extras], axis=1) for name in extras[0]},
+            np.concatenate(envs),
+            None if memories[0] is None else np.concatenate(memories),
         ]
     )
 
@@ -67,6 +75,8 @@ class Fresh(NamedTuple):
     epochs: int
     batch_size: int
     lag: int = 0  # how many rounds the actors may run ahead of the learner
+    sequence: int = 1  # consecutive steps that `prepare` puts in one row; it divides a rollout
+    arrival_order: bool = False  # take whichever actors finish first
 
 
 class Replayed(NamedTuple):
@@ -81,6 +91,7 @@ class Replayed(NamedTuple):
     lag: int
     priority_exponent: float | None = None  # None draws uniformly
     importance_exponent: float = 0.0
+    arrival_order: bool = False
 
 
 class Transitions(NamedTuple):

@@ -1,9 +1,20 @@
 """The plain description of an environment's spaces that algorithms and networks see."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+
+@dataclass(frozen=True)
+class Image:
+    """How a field is read as a picture. Every axis but its height and width is a channel."""
+
+    height: int
+    width: int
+    channels_last: int  # the size of the axis after those two; 1 if there is none
+    low: float  # seen as 0
+    high: float  # seen as 1
 
 
 @dataclass(frozen=True)
@@ -14,10 +25,16 @@ class Field:
     dtype: str
     choices: tuple[int, ...] = ()  # for each element, how many values it takes; empty for a Box
     starts: tuple[int, ...] = ()  # for each element, the lowest of those values
+    image: Image | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def repeated(self, count: int) -> "Field":
+        """With a new first axis."""
+        choices, starts = self.choices * count, self.starts * count
+        return replace(self, shape=(count, *self.shape), choices=choices, starts=starts)
 
 
 @dataclass(frozen=True)
@@ -44,11 +61,25 @@ class Choices:
 
 @dataclass(frozen=True)
 class Spec:
-    observation: tuple[Field, ...]
+    observation: tuple[Field, ...]  # one frame, as the environment gives it
     action: Continuous | Choices
+    frames: int = 1  # how many of the latest frames the policy sees
+
+    @property
+    def seen(self) -> tuple[Field, ...]:
+        """The fields as algorithms get them. Several frames make a first axis, oldest first."""
+        if self.frames == 1:
+            return self.observation
+        return tuple(field.repeated(self.frames) for field in self.observation)
+
+    @property
+    def has_screens(self) -> bool:
+        """Whether it has an image so large that convolutions take most of an update."""
+        images = [field.image for field in self.observation if field.image]
+        return any(image.height * image.width >= 32 * 32 for image in images)
 
     @property
     def row_bytes(self) -> int:
-        """The size of one observation and one action."""
+        """The size of one frame and one action."""
         fields = sum(field.size * np.dtype(field.dtype).itemsize for field in self.observation)
         return fields + self.action.size * np.dtype(self.action.dtype).itemsize

@@ -4,21 +4,17 @@ import pytest
 import covey
 from covey.acting.actor import Actor
 from covey.acting.compiled import CompiledPolicy
-from covey.runs.config import Config
-from covey.runs.settings import Call
-from covey.training.preparation import first_snapshot, prepare
 
 import harness
 import probes
 
 
 def test_each_actor_and_each_round_draws_its_own_numbers():
-    values = {"algorithm": "ppo", "env": probes.Constant, "env_arg": {"continuous": True}}
-    prepared = prepare(Config.parse(values | harness.small()), Call(workers=0))
-    policy = CompiledPolicy(first_snapshot(prepared).policies[0])
+    prepared, snapshot = harness.started(probes.Constant, env_arg={"continuous": True})
+    policy = CompiledPolicy(snapshot.policies[0])
 
     def actions(actor, round_):
-        return Actor(prepared.plan, actor, [None] * 4).collect(policy, round_).rollout.action
+        return Actor(prepared.plan, actor, [None] * 2).collect(policy, (round_,)).rollout.action
 
     np.testing.assert_array_equal(actions(0, 0), actions(0, 0))
     drawn = np.array([actions(0, 0), actions(0, 1), actions(1, 0)])

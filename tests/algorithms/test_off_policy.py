@@ -9,10 +9,12 @@ from scipy import stats
 
 import covey
 from covey.algorithms.off_policy import Rows, critics_loss
-from covey.algorithms.protocol import TD_ERROR, Progress
+from covey.algorithms.protocol import Progress
 from covey.buffers.protocol import Batches
 from covey.networks.distributions import squashed
-from covey.rollout import Transitions
+from covey.networks.encoder import Inputs
+from covey.networks.policies import Dice
+from covey.rollout import TD_ERROR, Transitions
 from covey.spec import Choices, Continuous, Field, Spec
 from covey.training.learner import Learner
 
@@ -33,7 +35,7 @@ def started(kind, **options):
     state = algorithm.init(spec, rng)
     model = jax.tree.map(lambda x: x + np.float32(rng.normal(0, 0.4, x.shape)), state.model)
     action = rng.integers(4, size=(N, 1)) if spec is CHOSEN else rng.uniform(-1, 1, (N, 2))
-    here, there = rng.normal(size=(2, N, 3))
+    here, there = map(Inputs, rng.normal(size=(2, N, 3)))
     rows = Rows(here, action, rng.normal(0, 2, N), rng.choice([0, 0.9], N), there, rng.random(N))
     return algorithm, replace(state, model=model), rows
 
@@ -87,25 +89,27 @@ def test_normalised_rewards_do_not_depend_on_their_unit(unit):
 
 def test_the_critics_loss_is_the_weighted_bellman_residual():
     _, state, rows = started(covey.SAC)
-    error = q_values(state.model.critics, rows.features, rows.action) - rows.reward
-    loss, metrics = critics_loss(state.model.critics, rows, rows.reward)
+    error = q_values(state.model.critics, rows.inputs.vector, rows.action) - rows.reward
+    loss, metrics = critics_loss((state.model.critics, state.model.torso), rows, rows.reward)
     close(loss, sum((rows.weight * each**2 / 2).mean() for each in error))
     close(metrics[TD_ERROR], np.abs(error).mean(0))
     with pytest.raises(ValueError, match="shape"):
-        critics_loss(state.model.critics, rows, rows.reward[:, None])
+        critics_loss((state.model.critics, state.model.torso), rows, rows.reward[:, None])
 
 
 @pytest.mark.parametrize("objective", ["min", "mean"])
 def test_sacs_target_and_losses(objective):
-    sac, state, rows = started(covey.SAC, critics=3, actor_objective=objective)
+    sac, state, rows = started(
+        covey.SAC, critics=3, actor_objective=objective, target_entropy="auto"
+    )
     model, alpha = state.model, np.exp(state.model.log_alpha)
-    action, log_prob = tanh_gaussian(model.actor, rows.next_features)
-    soft_value = q_values(model.targets, rows.next_features, action).min(0) - alpha * log_prob
+    action, log_prob = tanh_gaussian(model.actor, rows.next_inputs.vector)
+    soft_value = q_values(model.targets, rows.next_inputs.vector, action).min(0) - alpha * log_prob
     close(sac.target(model, rows, NOISE), rows.reward + rows.discount * soft_value)
 
-    action, log_prob = tanh_gaussian(model.actor, rows.features)
-    q = getattr(np, objective)(q_values(model.critics, rows.features, action), axis=0)
-    loss, entropy = sac.actor_loss(model.actor, model, rows, NOISE)
+    action, log_prob = tanh_gaussian(model.actor, rows.inputs.vector)
+    q = getattr(np, objective)(q_values(model.critics, rows.inputs.vector, action), axis=0)
+    loss, entropy = sac.actor_loss(model.actor, model, rows.inputs.vector, NOISE)
     close(loss, (alpha * log_prob - q).mean())
     close(sac.alpha_loss(model.log_alpha, entropy), (-np.log(alpha) * (log_prob - 2)).mean())
 
@@ -130,20 +134,20 @@ def test_td3s_target_and_actor_loss():
     td3, state, rows = started(covey.TD3, target_noise=0.6, saturation_penalty=0.3)
     model = state.model
     smoothing = (0.6 * NOISE).clip(-0.5, 0.5)
-    action = (np.tanh(forward(model.target_actor, rows.next_features)) + smoothing).clip(-1, 1)
-    q_next = q_values(model.targets, rows.next_features, action).min(0)
+    action = (np.tanh(forward(model.target_actor, rows.next_inputs.vector)) + smoothing).clip(-1, 1)
+    q_next = q_values(model.targets, rows.next_inputs.vector, action).min(0)
     close(td3.target(model, rows, NOISE), rows.reward + rows.discount * q_next)
 
-    output = forward(model.actor, rows.features)
-    q = q_values(model.critics, rows.features, np.tanh(output))[0]
+    output = forward(model.actor, rows.inputs.vector)
+    q = q_values(model.critics, rows.inputs.vector, np.tanh(output))[0]
     penalty = ((output - output.clip(-2, 2)) ** 2).mean()
-    close(td3.actor_loss(model.actor, model.critics, rows), 0.3 * penalty - q.mean())
+    close(td3.actor_loss(model.actor, model.critics, rows.inputs.vector), 0.3 * penalty - q.mean())
 
 
 def test_ddpgs_target_has_one_critic_and_no_noise():
     ddpg, state, rows = started(covey.DDPG)
-    action = np.tanh(forward(state.model.target_actor, rows.next_features))
-    (q_next,) = q_values(state.model.targets, rows.next_features, action)
+    action = np.tanh(forward(state.model.target_actor, rows.next_inputs.vector))
+    (q_next,) = q_values(state.model.targets, rows.next_inputs.vector, action)
     close(ddpg.target(state.model, rows, NOISE), rows.reward + rows.discount * q_next)
 
 
@@ -160,18 +164,18 @@ def test_td3_delays_its_actor_and_moves_its_targets_softly():
 @pytest.mark.parametrize(("double", "dueling", "loss"), [(1, 1, "huber"), (0, 0, "squared")])
 def test_dqns_target_and_loss(double, dueling, loss):
     def q(network, features):
-        out = forward(network.mlp, features)
+        out = forward(network.q.mlp, features)
         return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdims=True) if dueling else out
 
     dqn, state, rows = started(covey.DQN, double=double, dueling=dueling, loss=loss)
     model, each = state.model, np.arange(N)
-    best = q(model.q if double else model.target, rows.next_features).argmax(1)
-    target = rows.reward + rows.discount * q(model.target, rows.next_features)[each, best]
+    best = q(model.online if double else model.target, rows.next_inputs.vector).argmax(1)
+    target = rows.reward + rows.discount * q(model.target, rows.next_inputs.vector)[each, best]
     close(dqn.target(model, rows), target)
 
-    error = np.abs(q(model.q, rows.features)[each, rows.action[:, 0]] - target)
+    error = np.abs(q(model.online, rows.inputs.vector)[each, rows.action[:, 0]] - target)
     losses = np.where((error > 1) & (loss == "huber"), error - 0.5, error**2 / 2)
-    found, metrics = dqn.q_loss(model.q, rows, target)
+    found, metrics = dqn.q_loss(model.online, rows, target)
     close(found, (rows.weight * losses).mean())
     close(metrics[TD_ERROR], error)
 
@@ -184,11 +188,11 @@ def test_a_target_period_of_501_steps_is_50_updates_at_one_per_10_steps(kind, pa
 
 def test_epsilon_falls_on_schedule_and_is_the_share_of_random_actions():
     dqn, state, _ = started(covey.DQN, final_epsilon=0.2, exploration_fraction=0.5)
-    schedule = [dqn.policy(state, Progress(f)).epsilon for f in (0, 0.25, 0.5, 1)]
+    schedule = [dqn.policy(state, Progress(f)).head.epsilon for f in (0, 0.25, 0.5, 1)]
     close(schedule, [1, 0.6, 0.2, 0.2])
-    assert dqn.policy(state, Progress(1, warming_up=True)).epsilon == 1
-    policy, observation = dqn.policy(state, Progress(1)), (np.zeros((20_000, 3)),)
-    action, _ = policy.explore(observation, np.random.default_rng(0).random((20_000, 2)))
+    assert dqn.policy(state, Progress(1, warming_up=True)).head.epsilon == 1
+    dice = Dice(np.random.default_rng(0).random((20_000, 2)), None)
+    action, _ = dqn.policy(state, Progress(1)).head.explore(np.zeros((20_000, 3)), dice)
     shares = np.sort(np.bincount(action[:, 0])) / 20_000
     np.testing.assert_allclose(shares, [0.05, 0.05, 0.05, 0.85], atol=0.01)
 
@@ -196,17 +200,15 @@ def test_epsilon_falls_on_schedule_and_is_the_share_of_random_actions():
 @pytest.mark.parametrize("kind", [covey.SAC, covey.TD3])
 def test_warm_up_actions_are_uniform(kind):
     algorithm, state, _ = started(kind)
-    policy, noise = (
-        algorithm.policy(state, Progress(0, warming_up=True)),
-        np.random.default_rng(0).random((5000, 2)),
-    )
-    action, _ = policy.explore((np.ones((5000, 3)),), noise)
+    head = algorithm.policy(state, Progress(0, warming_up=True)).head
+    dice = Dice(np.random.default_rng(0).random((5000, 2)), None)
+    action, _ = head.explore(np.ones((5000, 3)), dice)
     assert stats.kstest(np.ravel(action), stats.uniform(-1, 2).cdf).pvalue > 0.001
 
 
 def test_updates_in_one_call_and_in_the_next_draw_different_noise():
     sac, state, rows = started(covey.SAC, learning_rate=1e-30)
-    data = Transitions((rows.features,), *rows[1:4], (rows.next_features,), rows.weight)
+    data = Transitions((rows.inputs.vector,), *rows[1:4], (rows.next_inputs.vector,), rows.weight)
     learner, rng = Learner(sac, state, jax.devices()[0]), np.random.default_rng(0)
     same_rows = Batches(data, np.tile(np.arange(N), (2, 1)))
     errors = np.vstack([learner.update(same_rows, rng, START)[1] for _ in range(2)])
@@ -216,8 +218,8 @@ def test_updates_in_one_call_and_in_the_next_draw_different_noise():
 @pytest.mark.parametrize(
     ("algorithm", "env", "options", "message"),
     [
-        ("sac", probes.Match, {}, "continuous actions.*fit: ppo, dqn"),
-        ("dqn", probes.Aim, {}, "discrete action.*fit: ppo, sac, td3, ddpg"),
+        ("sac", probes.Match, {}, "continuous actions.*fit: ppo, impala, dqn, apex"),
+        ("dqn", probes.Aim, {}, "discrete action.*fit: ppo, impala, sac, td3, ddpg"),
         ("dqn", probes.Switches, {}, "one choice.*fit: ppo"),
         ("ddpg", lambda: probes.Aim(False), {}, "DDPG.*finite bounds.*fit: ppo"),
         ("td3", probes.Aim, {"replay_capacity": 10}, "at least 72 rows.$"),

@@ -68,6 +68,15 @@ CHANGES = {
     "initial_epsilon": 0.5,
     "final_epsilon": 0.5,
     "exploration_fraction": 0.5,
+    "epsilon": 0.1,
+    "epsilon_exponent": 2,
+    "recurrent": False,
+    "memory_size": 3,
+    "rho_clip": 2,
+    "trace_clip": 2,
+    "advantage_clip": 2,
+    "vtrace_lambda": 0.5,
+    "normalize_advantages": False,
 }
 RUN_CHANGES = {
     "seed": 1,
@@ -76,17 +85,22 @@ RUN_CHANGES = {
     "max_episode_steps": 7,
     "wrapper": "probes:halved",
     "reward": "probes:doubled",
+    "clip_rewards": True,
 }
 NORMALIZED = {"normalize_observations": True}
 BASES = {
-    "ppo": ("Pendulum-v1", {"distribution": "gaussian"}),
+    "ppo": ("Pendulum-v1", {"distribution": "gaussian", "recurrent": True}),
+    "impala": ("Pendulum-v1", {"distribution": "gaussian", "recurrent": True}),
     "sac": ("Pendulum-v1", NORMALIZED),
     "td3": ("Pendulum-v1", NORMALIZED),
     "dqn": ("CartPole-v1", NORMALIZED | {"normalize_rewards": True, "exploration_fraction": 1}),
+    "apex": ("CartPole-v1", {}),
 }
 # The buffer and the loop apply these, alike for every algorithm.
 OF_THE_QUEUE = ["envs", "rollout_length", "batch_size", "epochs"]
-OF_REPLAY = ["replay_capacity", "prioritized", *Replayed._fields[1:]]
+OF_REPLAY = ["replay_capacity", "prioritized", *Replayed._fields[1:-1]]
+REPLAYING = ["sac", "td3", "dqn", "apex"]
+SIBLING = {"apex": "dqn"}  # whose update is the very same code
 
 
 @functools.cache
@@ -97,9 +111,10 @@ def mathematics(name, option=None):
     options = harness.SMALL[name] | options | ({option: CHANGES[option]} if option else {})
     algorithm = registry.find(name)(**options).fitted(spaces.spec)
     state = algorithm.init(spaces.spec, np.random.default_rng(0))
-    batches = make_buffer(Blueprint(algorithm, spaces)).example()
+    blueprint, policy = Blueprint(algorithm, spaces), algorithm.policy(state, progress)
+    batches = make_buffer(blueprint).example(blueprint.example(policy))
     program = _update.lower(algorithm, state, batches, np.zeros(2, np.uint32), progress).as_text()
-    arrays = jax.tree.leaves((state, algorithm.policy(state, progress)))
+    arrays = jax.tree.leaves((state, policy))
     return program, [array.tobytes() for array in arrays]
 
 
@@ -109,7 +124,8 @@ def test_each_of_an_algorithms_own_options_changes_its_mathematics(name):
     usual = mathematics(name)
     jax.clear_caches()
     assert mathematics.__wrapped__(name) == usual
-    elsewhere = OF_THE_QUEUE + ([] if name == "ppo" else OF_REPLAY)
+    elsewhere = {"arrival_order", "lag", *OF_THE_QUEUE, *(OF_REPLAY if name in REPLAYING else [])}
+    elsewhere |= set(registry.find(SIBLING[name]).model_fields) if name in SIBLING else set()
     own = [option for option in registry.find(name).model_fields if option not in elsewhere]
     assert [option for option in own if mathematics(name, option) == usual] == []
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import covey
-from covey.algorithms.ppo import Rows
+from covey.algorithms.ppo import Targets, surrogate, value_loss
 from covey.algorithms.protocol import Progress
 from covey.buffers.queue import Queue
 from covey.spec import Continuous, Field, Spec
@@ -25,7 +25,7 @@ def started(**options):
 def learned(ppo, state, rollout, fraction=0.0):
     learner, rng = Learner(ppo, state, jax.devices()[0]), np.random.default_rng(0)
     metrics, _ = learner.update(
-        Queue(ppo.data(), rollout).example(), rng, Progress(np.float32(fraction))
+        Queue(ppo.data()).example(rollout), rng, Progress(np.float32(fraction))
     )
     learner.observe(rollout)
     return learner.state, metrics
@@ -38,26 +38,24 @@ def random_rollout(length, **boundaries):
 
 
 def test_the_losses_are_the_papers():
-    ppo, state = started(distribution="gaussian", initial_std=0.7, clip=0.2, entropy_bonus=0.1)
+    _, state = started(distribution="gaussian", initial_std=0.7)
     rng = np.random.default_rng(0)
     features, action = rng.normal(size=(2, 50, 1)).astype(np.float32)
     policy = stats.norm(state.model.actor(features).mean, 0.7)
     ratio, advantage, target = rng.uniform(0.5, 1.5, 50), rng.normal(3, 2, 50), rng.normal(size=50)
     old = policy.logpdf(action)[:, 0] - np.log(ratio)
-    rows = Rows(features, action, old, advantage, target, np.ones(50, bool))
+    targets = Targets(action, old, advantage, target, np.ones(50, bool))
 
     a = (advantage - advantage.mean()) / advantage.std()
-    surrogate = np.minimum(ratio * a, ratio.clip(0.8, 1.2) * a).mean()
-    loss, metrics = ppo.actor_loss(state.model.actor, rows)
-    assert loss == pytest.approx(-surrogate - 0.1 * policy.entropy().mean(), abs=1e-5)
+    clipped = np.minimum(ratio * a, ratio.clip(0.8, 1.2) * a).mean()
+    loss, metrics = surrogate(state.model.actor(features), targets, 0.2, 0.1)
+    assert loss == pytest.approx(-clipped - 0.1 * policy.entropy().mean(), abs=1e-5)
     assert metrics["clip_fraction"] == pytest.approx((abs(ratio - 1) > 0.2).mean())
-    error = np.asarray(state.model.critic(features))[:, 0] - target
-    assert ppo.critic_loss(state.model.critic, rows) == pytest.approx(
-        (error**2).mean() / 2, rel=1e-5
-    )
+    value = rng.normal(size=50)
+    assert value_loss(value, targets) == pytest.approx(((value - target) ** 2).mean() / 2, rel=1e-5)
 
     with pytest.raises(ValueError, match="shape"):
-        ppo.actor_loss(state.model.actor, rows._replace(advantage=advantage[:, None]))
+        surrogate(state.model.actor(features), targets._replace(advantage=a[:, None]), 0.2, 0)
 
 
 def test_the_first_ratio_is_one():
@@ -122,7 +120,9 @@ def test_a_time_limit_is_not_the_end_of_the_world():
         probes.Constant, "run", max_episode_steps=5, **LEARNING | options | {"steps": 12_000}
     )
     model = harness.state(run).model
-    assert model.critic(model.encoder((np.zeros((1, 1)),)))[0, 0] == pytest.approx(10, abs=0.3)
+    assert model.critic(model.encoder((np.zeros((1, 1)),)).vector)[0, 0] == pytest.approx(
+        10, abs=0.3
+    )
 
 
 @pytest.mark.slow

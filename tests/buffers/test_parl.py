@@ -28,7 +28,9 @@ def saved(**changes):
 
 
 def loaded(path, spec=SPEC, capacity=100):
-    replay = Replay(Replayed(capacity, 4, 1, warmup_steps=5, n_step=3, gamma=0.5, lag=0), spec, 4)
+    replay = Replay(
+        Replayed(capacity, 4, 1, warmup_steps=5, n_step=3, gamma=0.5, lag=0), spec, 1, 4
+    )
     replay.preload(parl.read(path, spec, capacity))
     return replay
 

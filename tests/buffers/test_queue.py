@@ -8,11 +8,11 @@ from harness import rollout_of
 
 def orders(rows, epochs, batch_size):
     rollout = rollout_of(np.zeros(rows))
-    queue = Queue(Fresh(epochs, batch_size), rollout)
+    queue = Queue(Fresh(epochs, batch_size))
     queue.add(rollout)
     (batches,) = queue.batches(np.random.default_rng(0))
     assert not list(queue.batches(np.random.default_rng(0)))
-    assert queue.example().order.shape == batches.order.shape
+    assert queue.example(rollout).order.shape == batches.order.shape
     return batches.order
 
 

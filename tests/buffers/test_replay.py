@@ -19,16 +19,20 @@ WANTED = Replayed(100, 4, updates_per_step=1, warmup_steps=0, n_step=1, gamma=0.
 PRIORITIZED = {"priority_exponent": 1.0, "importance_exponent": 0.5}
 
 
-def replay_of(spec=SPEC, round_size=4, **changes):
-    return Replay(WANTED._replace(**changes), spec, round_size)
+def replay_of(spec=SPEC, envs=1, **changes):
+    return Replay(WANTED._replace(**changes), spec, envs, rollout_length=4)
+
+
+def zeros(spec, length, envs):
+    return blank(spec.seen, spec, length, range(envs))
 
 
 def stream(seed, envs, length):
     """Endless rollouts whose observations count up, so that each names its own row."""
-    rng, rollout, count = np.random.default_rng(seed), blank(SPEC, 0, envs), 0
+    rng, rollout, count = np.random.default_rng(seed), zeros(SPEC, 0, envs), 0
     rollout.observation[0][0, :, 0] = np.arange(envs)
     while True:
-        previous, rollout = rollout, blank(SPEC, length, envs)
+        previous, rollout = rollout, zeros(SPEC, length, envs)
         rollout.observation[0][..., 0] = count + np.arange((length + 1) * envs).reshape(-1, envs)
         rollout.last[0], rollout.terminal[0] = previous.last[-1], previous.terminal[-1]
         for t in range(length):
@@ -55,7 +59,9 @@ def as_set(batch):
 )
 def test_what_is_drawn_is_what_a_naive_list_holds(seed, envs, length, spare, n_step, prioritized):
     capacity = 2 * (length + 1) * envs + spare
-    replay = replay_of(capacity=capacity, n_step=n_step, **PRIORITIZED if prioritized else {})
+    replay = replay_of(
+        envs=envs, capacity=capacity, n_step=n_step, **PRIORITIZED if prioritized else {}
+    )
     steps = {}  # from each observation: action, reward, next observation, terminal
     for _, rollout in zip(range(12), stream(seed, envs, length), strict=False):
         replay.add(rollout)
@@ -89,9 +95,9 @@ def test_three_steps_stop_at_the_boundary_and_at_the_newest_row():
 
 def test_each_observation_is_stored_once_in_its_own_dtype():
     spec = Spec((Field((3, 3), "uint8"), Field((), "float64")), SPEC.action)
-    replay = replay_of(spec)
+    replay = replay_of(spec, envs=2)
     for _ in range(3):
-        replay.add(blank(spec, 5, 2))
+        replay.add(zeros(spec, 5, 2))
     assert replay.ring.end == (3 * 5 + 1) * 2
     _, batch = replay.sample(np.random.default_rng(0), 1, 4)
     assert [(part.shape, part.dtype) for part in batch.observation] == [
@@ -104,7 +110,7 @@ def test_each_observation_is_stored_once_in_its_own_dtype():
 def test_updates_keep_pace_with_the_steps_after_the_warm_up(ratio):
     replay, updates = replay_of(updates_per_step=ratio, warmup_steps=20), 0
     for round_ in range(1, 31):
-        replay.add(blank(SPEC, 4, 1))
+        replay.add(zeros(SPEC, 4, 1))
         assert replay.warming_up == (4 * round_ < 20)
         updates += sum(len(each.order) for each in replay.batches(np.random.default_rng(0)))
     assert updates == 100 * ratio
@@ -140,10 +146,10 @@ def test_draws_follow_the_errors_and_the_weights_undo_that():
 
 def test_a_late_priority_for_an_overwritten_row_is_dropped():
     replay = replay_of(capacity=5, **PRIORITIZED)
-    replay.add(blank(SPEC, 2, 1))
+    replay.add(zeros(SPEC, 2, 1))
     early, _ = replay.sample(np.random.default_rng(0), 1, 2)
     for _ in range(2):
-        replay.add(blank(SPEC, 2, 1))
+        replay.add(zeros(SPEC, 2, 1))
     replay.prioritize(early, np.full(2, 1e6))
     ids, _ = replay.sample(np.random.default_rng(0), 1, 400)
     assert np.bincount(ids).tolist() == [0, 0, 100, 100, 100, 100]
@@ -152,14 +158,14 @@ def test_a_late_priority_for_an_overwritten_row_is_dropped():
 @pytest.mark.parametrize("options", [{}, PRIORITIZED])
 def test_a_wrapped_buffer_is_restored_exactly_and_no_row_is_written_twice(monkeypatch, options):
     monkeypatch.setattr(segments, "MAX_BYTES", 100)
-    replay, rollouts = replay_of(capacity=37, n_step=3, **options), stream(0, 2, 3)
+    replay, rollouts = replay_of(envs=2, capacity=37, n_step=3, **options), stream(0, 2, 3)
     directory, rng = Path("replay"), np.random.default_rng(0)
     for _ in range(20):
         replay.add(next(rollouts))
         for batches in replay.batches(rng):
             replay.feedback(rng.random(batches.order.shape))
         stored = replay.save(directory)
-        copy = replay_of(capacity=37, n_step=3, **options)
+        copy = replay_of(envs=2, capacity=37, n_step=3, **options)
         copy.restore(directory, stored)
         np.testing.assert_equal(
             *(r.sample(np.random.default_rng(1), 2, 50) for r in (copy, replay))

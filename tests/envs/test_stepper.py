@@ -14,7 +14,7 @@ import probes
 def stepper_of(make, at=(None, None), **tracking):
     envs = [Tracked(make(), **tracking) for _ in at]
     spaces = Spaces(envs[0].env.observation_space, envs[0].env.action_space)
-    return Stepper(envs, spaces, [100, 200][: len(at)], at)
+    return Stepper(envs, spaces, range(len(at)), [100, 200][: len(at)], at)
 
 
 def roll(stepper, length, seed=0):

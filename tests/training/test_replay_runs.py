@@ -15,14 +15,15 @@ from harness import records, resume, train, weights
 CASES = [
     ("sac", "Pendulum-v1", {}),
     ("td3", "Pendulum-v1", {"prioritized": True, "normalize_observations": True, "lag": 2}),
-    ("dqn", "CartPole-v1", {"prioritized": True}),
+    ("dqn", "CartPole-v1", {}),
+    ("apex", "CartPole-v1", {"frame_stack": 3}),
 ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "env", "options"), CASES)
 def test_workers_and_a_kill_after_the_ring_wraps_change_nothing(algorithm, env, options):
-    options = options | {"steps": 8000, "checkpoint_every": 500, "eval_every": 2000}
+    options = options | {"steps": 5000, "checkpoint_every": 500, "eval_every": 2000}
     inline = train(env, "inline", algorithm, **options)
     process = harness.start_training(env, "run", algorithm, workers=2, **options)
     harness.wait_until(lambda: harness.logged_step("run") > 1200)
@@ -30,7 +31,7 @@ def test_workers_and_a_kill_after_the_ring_wraps_change_nothing(algorithm, env, 
     process.communicate()
     saved = harness.stored("run").header
     assert saved["buffer"]["oldest"] > 0
-    assert saved["step"] < 8000
+    assert saved["step"] < 5000
     run = resume("run")
     assert weights(run) == weights(inline)
     assert records(run) == records(inline)

@@ -1,22 +1,24 @@
 """An actor: a group of environments that a policy is run in, one rollout at a time."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey import seeds
+from covey import frames, seeds
 from covey.acting.compiled import CompiledPolicy
 from covey.envs import space_json
 from covey.envs.episodes import Episode, Tracked
 from covey.envs.factory import EnvFactory
-from covey.envs.position import Position
+from covey.envs.position import Position, memory_of, stack_of
 from covey.envs.reward import RewardFunction
 from covey.envs.stepper import Stepper
 from covey.errors import RunError
 from covey.imports import Reference
-from covey.rollout import Rollout
+from covey.networks.torso import Memory
+from covey.rollout import Observation, Rollout
 from covey.seeds import Purpose
 
 
@@ -28,64 +30,83 @@ class Plan:
     eval_env: EnvFactory
     spaces: dict[str, Any]  # as JSON: some environments' own space classes cannot be unpickled
     reward: Reference | None
+    clip_rewards: bool
     log_info: tuple[str, ...]
     seed: int
     envs: int
     actors: int
     rollout_length: int
 
+    @property
+    def frames(self) -> int:
+        return self.spaces["view"]["frames"]
+
     def envs_of(self, actor: int) -> range:
         return range(actor * self.envs // self.actors, (actor + 1) * self.envs // self.actors)
 
 
 class Experience(NamedTuple):
-    rollout: Rollout
+    rollout: Rollout  # of single frames
+    memory: Memory  # a recurrent policy's, before row T
     episodes: list[Episode]  # those that ended in it
     exact: bool  # every environment was where the run had left it
+    seconds: float
 
 
 class Actor:
     def __init__(self, plan: Plan, index: int, positions: Sequence[Position | None]) -> None:
-        """Build the environments and bring them to their positions, given for the whole run."""
+        """Build its environments, and bring them to their positions."""
         self._plan, self._index = plan, index
         self._spaces = space_json.load(plan.spaces)
         self._own = plan.envs_of(index)
-        self._stepper = Stepper(
-            [self._build() for _ in self._own],
-            self._spaces,
-            [seeds.first_episode_seed(plan.seed, Purpose.EPISODES, env) for env in self._own],
-            [positions[env] for env in self._own],
-        )
+        envs = [self._build() for _ in self._own]
+        self._stepper = Stepper(envs, self._spaces, self._own, self._first_seeds(), positions)
+        self._memory = memory_of(positions)
+        self._seen = self._stepper.observation  # what the policy is shown at the next row
+        if plan.frames > 1:
+            self._seen = stack_of(positions, self._seen, plan.frames)
 
-    def collect(self, policy: CompiledPolicy, round_: int) -> Experience:
-        length, stepper = self._plan.rollout_length, self._stepper
-        rng = seeds.generator(self._plan.seed, Purpose.ACTING, self._index, round_)
+    def collect(self, policy: CompiledPolicy, draw: tuple[int, ...]) -> Experience:
+        began, length, stepper = time.monotonic(), self._plan.rollout_length, self._stepper
+        rng = seeds.generator(self._plan.seed, Purpose.ACTING, self._index, *draw)
         noise = policy.noise(rng, length, len(self._own))
-        rollout = stepper.begin(length)
+        if self._memory is None:
+            self._memory = policy.empty_memory(len(self._own))
+        rollout = stepper.begin(length)._replace(memory=self._memory)
         emitted = []
         for t in range(length):
-            observation = tuple([part[t] for part in rollout.observation])
-            action, extras = policy.explore(observation, noise[t])
+            action, memory, extras = policy.explore(self._seen, self._memory, noise[t], rollout.env)
             if not np.isfinite(action).all():
                 self._refuse_non_finite(rollout)
                 raise RunError("The policy gave a NaN or infinite action.")
             stepper.step(t, action)
             emitted.append(extras)
+            self._show(tuple([part[t + 1] for part in rollout.observation]), rollout.first[t + 1])
+            if memory is not None:
+                self._memory = np.where(rollout.first[t + 1, :, None], 0, memory)
         self._refuse_non_finite(rollout)
         rollout.extras.update({name: np.stack([e[name] for e in emitted]) for name in emitted[0]})
-        return Experience(rollout, stepper.take_finished(), stepper.exact)
+        rollout = rollout._replace(extras=policy.extras(rollout, self._seen, self._memory))
+        episodes, seconds = stepper.take_finished(), time.monotonic() - began
+        return Experience(rollout, self._memory, episodes, stepper.exact, seconds)
 
     def close(self) -> None:
         self._stepper.close()
 
+    def _show(self, frame: Observation, first: np.ndarray) -> None:
+        self._seen = frames.pushed(self._seen, frame, first) if self._plan.frames > 1 else frame
+
+    def _first_seeds(self) -> list[int]:
+        return [seeds.first_episode_seed(self._plan.seed, Purpose.EPISODES, e) for e in self._own]
+
     def _build(self) -> Tracked:
         plan = self._plan
         reward = None if plan.reward is None else RewardFunction(plan.reward)
-        return Tracked(plan.train_env(), plan.log_info, reward)
+        return Tracked(plan.train_env(), plan.log_info, reward, plan.clip_rewards)
 
     def _refuse_non_finite(self, rollout: Rollout) -> None:
         for index, array in enumerate([*rollout.observation, rollout.reward]):
-            if not np.isfinite(array).all():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
                 name = "reward" if array is rollout.reward else self._spaces.field_name(index)
                 row, env, *element = np.argwhere(~np.isfinite(array))[0].tolist()
                 raise RunError(

@@ -5,9 +5,15 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from covey import frames
 from covey.acting.compiled import CompiledPolicy
+from covey.envs import atari
 from covey.envs.spaces import Spaces
 from covey.networks.policies import PolicyNetwork
+from covey.networks.torso import Memory
+from covey.rollout import Observation
+
+_ENV = np.zeros(1, np.int32)  # it explores as the run's first environment did
 
 
 class Policy:
@@ -18,6 +24,8 @@ class Policy:
         self._network, self._spaces = network, spaces
         self._compiled = CompiledPolicy(network)
         self._rng = np.random.default_rng()
+        self._memory: Memory = self._compiled.empty_memory(1)
+        self._stack: Observation = ()
 
     @property
     def observation_space(self) -> Space:
@@ -28,19 +36,36 @@ class Policy:
         return self._spaces.action
 
     def act(self, observation: Any, deterministic: bool = True) -> Any:
-        """The action for one observation; sampled as in training if not `deterministic`."""
-        batch = tuple(part[None] for part in self._spaces.checked(observation))
+        """The action for one observation; sampled as in training if not `deterministic`.
+
+        A recurrent policy, or one with a frame stack, must be shown each observation once.
+        """
+        seen, compiled = self._seen(observation), self._compiled
         if deterministic:
-            action = self._compiled.greedy(batch)
+            action, self._memory = compiled.greedy(seen, self._memory)
         else:
-            action, _ = self._compiled.explore(batch, self._compiled.noise(self._rng, 1))
+            noise = compiled.noise(self._rng, 1)
+            action, self._memory, _ = compiled.explore(seen, self._memory, noise, _ENV)
         return self._spaces.to_env(action)[0]
 
     def reset(self, seed: int | None = None) -> None:
-        """Call between episodes. A seed makes the sampled actions that follow repeatable."""
+        """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""
+        self._memory = self._compiled.empty_memory(1)
+        self._stack = ()
         if seed is not None:
             # Not default_rng(seed) itself: an environment reset with that seed draws from it.
             self._rng = np.random.default_rng(seed).spawn(1)[0]
 
     def __repr__(self) -> str:
         return f"<Policy at step {self.step}: {self.observation_space} -> {self.action_space}>"
+
+    def _seen(self, observation: Any) -> Observation:
+        view = self._spaces.view
+        if view.screen_size and np.shape(observation)[2:] == (3,):
+            observation = atari.from_colour(observation, view.screen_size)
+        frame = tuple(part[None] for part in self._spaces.checked(observation))
+        if view.frames == 1:
+            return frame
+        before = self._stack or frames.filled(frame, view.frames)
+        self._stack = frames.pushed(before, frame, np.zeros(1, bool))
+        return self._stack

@@ -1,116 +1,112 @@
-"""The learner's view of its actors: rounds in order, whoever hosts them and whatever dies."""
+"""The learner's view of its actors: a round at a time, wherever they run."""
 
-import functools
-import logging
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from covey import frames
 from covey.acting.actor import Experience, Plan
-from covey.acting.station import Assignment, Collect, Evaluate, Request
-from covey.acting.workers import InlineWorker, ProcessWorker, Worker, WorkerLost
+from covey.acting.dispatch import Dispatcher, Job
+from covey.acting.station import Collect, Evaluate
+from covey.acting.workers import Crew
 from covey.envs.episodes import Episode
-from covey.envs.position import Position, advanced
-from covey.errors import RunError
+from covey.envs.position import Position, advanced, stack_of
 from covey.networks.policies import PolicyNetwork
-from covey.rollout import side_by_side
+from covey.rollout import Rollout, side_by_side
 
-MAX_LOSSES = 3  # of one worker in a row, with no work finished in between
-
-log = logging.getLogger("covey")
+MAX_LAG = 32  # rounds; in arrival order, a rollout that would be older is waited for
 
 
-@dataclass(eq=False)
-class _Job:
-    request: Request
-    reply: Any = None
-
-
-class _Post:
-    """A worker's place in the pool. It outlives the worker, and briefs each replacement."""
-
-    def __init__(self, start: Callable[[], Worker]) -> None:
-        self._start = start
-        self.worker = start()
-        self.jobs: deque[_Job] = deque()  # sent and not yet consumed
-
-    def submit(self, request: Request) -> _Job:
-        self.jobs.append(_Job(request))
-        self.worker.send(request)
-        return self.jobs[-1]
-
-    def consume(self, job: _Job) -> Any:
-        losses = 0
-        while job.reply is None:
-            try:
-                next(j for j in self.jobs if j.reply is None).reply = self.worker.receive()
-            except WorkerLost as lost:
-                losses += 1
-                if losses == MAX_LOSSES:
-                    raise RunError(
-                        f"A worker died {losses} times on the same work, last with {lost}."
-                        " To see whether the environment is the cause, run it with --workers 0."
-                    ) from None
-                log.warning("A worker ended with %s. Another takes over its actors.", lost)
-                self._replace()
-        self.jobs.remove(job)
-        return job.reply
-
-    def _replace(self) -> None:
-        self.worker.close()
-        self.worker = self._start()
-        for job in self.jobs:
-            job.reply = None
-            self.worker.send(job.request)
+class Round(NamedTuple):
+    rollout: Rollout  # as the policy saw it, with its frames stacked
+    episodes: list[Episode]  # those that ended in it
+    exact: bool  # every environment was where the run had left it
+    positions: list[Position | None]  # of every environment, after it
+    lag: float  # rounds that were learned from since its policy was made
+    busy_seconds: float  # that a worker spent on it, on average
 
 
 class Pool:
-    """Spreads the actors over `workers` processes, or hosts them all inline if that is 0."""
-
-    def __init__(self, plan: Plan, workers: int, positions: Sequence[Position | None]) -> None:
-        self._plan = plan
+    def __init__(
+        self, plan: Plan, crew: Crew, positions: Sequence[Position | None], arrival_order: bool
+    ) -> None:
+        self._plan, self._arrival_order = plan, arrival_order
         self._positions = list(positions)
-        self._rounds: deque[list[_Job]] = deque()
-        self._posts: list[_Post] = []
-        self._host: Callable[[Assignment], Worker] = ProcessWorker if workers else InlineWorker
-        count = max(workers, 1)
-        for index in range(count):
-            actors = range(index * plan.actors // count, (index + 1) * plan.actors // count)
-            self._posts.append(_Post(functools.partial(self._start, actors)))
+        self._dispatcher = Dispatcher(crew, plan.actors, self._positions_of)
+        self._jobs = self._dispatcher.jobs
+        self._round, self._policies = 0, list[PolicyNetwork]()
+        self._draws = Counter[int]()  # how often each actor has been asked during this round
 
-    @property
-    def in_flight(self) -> int:
-        return len(self._rounds)
+    def request(self, round_: int, policies: list[PolicyNetwork]) -> None:
+        """Keep every actor asked for a rollout with each of the policies, the newest last."""
+        self._round, self._policies = round_, policies
+        self._draws.clear()
+        for ahead in range(len(policies)):
+            for actor, jobs in enumerate(self._jobs):
+                if len(jobs) == ahead:
+                    self._ask(actor)
 
-    def request(self, round_: int, network: PolicyNetwork) -> None:
-        self._rounds.append([post.submit(Collect(round_, network)) for post in self._posts])
-
-    def collect(self) -> tuple[Experience, list[Position | None]]:
-        """The oldest requested round from all actors, and where it left the environments."""
-        jobs = zip(self._posts, self._rounds.popleft(), strict=True)
-        parts: list[Experience] = [part for post, job in jobs for part in post.consume(job)]
-        rollout = side_by_side([part.rollout for part in parts])
-        self._positions = [advanced(old, rollout, env) for env, old in enumerate(self._positions)]
-        episodes = [episode for part in parts for episode in part.episodes]
-        return Experience(rollout, episodes, all(part.exact for part in parts)), self._positions
+    def collect(self) -> Round:
+        """A rollout from each actor; or in arrival order, as many from whichever are quickest."""
+        taken = []
+        for actor in range(self._plan.actors):
+            if self._arrival_order:
+                actor = self._next_to_arrive()
+            taken.append(self._take(actor))
+            if self._arrival_order and len(taken) < self._plan.actors:
+                self._ask(actor)
+        parts: list[Experience] = [job.reply for job in taken]
+        return Round(
+            rollout=side_by_side([part.rollout for part in parts]),
+            episodes=[episode for part in parts for episode in part.episodes],
+            exact=all(part.exact for part in parts),
+            positions=list(self._positions),
+            lag=self._round - sum(job.version for job in taken) / len(taken),
+            busy_seconds=sum(part.seconds for part in parts) / self._dispatcher.workers,
+        )
 
     def evaluate(self, network: PolicyNetwork, seeds: Sequence[int]) -> list[Episode]:
         """An episode for each seed, in the seeds' order."""
-        posts = self._posts[: len(seeds)]
-        jobs = [
-            post.submit(Evaluate(seeds[i :: len(posts)], network)) for i, post in enumerate(posts)
-        ]
-        replies = [post.consume(job) for post, job in zip(posts, jobs, strict=True)]
-        return [replies[i % len(posts)][i // len(posts)] for i in range(len(seeds))]
+        count = min(self._dispatcher.workers, len(seeds))
+        jobs = [Job(Evaluate(seeds[i::count]), network) for i in range(count)]
+        for job in jobs:
+            self._dispatcher.submit(job)
+        while any(job.reply is None for job in jobs):
+            self._dispatcher.wait()
+        return [jobs[i % count].reply[i // count] for i in range(len(seeds))]
 
-    def close(self) -> None:
-        if len(self._posts) == 1:  # an inline environment may need to close on its own thread
-            self._posts[0].worker.close()
-            return
-        with ThreadPoolExecutor(len(self._posts)) as threads:
-            list(threads.map(lambda post: post.worker.close(), self._posts))
+    def _ask(self, actor: int) -> None:
+        lag, ahead = len(self._policies) - 1, len(self._jobs[actor])
+        draw: tuple[int, ...] = (self._round + ahead,)
+        if self._arrival_order:
+            ahead, draw = lag, (self._round, self._draws[actor])
+            self._draws[actor] += 1
+        version = max(self._round + ahead - lag, 0)
+        self._dispatcher.submit(Job(Collect(actor, draw), self._policies[ahead], version))
 
-    def _start(self, actors: range) -> Worker:
-        return self._host(Assignment(self._plan, actors, self._positions))
+    def _next_to_arrive(self) -> int:
+        while True:
+            heads = {actor: jobs[0] for actor, jobs in enumerate(self._jobs)}
+            oldest = min(heads, key=lambda actor: heads[actor].version)
+            if self._round - heads[oldest].version >= MAX_LAG:
+                return oldest
+            if ready := [actor for actor, job in heads.items() if job.reply is not None]:
+                return min(ready, key=lambda actor: heads[actor].arrival)
+            self._dispatcher.wait()
+
+    def _take(self, actor: int) -> Job:
+        while self._jobs[actor][0].reply is None:
+            self._dispatcher.wait()
+        job = self._jobs[actor].popleft()
+        rollout, memory = job.reply.rollout, job.reply.memory
+        if self._plan.frames > 1:
+            row = tuple(part[0] for part in rollout.observation)
+            stack = stack_of(self._positions_of(actor), row, self._plan.frames)
+            rollout = frames.stacked(rollout, stack)
+            job.reply = job.reply._replace(rollout=rollout)
+        for column, env in enumerate(self._plan.envs_of(actor)):
+            self._positions[env] = advanced(self._positions[env], rollout, column, memory)
+        return job
+
+    def _positions_of(self, actor: int) -> list[Position | None]:
+        return [self._positions[env] for env in self._plan.envs_of(actor)]

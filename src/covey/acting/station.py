@@ -5,45 +5,45 @@ from typing import NamedTuple
 
 from covey.acting.actor import Actor, Experience, Plan
 from covey.acting.compiled import CompiledPolicy
+from covey.acting.courier import Parcel, Receiver
 from covey.acting.policy import Policy
 from covey.envs import space_json
 from covey.envs.episodes import Episode, Tracked
 from covey.envs.position import Position
 from covey.errors import user_code
-from covey.networks.policies import PolicyNetwork
-
-
-class Assignment(NamedTuple):
-    plan: Plan
-    actors: Sequence[int]
-    positions: Sequence[Position | None]  # of every environment in the run
 
 
 class Collect(NamedTuple):
-    round: int
-    network: PolicyNetwork
+    actor: int
+    draw: tuple[int, ...]  # with the actor's number, this fixes the rollout's random numbers
+    positions: Sequence[Position | None] | None = None  # given when the actor is new here
 
 
 class Evaluate(NamedTuple):
     seeds: Sequence[int]
-    network: PolicyNetwork
 
 
-Request = Collect | Evaluate
-Reply = list[Experience] | list[Episode]
+class Request(NamedTuple):
+    task: Collect | Evaluate
+    policy: Parcel
+
+
+Reply = Experience | list[Episode]
 
 
 class Station:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self._plan = assignment, assignment.plan
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._receiver = plan, Receiver()
         self._actors: dict[int, Actor] = {}
         self._eval_env: Tracked | None = None
 
     def answer(self, request: Request) -> Reply:
+        if self._receiver.open(request.policy):
+            self._compiled = CompiledPolicy(self._receiver.network)
         with user_code(self._plan.train_env.name):
-            if isinstance(request, Collect):
-                return self._collect(request)
-            return self._evaluate(request)
+            if isinstance(request.task, Collect):
+                return self._collect(request.task)
+            return self._evaluate(request.task)
 
     def close(self) -> None:
         for actor in self._actors.values():
@@ -51,15 +51,17 @@ class Station:
         if self._eval_env is not None:
             self._eval_env.env.close()
 
-    def _collect(self, request: Collect) -> list[Experience]:
-        for index in self._assignment.actors:
-            if index not in self._actors:
-                self._actors[index] = Actor(self._plan, index, self._assignment.positions)
-        policy = CompiledPolicy(request.network)
-        return [actor.collect(policy, request.round) for actor in self._actors.values()]
+    def _collect(self, task: Collect) -> Experience:
+        if task.positions is not None:
+            self._actors[task.actor] = Actor(self._plan, task.actor, task.positions)
+        return self._actors[task.actor].collect(self._compiled, task.draw)
 
-    def _evaluate(self, request: Evaluate) -> list[Episode]:
+    def _evaluate(self, task: Evaluate) -> list[Episode]:
         if self._eval_env is None:
             self._eval_env = Tracked(self._plan.eval_env(), self._plan.log_info)
-        policy = Policy(request.network, space_json.load(self._plan.spaces))
-        return [self._eval_env.play(policy.act, seed) for seed in request.seeds]
+        policy = Policy(self._receiver.network, space_json.load(self._plan.spaces))
+        episodes = []
+        for seed in task.seeds:
+            policy.reset(seed)
+            episodes.append(self._eval_env.play(policy.act, seed))
+        return episodes

@@ -1,11 +1,11 @@
 """The hyperparameters that several algorithms share, so that each has one name, range and help."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from covey.networks import mlp
-from covey.options import Fraction, OneOrMore, Positive, Whole
+from covey.options import Fraction, NonNegative, OneOrMore, Positive, Whole
 
 _Layers = Annotated[
     tuple[Annotated[Whole, Field(ge=1, le=16_384)], ...], OneOrMore, Field(max_length=32)
@@ -33,6 +33,26 @@ LearningRateFloor = Annotated[
 MaxGradNorm = Annotated[Positive, Field(description="clips the gradient's norm")]
 NormalizeObservations = Annotated[
     bool, Field(description="standardise observations by their running mean and variance")
+]
+Lag = Annotated[
+    Whole, Field(ge=0, le=16, description="rounds that acting may run ahead of learning")
+]
+ArrivalOrder = Annotated[
+    bool,
+    Field(description="learn from whichever actors finish first; the run is then not repeatable"),
+]
+Epochs = Annotated[Whole, Field(ge=1, le=1000, description="passes over each rollout")]
+HorizonSteps = Annotated[
+    Whole, Field(ge=0, description="steps over which the discount rises from γ⁴ to γ; 0 for none")
+]
+EntropyBonus = Annotated[NonNegative, Field(description="weight of the policy's entropy")]
+Distribution = Annotated[
+    Literal["auto", "beta", "gaussian", "categorical", "bernoulli"],
+    Field(description="the policy's family; auto is beta for bounded continuous actions"),
+]
+InitialStd = Annotated[
+    Positive | None,
+    Field(description="a Gaussian policy's first spread, where bounds are ±1; by default 0.5"),
 ]
 
 

@@ -6,15 +6,20 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.protocol import TD_ERROR, Metrics
+from covey.algorithms.protocol import Metrics
 from covey.errors import UsageError
 from covey.networks.critics import Critics
+from covey.networks.encoder import Encoder, Inputs
+from covey.networks.mlp import MLP
+from covey.networks.optimizer import AdamState, descend
 from covey.networks.statistics import Moments
+from covey.networks.torso import Torso
 from covey.options import Fraction, Options, Positive, Steps, Whole, flag
-from covey.rollout import Replayed, Rollout, Transitions
+from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
 from covey.spec import Continuous, Spec
 
 Tree = TypeVar("Tree")
@@ -35,6 +40,7 @@ TargetEvery = Annotated[
 ]
 NormalizeRewards = Annotated[bool, Field(description="scale rewards by their running size")]
 CriticCount = Annotated[Whole, Field(ge=1, le=32, description="how many critics")]
+Prioritized = Annotated[bool, Field(description="draw transitions by their TD errors")]
 PolicyDelay = Annotated[
     Whole, Field(ge=1, le=1000, description="critic updates for each update of the actor")
 ]
@@ -45,17 +51,15 @@ class ReplayOptions(Options):
 
     envs: hp.Envs = 4
     rollout_length: hp.RolloutLength = 32
-    lag: Annotated[
-        Whole, Field(ge=0, le=16, description="rounds that acting may run ahead of learning")
-    ] = 1
+    lag: hp.Lag = 1
     batch_size: hp.BatchSize = 256
     updates_per_step: UpdatesPerStep = 0.25
     warmup_steps: WarmupSteps = 4000
     replay_capacity: Annotated[
         Steps | None, Field(description="rows of replay; by default 1e6, or what fits in 4 GB")
     ] = None
-    n_step: NStep = 5
-    prioritized: Annotated[bool, Field(description="draw transitions by their TD errors")] = False
+    n_step: NStep = 3
+    prioritized: Prioritized = False
     priority_exponent: Annotated[
         Fraction | None, Field(description="α of prioritized replay; by default 0.6")
     ] = None
@@ -91,9 +95,22 @@ class ReplayOptions(Options):
         return max(round(steps * self.updates_per_step), 1)
 
 
+class CriticOptions(ReplayOptions):
+    """Those of an actor for bounded continuous actions, and its critics."""
+
+    critics: CriticCount = 2
+    critic_hidden: hp.CriticHidden = None
+    critic_learning_rate: hp.CriticLearningRate = None
+    policy_delay: PolicyDelay = 2
+    tau: Tau = 0.02
+
+
+FOR_SCREENS = {"batch_size": 64, "learning_rate": 3e-4}
+
+
 def defaults(options: ReplayOptions, spec: Spec) -> dict[str, Any]:
     """Values for the shared options that were left out."""
-    least = 2 * (options.rollout_length + 1) * options.envs
+    least = 2 * (options.rollout_length + spec.frames) * options.envs
     usual = max(min(_DEFAULT_ROWS, _DEFAULT_BYTES // spec.row_bytes), least)
     if (options.replay_capacity or usual) < least:
         raise UsageError(f"--replay-capacity should hold two rounds, so at least {least} rows.")
@@ -118,29 +135,44 @@ def require_bounded(name: str, spec: Spec) -> None:
 
 
 class Rows(NamedTuple):
-    features: jax.Array  # [N, F]
+    inputs: Inputs  # [N, ...]
     action: jax.Array  # [N, A]
     reward: jax.Array  # [N], summed over k steps and scaled
     discount: jax.Array  # [N], γ^k or zero
-    next_features: jax.Array  # [N, F]
+    next_inputs: Inputs  # [N, ...]
     weight: jax.Array  # [N]
+
+
+def networks(
+    options: CriticOptions, spec: Spec, outputs: int, rng: np.random.Generator
+) -> tuple[Encoder, Torso, MLP, Critics]:
+    """The first networks, with an actor of so many outputs."""
+    assert options.critic_hidden is not None
+    encoder = Encoder.create(spec, options.normalize_observations)
+    torso = Torso.create(encoder, rng)
+    sizes = [torso.size, *options.hidden, outputs]
+    actor = MLP.create(sizes, options.activation, rng, output_gain=0.01)
+    sizes = [torso.size + spec.action.size, *options.critic_hidden]
+    critics = Critics.create(options.critics, sizes, options.activation, options.layer_norm, rng)
+    return encoder, torso, actor, critics
 
 
 def reward_moments(options: ReplayOptions) -> Moments | None:
     return Moments.create(1) if options.normalize_rewards else None
 
 
+def reward_factor(moments: Moments | None, reward_scale: float) -> float | jax.Array:
+    if moments is None:
+        return reward_scale
+    size = jnp.sqrt(moments.variance + moments.mean**2)[0]
+    return reward_scale * _REWARD_SIZE / jnp.where(size > 0, size, 1)
+
+
 def encoded(model: Any, batch: Transitions, reward_scale: float) -> Rows:
     """Rows as a model with an `encoder` and `reward_moments` sees them."""
-    features, next_features = (
-        model.encoder(batch.observation),
-        model.encoder(batch.next_observation),
-    )
-    reward = reward_scale * batch.reward
-    if model.reward_moments is not None:
-        size = jnp.sqrt(model.reward_moments.variance + model.reward_moments.mean**2)[0]
-        reward = reward * _REWARD_SIZE / jnp.where(size > 0, size, 1)
-    return Rows(features, batch.action, reward, batch.discount, next_features, batch.weight)
+    inputs, next_inputs = model.encoder(batch.observation), model.encoder(batch.next_observation)
+    reward = batch.reward * reward_factor(model.reward_moments, reward_scale)
+    return Rows(inputs, batch.action, reward, batch.discount, next_inputs, batch.weight)
 
 
 def observed(state: Any, rollout: Rollout) -> Any:
@@ -152,14 +184,27 @@ def observed(state: Any, rollout: Rollout) -> Any:
     return replace(state, model=model)
 
 
-def critics_loss(critics: Critics, rows: Rows, target: jax.Array) -> tuple[jax.Array, Metrics]:
+def critics_loss(
+    networks: tuple[Critics, Torso], rows: Rows, target: jax.Array
+) -> tuple[jax.Array, Metrics]:
     """Half the squared Bellman residual, summed over the critics."""
     if target.shape != rows.weight.shape:
         raise ValueError(f"targets have shape {target.shape}, but rows {rows.weight.shape}")
-    q = critics(rows.features, rows.action)
+    critics, torso = networks
+    q = critics(torso(rows.inputs), rows.action)
     error = q - target[None]
     loss = 0.5 * (rows.weight * (error**2).sum(0)).mean()
     return loss, {"q_loss": loss, "q_mean": q.mean(), TD_ERROR: jnp.abs(error).mean(0)}
+
+
+def critics_step(
+    model: Any, adam: AdamState, rows: Rows, target: jax.Array, rate: jax.Array
+) -> tuple[Any, AdamState, Metrics]:
+    """Move a model's `critics`. They alone train its `torso` (Yarats et al. 2021)."""
+    trained = (model.critics, model.torso)
+    gradient, metrics = jax.grad(critics_loss, has_aux=True)(trained, rows, target)
+    (critics, torso), adam = descend(trained, gradient, adam, rate)
+    return replace(model, critics=critics, torso=torso), adam, metrics
 
 
 def toward(target: Tree, online: Tree, tau: float) -> Tree:

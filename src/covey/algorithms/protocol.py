@@ -11,8 +11,6 @@ from covey.spec import Spec
 
 Metrics = dict[str, jax.Array]  # averaged over the steps of a call, leaving out NaN
 
-TD_ERROR = "td_error"  # the metric, with a value for each row, that prioritized replay uses
-
 
 class Progress(NamedTuple):
     """How far the run has come, for schedules."""

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "ppo": "covey.algorithms.ppo:PPO",
+    "impala": "covey.algorithms.impala:IMPALA",
     "sac": "covey.algorithms.sac:SAC",
     "td3": "covey.algorithms.td3:TD3",
     "ddpg": "covey.algorithms.td3:DDPG",
     "dqn": "covey.algorithms.dqn:DQN",
+    "apex": "covey.algorithms.apex:ApeX",
 }
 
 

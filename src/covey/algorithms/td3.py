@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy
-from covey.algorithms.off_policy import ReplayOptions, Rows, critics_loss, every, toward
+from covey.algorithms.off_policy import CriticOptions, Rows, critics_step, every, toward
 from covey.algorithms.protocol import Metrics, Progress
 from covey.networks.critics import Critics
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import AdamState, adam_state, descend
-from covey.networks.policies import DeterministicPolicy
+from covey.networks.policies import DeterministicHead, PolicyNetwork
 from covey.networks.statistics import Moments
+from covey.networks.torso import Torso
 from covey.options import NonNegative, Positive
 from covey.rollout import Rollout, Transitions
 from covey.spec import Spec
@@ -31,6 +31,7 @@ TargetNoise = Annotated[
 class Model(eqx.Module):
     encoder: Encoder
     reward_moments: Moments | None
+    torso: Torso
     actor: MLP
     critics: Critics
     target_actor: MLP
@@ -43,17 +44,12 @@ class State(eqx.Module):
     critic_adam: AdamState
 
 
-class TD3(ReplayOptions):
+class TD3(CriticOptions):
     """Twin delayed DDPG: bounded continuous actions, with a deterministic policy."""
 
-    critics: off_policy.CriticCount = 2
-    critic_hidden: hp.CriticHidden = None
-    critic_learning_rate: hp.CriticLearningRate = None
-    policy_delay: off_policy.PolicyDelay = 2
-    tau: off_policy.Tau = 0.02
     exploration_noise: Annotated[
         NonNegative, Field(description="standard deviation when acting, where bounds are ±1")
-    ] = 0.15
+    ] = 0.25
     target_noise: TargetNoise = 0.2
     target_noise_clip: Annotated[Positive, Field(description="the bound of that noise")] = 0.5
     saturation_penalty: Annotated[
@@ -62,41 +58,37 @@ class TD3(ReplayOptions):
 
     def fitted(self, spec: Spec) -> Self:
         off_policy.require_bounded(type(self).__name__, spec)
+        if spec.has_screens:
+            self = self.preferring(**off_policy.FOR_SCREENS)
         return self.model_copy(update=off_policy.defaults(self, spec))
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        assert self.critic_hidden is not None
-        encoder, size = (
-            Encoder.create(spec.observation, self.normalize_observations),
-            spec.action.size,
-        )
-        actor = MLP.create(
-            [encoder.size, *self.hidden, size], self.activation, rng, output_gain=0.01
-        )
-        sizes = [encoder.size + size, *self.critic_hidden]
-        critics = Critics.create(self.critics, sizes, self.activation, self.layer_norm, rng)
-        model = Model(encoder, off_policy.reward_moments(self), actor, critics, actor, critics)
-        return State(model, adam_state(actor), adam_state(critics))
+        encoder, torso, actor, critics = off_policy.networks(self, spec, spec.action.size, rng)
+        moments = off_policy.reward_moments(self)
+        model = Model(encoder, moments, torso, actor, critics, actor, critics)
+        return State(model, adam_state(actor), adam_state((critics, torso)))
 
-    def policy(self, state: State, progress: Progress) -> DeterministicPolicy:
+    def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model, std = state.model, np.float32(self.exploration_noise)
-        return DeterministicPolicy(model.encoder, model.actor, std, progress.warming_up)
+        head = DeterministicHead(model.actor, std, progress.warming_up)
+        return PolicyNetwork(model.encoder, model.torso, head)
 
     def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
         return off_policy.encoded(state.model, batch, self.reward_scale)
 
     def target(self, model: Model, rows: Rows, noise: jax.Array) -> jax.Array:
         """The least of the critics, at an action smoothed by standard normal noise, [N, A]."""
-        action = jnp.tanh(model.target_actor(rows.next_features))
+        features = model.torso(rows.next_inputs)
+        action = jnp.tanh(model.target_actor(features))
         if self.target_noise:
             bound = self.target_noise_clip
             action = jnp.clip(action + jnp.clip(self.target_noise * noise, -bound, bound), -1, 1)
-        return rows.reward + rows.discount * model.targets(rows.next_features, action).min(0)
+        return rows.reward + rows.discount * model.targets(features, action).min(0)
 
-    def actor_loss(self, actor: MLP, critics: Critics, rows: Rows) -> jax.Array:
+    def actor_loss(self, actor: MLP, critics: Critics, features: jax.Array) -> jax.Array:
         """The deterministic policy gradient, through the first critic."""
-        output = actor(rows.features)
-        q = Critics(critics.members[:1])(rows.features, jnp.tanh(output))
+        output = actor(features)
+        q = Critics(critics.members[:1])(features, jnp.tanh(output))
         # Beyond ±2 tanh is nearly flat, and an actor that strays there gets no gradient back.
         excess = jnp.maximum(jnp.abs(output) - 2, 0)
         return -q.mean() + self.saturation_penalty * (excess**2).mean()
@@ -107,23 +99,27 @@ class TD3(ReplayOptions):
         assert self.critic_learning_rate is not None
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
         target = self.target(model, rows, jax.random.normal(key, rows.action.shape, jnp.float32))
-        gradient, metrics = jax.grad(critics_loss, has_aux=True)(model.critics, rows, target)
-        critics, adam = descend(
-            model.critics, gradient, state.critic_adam, decay * self.critic_learning_rate
+        features = model.torso(rows.inputs)
+        model, adam, metrics = critics_step(
+            model, state.critic_adam, rows, target, decay * self.critic_learning_rate
         )
-        state = replace(state, model=replace(model, critics=critics), critic_adam=adam)
         state, more = every(
-            self.policy_delay, adam.count, lambda s: self._actor_step(s, rows, decay), state
+            self.policy_delay,
+            adam.count,
+            lambda state: self._actor_step(state, features, decay),
+            replace(state, model=model, critic_adam=adam),
         )
         return state, metrics | more
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return off_policy.observed(state, rollout)
 
-    def _actor_step(self, state: State, rows: Rows, decay: jax.Array) -> tuple[State, Metrics]:
+    def _actor_step(
+        self, state: State, features: jax.Array, decay: jax.Array
+    ) -> tuple[State, Metrics]:
         """The delayed part: the actor, then both kinds of target."""
         model = state.model
-        loss, gradient = jax.value_and_grad(self.actor_loss)(model.actor, model.critics, rows)
+        loss, gradient = jax.value_and_grad(self.actor_loss)(model.actor, model.critics, features)
         actor, adam = descend(model.actor, gradient, state.actor_adam, decay * self.learning_rate)
         model = replace(
             model,

@@ -22,8 +22,12 @@ class Buffer(Protocol):
     def warming_up(self) -> bool:
         """Whether it wants random actions, before any learning."""
 
-    def example(self) -> Batches:
-        """Batches of the right shapes, to compile with while the actors start."""
+    @property
+    def row_steps(self) -> int:
+        """The environment steps in one row of its batches."""
+
+    def example(self, rollout: Rollout) -> Batches:
+        """Batches as from rollouts like this one, to compile with while the actors start."""
 
     def add(self, rollout: Rollout) -> None: ...
 

@@ -13,12 +13,12 @@ from covey.storage import Stored
 class Queue:
     warming_up = False
 
-    def __init__(self, wanted: Fresh, example: Rollout) -> None:
-        self._wanted, self._example = wanted, example
+    def __init__(self, wanted: Fresh) -> None:
+        self._wanted, self.row_steps = wanted, wanted.sequence
         self._waiting: list[Rollout] = []
 
-    def example(self) -> Batches:
-        return self._shuffled(self._example, np.random.default_rng(0))
+    def example(self, rollout: Rollout) -> Batches:
+        return self._shuffled(rollout, np.random.default_rng(0))
 
     def add(self, rollout: Rollout) -> None:
         self._waiting.append(rollout)
@@ -37,8 +37,8 @@ class Queue:
         """It is empty between rounds."""
 
     def _shuffled(self, rollout: Rollout, rng: np.random.Generator) -> Batches:
-        rows = rollout.reward.size
-        size = min(self._wanted.batch_size, rows)
+        rows = rollout.action[..., 0].size // self.row_steps
+        size = min(max(self._wanted.batch_size // self.row_steps, 1), rows)
         # A short last minibatch would take a full step on little evidence, so it wraps around.
         shape = (-(-rows // size), size)
         epochs = [np.resize(rng.permutation(rows), shape) for _ in range(self._wanted.epochs)]

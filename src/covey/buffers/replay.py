@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from operator import itemgetter
 from pathlib import Path
 
+import jax
 import numpy as np
 import psutil
 
@@ -13,7 +15,7 @@ from covey.buffers.protocol import Batches
 from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
 from covey.buffers.segments import Segment
 from covey.errors import UsageError
-from covey.rollout import Replayed, Rollout, Transitions
+from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
 from covey.spec import Spec
 from covey.storage import Stored
 
@@ -26,36 +28,50 @@ class _Counters:
     imported: int = 0  # transitions that came from stored experience
     steps: int = 0  # transitions that came from the actors
     updates: int = 0
-    started: bool = False  # the newest rows are where the actors stand
+    tails: list[int] = field(default_factory=list)  # each environment's newest row, or -1
     top_priority: float = 1.0
     segments: list[Segment] = field(default_factory=list)
 
 
 class Replay:
-    def __init__(self, wanted: Replayed, spec: Spec, round_size: int) -> None:
+    row_steps = 1
+
+    def __init__(self, wanted: Replayed, spec: Spec, envs: int, rollout_length: int) -> None:
         self._wanted, self._spec = wanted, spec
         self._row_bytes = spec.row_bytes + LINK_BYTES
         _refuse_too_large(wanted.capacity, self._row_bytes)
         self.ring = Ring(spec, wanted.capacity)
         self._tree = None if wanted.priority_exponent is None else SumTree(wanted.capacity)
-        self._counters = _Counters()
+        self._counters = _Counters(tails=[-1] * envs)
         self._drawn = np.zeros(0, np.int64)
         # Every call takes the same number of steps, so that only one shape is compiled.
-        fitting = _MAX_BYTES // (2 * self._row_bytes * wanted.batch_size)
-        updates = max(min(round(wanted.updates_per_step * round_size), fitting, _MAX_UPDATES), 1)
+        fitting = _MAX_BYTES // (2 * spec.frames * self._row_bytes * wanted.batch_size)
+        due = round(wanted.updates_per_step * envs * rollout_length)
+        updates = max(min(due, fitting, _MAX_UPDATES), 1)
         self._order = np.arange(updates * wanted.batch_size, dtype=np.int32).reshape(updates, -1)
 
     @property
     def warming_up(self) -> bool:
         return self._counters.imported + self._counters.steps < self._wanted.warmup_steps
 
-    def example(self) -> Batches:
+    def example(self, rollout: Rollout) -> Batches:
         ids = np.zeros(self._order.size, np.int64)
         return Batches(self.ring.transitions(ids, 1, self._wanted.gamma), self._order)
 
     def add(self, rollout: Rollout) -> None:
-        self._counters.steps += self._append(rows_of(rollout, not self._counters.started))
-        self._counters.started = True
+        if self._spec.frames > 1:
+            newest = tuple(stack[:, :, -1] for stack in rollout.observation)
+            rollout = rollout._replace(observation=newest)
+        envs = rollout.env.tolist()
+        new = {self._counters.tails[env] < 0 for env in envs}
+        if len(set(envs)) == len(envs) and len(new) == 1:
+            self._add(rollout)
+            return
+        # In arrival order, one column may continue another.
+        timed = rollout._replace(env=None, memory=None)
+        for column in range(len(envs)):
+            part = jax.tree.map(itemgetter(np.s_[:, [column]]), timed)
+            self._add(part._replace(env=rollout.env[[column]]))
 
     def preload(self, experience: Iterable[Columns]) -> int:
         """Start from stored rows, which count towards the warm-up. Gives their transitions."""
@@ -96,6 +112,8 @@ class Replay:
         if self._tree is None:
             return
         live = ids >= self.ring.oldest
+        if self._spec.frames > 1:
+            live &= self.ring.begins_transition(ids)
         priorities = (np.abs(td_errors[live]) + PRIORITY_FLOOR) ** self._wanted.priority_exponent
         self._tree.set(ids[live] % self.ring.capacity, priorities)
         self._counters.top_priority = float(priorities.max(initial=self._counters.top_priority))
@@ -118,11 +136,25 @@ class Replay:
         if self._tree is not None:
             self._tree.set(self._live_slots(), stored.arrays["priorities"])
 
+    def _add(self, rollout: Rollout) -> None:
+        tails, columns = np.array(self._counters.tails), np.arange(len(rollout.env))
+        before = tails[rollout.env]
+        rows = rows_of(rollout, None if before[0] < 0 else self.ring.end + columns - before)
+        self._counters.steps += self._append(rows)
+        tails[rollout.env] = self.ring.end - len(columns) + columns
+        self._counters.tails = tails.tolist()
+        if TD_ERROR in rollout.extras:
+            count = rollout.valid.size
+            starts = np.arange(self.ring.end - count, self.ring.end) - rows["behind"][-count:]
+            valid = rollout.valid.ravel()
+            self.prioritize(starts[valid], rollout.extras[TD_ERROR].ravel()[valid])
+
     def _append(self, rows: Columns) -> int:
         before, starts = self.ring.end, self.ring.append(rows)
         if self._tree is not None:
             self._tree.set(np.arange(before, self.ring.end) % self.ring.capacity, 0.0)
             self._tree.set(starts % self.ring.capacity, self._counters.top_priority)
+            self._tree.set(self.ring.frayed() % self.ring.capacity, 0.0)
         return len(starts)
 
     def _live_slots(self) -> np.ndarray:

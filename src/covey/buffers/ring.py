@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from covey.rollout import Rollout, Transitions
+from covey.rollout import Observation, Rollout, Transitions
 from covey.spec import Spec
 
 Columns = dict[str, np.ndarray]
@@ -15,12 +15,13 @@ class Ring:
 
     A row holds an observation, and the action and reward that led to it from the row `behind` ids
     earlier (0 if it starts an episode). So a row never changes once written. An n-step return
-    goes no further than a row marked `cut`.
+    goes no further than a row marked `cut`. It holds one frame, and stacks follow the links back.
     """
 
     def __init__(self, spec: Spec, capacity: int, start: int = 0) -> None:
         self.capacity, self.end = capacity, start
         self._start, self._fields = start, len(spec.observation)
+        self._frames, self._longest_link = spec.frames, 0
         shapes = {f"observation/{i}": (f.shape, f.dtype) for i, f in enumerate(spec.observation)}
         shapes |= {"action": ((spec.action.size,), spec.action.dtype), "reward": ((), "float32")}
         shapes |= {"terminal": ((), "bool"), "cut": ((), "bool"), "behind": ((), "int32")}
@@ -35,7 +36,14 @@ class Ring:
         return max(self._start, self.end - self.capacity)
 
     def begins_transition(self, ids: np.ndarray) -> np.ndarray:
-        return self._ahead[ids % self.capacity] > 0
+        """Whether each row has a successor, and still has all the frames of its stack."""
+        return (self._ahead[ids % self.capacity] > 0) & (self._stacks(ids)[:, 0] >= self.oldest)
+
+    def frayed(self) -> np.ndarray:
+        """The ids whose stacks reach back to a row that has been overwritten."""
+        reach = (self._frames - 1) * self._longest_link
+        ids = np.arange(self.oldest, min(self.oldest + reach, self.end))
+        return ids[self._stacks(ids)[:, 0] < self.oldest]
 
     def append(self, rows: Columns) -> np.ndarray:
         """Add at most `capacity` rows, and give the ids that now begin a transition."""
@@ -46,6 +54,7 @@ class Ring:
         self.end += len(ids)
         self._ahead[slots] = 0
         behind = rows["behind"]
+        self._longest_link = int(behind.max(initial=self._longest_link))
         linked = (behind > 0) & (ids - behind >= self.oldest)
         starts = (ids - behind)[linked]
         self._ahead[starts % self.capacity] = behind[linked]
@@ -65,28 +74,41 @@ class Ring:
             slot = (slot + gap) % self.capacity
             reward += np.where(gap, discount * columns["reward"][slot], 0)
             discount[gap > 0] *= gamma
-        observations = [columns[f"observation/{i}"] for i in range(self._fields)]
         return Transitions(
-            observation=tuple(column.take(start, axis=0) for column in observations),
+            observation=self._seen(start),
             action=columns["action"].take(first, axis=0),
             reward=reward,
             discount=discount * ~columns["terminal"][slot],
-            next_observation=tuple(column.take(slot, axis=0) for column in observations),
+            next_observation=self._seen(slot),
             weight=np.ones(len(ids), np.float32),
         )
 
+    def _seen(self, slots: np.ndarray) -> Observation:
+        slots = self._stacks(slots) % self.capacity if self._frames > 1 else slots
+        columns = (self._columns[f"observation/{i}"] for i in range(self._fields))
+        return tuple(column.take(slots, axis=0) for column in columns)
 
-def rows_of(rollout: Rollout, with_first: bool) -> Columns:
-    """A rollout's rows, time by time. Row 0 is wanted only if no earlier rollout ended in it."""
-    envs = rollout.reward.shape[1]
-    led_to = {
-        "action": rollout.action,
-        "reward": rollout.reward,
-        "behind": rollout.valid * np.int32(envs),
-    }
-    if with_first:
+    def _stacks(self, ids: np.ndarray) -> np.ndarray:
+        """[N, frames], oldest first. An episode's first row stands for those before it."""
+        rows = [ids]
+        for _ in range(self._frames - 1):
+            rows.append(rows[-1] - self._columns["behind"][rows[-1] % self.capacity])
+        return np.stack(rows[::-1], axis=1)
+
+
+def rows_of(rollout: Rollout, gaps: np.ndarray | None) -> Columns:
+    """The rows of a rollout of single frames, time by time.
+
+    `gaps`, [B], says how far each column's row 0 lies behind its row 1 if it is already stored.
+    If it is None, row 0 is among the rows.
+    """
+    envs = len(rollout.env)
+    behind = np.full(rollout.valid.shape, envs, np.int32)
+    behind[0] = envs if gaps is None else gaps
+    led_to = {"action": rollout.action, "reward": rollout.reward, "behind": rollout.valid * behind}
+    if gaps is None:
         led_to = {name: np.concatenate([np.zeros_like(x[:1]), x]) for name, x in led_to.items()}
     own = {f"observation/{i}": part for i, part in enumerate(rollout.observation)}
     own |= {"terminal": rollout.terminal, "cut": rollout.last}
-    rows = led_to | {name: x if with_first else x[1:] for name, x in own.items()}
+    rows = led_to | {name: x if gaps is None else x[1:] for name, x in own.items()}
     return {name: x.reshape(len(x) * envs, *x.shape[2:]) for name, x in rows.items()}

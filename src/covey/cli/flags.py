@@ -73,7 +73,7 @@ class _Pairs(argparse.Action):
 
 def _form(name: str, field: FieldInfo) -> dict[str, Any]:
     parts = list(_parts(field.annotation))
-    if field.annotation is bool:
+    if bool in parts:
         return {"action": argparse.BooleanOptionalAction}
     if dict in parts:
         return {"action": _Pairs, "metavar": "KEY=VALUE"}
@@ -83,7 +83,7 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
         "metavar": _METAVARS.get(name) or "|".join(filter(None, [words, number]))
     }
     if tuple in parts:
-        form |= {"nargs": "+"} if number else {"action": "append"}
+        form |= {"nargs": "*"} if number else {"action": "append"}
     return form
 
 

@@ -21,10 +21,14 @@ class Episode(NamedTuple):
 
 class Tracked:
     def __init__(
-        self, env: gym.Env, log_info: Sequence[str] = (), reward: RewardFunction | None = None
+        self,
+        env: gym.Env,
+        log_info: Sequence[str] = (),
+        reward: RewardFunction | None = None,
+        clip_rewards: bool = False,
     ) -> None:
         self.env = env
-        self._log_info, self._reward = log_info, reward
+        self._log_info, self._reward, self._clip = log_info, reward, clip_rewards
         self._total, self._length = 0.0, 0
         self._info: dict[str, float] = {}
 
@@ -57,6 +61,8 @@ class Tracked:
                 truncated=truncated,
                 info=info,
             )
+        if self._clip:
+            reward = max(min(reward, 1.0), -1.0)
         return observation, reward, terminated, terminated or truncated
 
     def play(self, act: Callable[[Any], Any], seed: int) -> Episode:

@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from covey import imports
+from covey.envs import atari
 from covey.errors import UsageError, missing_extra, suggestion, user_code
 from covey.imports import Reference
 
@@ -21,6 +22,7 @@ class EnvFactory:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     wrappers: tuple[Reference, ...] = ()
+    screen_size: int = atari.SCREEN_SIZE  # of an Atari game's frames; 0 leaves the game as it is
 
     @property
     def name(self) -> str:
@@ -46,11 +48,15 @@ class EnvFactory:
         return env
 
     def _build(self, found: EnvSpec | Callable[..., Any]) -> gym.Env:
+        arguments = dict(self.arguments)
         try:
-            if isinstance(found, EnvSpec):
+            if not isinstance(found, EnvSpec):
+                env = found(**arguments)
+            elif self.screen_size and atari.is_game(found, arguments):
+                env = atari.make(found, arguments, self.screen_size)
+            else:
                 limit = {"max_episode_steps": self.max_episode_steps}
-                return gym.make(found, disable_env_checker=True, **limit | dict(self.arguments))
-            env = found(**self.arguments)
+                return gym.make(found, disable_env_checker=True, **limit | arguments)
         except gym.error.DependencyNotInstalled as error:
             package = getattr(error.__cause__, "name", None)
             if package in imports.EXTRAS:

@@ -2,33 +2,45 @@
 
 import inspect
 import numbers
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from covey.envs import atari
 from covey.envs.factory import OLD_INTERFACE, EnvFactory
-from covey.envs.spaces import Spaces
+from covey.envs.images import Channels
+from covey.envs.spaces import Spaces, View
 from covey.errors import UsageError, user_code
 
 
 class Description(NamedTuple):
     spaces: Spaces
     episode_limit: int | None
+    is_atari: bool  # and is played in the standard way
 
 
-def probe(factory: EnvFactory) -> Description:
+def probe(
+    factory: EnvFactory, frames: int | None = None, channels: Channels = "auto"
+) -> Description:
     with closing(factory()) as env:
-        return describe(env, factory.name)
+        return describe(env, factory.name, frames, channels)
 
 
-def describe(env: gym.Env, name: str) -> Description:
+def describe(
+    env: gym.Env, name: str, frames: int | None = None, channels: Channels = "auto"
+) -> Description:
     """Reset the environment, take one step, and check what both return."""
     for attribute in ("observation_space", "action_space"):
         if getattr(env, attribute, None) is None:
             raise UsageError(f"{name} has no {attribute}. Set one in its __init__.")
-    spaces = Spaces(env.observation_space, env.action_space)
+    game = next((each for each in _wrappers(env) if isinstance(each, atari.Preprocessed)), None)
+    view = View(frames or 1, channels)
+    if game is not None and game.observation_space == env.observation_space:
+        view = View(frames or atari.FRAME_STACK, channels, game.screen_size)
+    spaces = Spaces(env.observation_space, env.action_space, view)
     action = spaces.to_env(np.zeros((1, spaces.spec.action.size), spaces.spec.action.dtype))[0]
     with user_code(name):
         try:
@@ -41,16 +53,18 @@ def describe(env: gym.Env, name: str) -> Description:
     spaces.checked(observation)
     if not isinstance(np.asarray(reward).tolist(), numbers.Real):
         raise UsageError(f"{name} gave the reward {reward!r}, which should be one number.")
-    return Description(spaces, episode_limit(env))
+    return Description(spaces, episode_limit(env), game is not None)
 
 
 def episode_limit(env: gym.Env) -> int | None:
-    limits = []
+    limits = [each for each in _wrappers(env) if isinstance(each, gym.wrappers.TimeLimit)]
+    return min((limit._max_episode_steps for limit in limits), default=None)
+
+
+def _wrappers(env: gym.Env) -> Iterator[gym.Wrapper]:
     while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
+        yield env
         env = env.env
-    return min(limits, default=None)
 
 
 def _refuse_old_interface(env: gym.Env, name: str) -> None:

@@ -6,15 +6,16 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from covey.envs.spaces import Spaces
+from covey.envs.spaces import Spaces, View
 
 
 def dump(spaces: Spaces) -> dict[str, Any]:
-    return {"observation": _dump(spaces.observation), "action": _dump(spaces.action)}
+    both = {"observation": _dump(spaces.observation), "action": _dump(spaces.action)}
+    return both | {"view": spaces.view._asdict()}
 
 
 def load(data: dict[str, Any]) -> Spaces:
-    return Spaces(_load(data["observation"]), _load(data["action"]))
+    return Spaces(_load(data["observation"]), _load(data["action"]), View(**data["view"]))
 
 
 def _dump(space: Space) -> dict[str, Any]:

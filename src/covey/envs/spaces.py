@@ -1,12 +1,14 @@
 """Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from covey.envs.images import Channels, image_of
 from covey.errors import UsageError
 from covey.spec import Choices, Continuous, Field, Spec
 
@@ -14,15 +16,29 @@ Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 Route = tuple[Any, ...]  # the keys that lead to a leaf
 
 
+class View(NamedTuple):
+    """How a policy is shown its observations."""
+
+    frames: int = 1
+    channels: Channels = "auto"
+    screen_size: int = 0  # not 0 if they are an Atari game's screens, shrunk to this
+
+
 class Spaces:
     """An environment's two spaces, with their `Spec` and the conversions for both."""
 
-    def __init__(self, observation: Space, action: Space) -> None:
-        self.observation, self.action = observation, action
+    def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
+        self.observation, self.action, self.view = observation, action, view
         self._routes, leaves = _leaves(observation, "observation")
         self._parts = [_ActionPart(leaf) for leaf in _leaves(action, "action")[1]]
         self._cuts = np.cumsum([part.size for part in self._parts])[:-1]
-        self.spec = Spec(tuple(map(_field, leaves)), _action_spec(self._parts))
+        fields = tuple(
+            replace(_field(leaf), image=image_of(leaf, view.channels, self.field_name(index)))
+            if isinstance(leaf, Box)
+            else _field(leaf)
+            for index, leaf in enumerate(leaves)
+        )
+        self.spec = Spec(fields, _action_spec(self._parts), view.frames)
 
     def split(self, observation: Any) -> list[Any]:
         """An observation's arrays, in the space's order. They are not copies."""
@@ -136,7 +152,8 @@ def _field(space: Leaf) -> Field:
     if isinstance(space, Box | MultiBinary):
         return Field(shape, dtype)
     counts = space.n if isinstance(space, Discrete) else space.nvec
-    return Field(shape, dtype, *(tuple(np.ravel(x).tolist()) for x in (counts, space.start)))
+    choices, starts = (tuple(np.ravel(x).tolist()) for x in (counts, space.start))
+    return Field(shape, dtype, choices, starts)
 
 
 def _action_spec(parts: list[_ActionPart]) -> Continuous | Choices:

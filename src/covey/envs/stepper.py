@@ -8,7 +8,7 @@ import numpy as np
 from covey.envs.episodes import Episode, Tracked
 from covey.envs.position import Position
 from covey.envs.spaces import Spaces
-from covey.rollout import Rollout, blank
+from covey.rollout import Observation, Rollout, blank
 from covey.seeds import SEED_RANGE
 
 
@@ -17,6 +17,7 @@ class Stepper:
         self,
         envs: Sequence[Tracked],
         spaces: Spaces,
+        numbers: Sequence[int],
         first_seeds: Sequence[int],
         positions: Sequence[Position | None],
     ) -> None:
@@ -24,13 +25,20 @@ class Stepper:
         self._episodes = [position.episode if position else 0 for position in positions]
         self._finished: list[Episode] = []
         self.exact = True  # false if some environment could not be played back to its position
-        self._previous = blank(spaces.spec, 0, len(envs))  # its last row is where they all stand
+        # Its last row is where they all stand.
+        self._previous = blank(spaces.spec.observation, spaces.spec, 0, numbers)
         for index, position in enumerate(positions):
             self._restore(index, position)
 
+    @property
+    def observation(self) -> Observation:
+        """Of the row at which the next rollout begins."""
+        return tuple(part[-1] for part in self._previous.observation)
+
     def begin(self, length: int) -> Rollout:
         """A rollout with only row 0 filled. Call `step` for each of its rows in turn."""
-        rollout = blank(self._spaces.spec, length, len(self._envs))
+        spec = self._spaces.spec
+        rollout = blank(spec.observation, spec, length, self._previous.env)
         for new, old in zip(_row_arrays(rollout), _row_arrays(self._previous), strict=True):
             new[0] = old[-1]
         self._previous = rollout
@@ -76,7 +84,9 @@ class Stepper:
             row.first[0, index] = True
         else:
             observation = position.observation
-            lost = not position.last and not self._play_back(index, position)
+            if self._spaces.spec.frames > 1:
+                observation = tuple(stack[-1] for stack in observation)
+            lost = not position.last and not self._play_back(index, position.actions, observation)
             self.exact &= not lost
             row.first[0, index] = position.actions is not None and not len(position.actions)
             row.last[0, index] = position.last or lost  # a lost episode counts as truncated
@@ -84,15 +94,15 @@ class Stepper:
         for part, value in zip(row.observation, observation, strict=True):
             part[0, index] = value
 
-    def _play_back(self, index: int, position: Position) -> bool:
-        if position.actions is None:
+    def _play_back(self, index: int, actions: np.ndarray | None, goal: Observation) -> bool:
+        if actions is None:
             return False
         observation = self._reset(index)
-        for action in self._spaces.to_env(position.actions):
+        for action in self._spaces.to_env(actions):
             observation, _, _, last = self._envs[index].step(action)
             if last:
                 return False
-        return all(map(np.array_equal, self._spaces.checked(observation), position.observation))
+        return all(map(np.array_equal, self._spaces.checked(observation), goal))
 
 
 def _row_arrays(rollout: Rollout) -> tuple[np.ndarray, ...]:

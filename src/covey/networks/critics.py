@@ -37,7 +37,7 @@ class Critics(eqx.Module):
 
 
 class QNetwork(eqx.Module):
-    """Q(s, a) for each of a few actions, [N, F] to [N, actions]."""
+    """Q(s, a) for each of a few actions, [..., F] to [..., actions]."""
 
     mlp: MLP  # with a dueling head, its first output is the state's value
     dueling: bool = eqx.field(static=True)
@@ -46,5 +46,5 @@ class QNetwork(eqx.Module):
         output = self.mlp(features)
         if not self.dueling:
             return output
-        value, advantage = output[:, :1], output[:, 1:]  # Wang et al. 2016, equation 9
+        value, advantage = output[..., :1], output[..., 1:]  # Wang et al. 2016, equation 9
         return value + advantage - advantage.mean(-1, keepdims=True)

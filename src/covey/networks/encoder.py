@@ -1,6 +1,6 @@
-"""From a raw observation to one vector of features."""
+"""From a raw observation to a network's inputs. Nothing here is trained."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -9,28 +9,33 @@ import numpy as np
 
 from covey.networks.statistics import Moments
 from covey.rollout import Observation, Rollout
-from covey.spec import Field
+from covey.spec import Field, Spec
 
 CLIP = 10.0  # standard deviations
 
 
+class Inputs(NamedTuple):
+    vector: jax.Array  # [..., size]
+    images: tuple[jax.Array, ...] = ()  # [..., *shape] each, still in its own small dtype
+
+
 class Encoder(eqx.Module):
-    """The Boxes' numbers, standardised if asked, then a one-hot vector for each choice."""
+    """Its vector is the Boxes' numbers, standardised if asked, then a one-hot for each choice."""
 
     fields: tuple[Field, ...] = eqx.field(static=True)
     moments: Moments | None
 
     @classmethod
-    def create(cls, fields: tuple[Field, ...], normalize: bool) -> Self:
-        numbers = sum(field.size for field in fields if not field.choices)
-        return cls(fields, Moments.create(numbers) if normalize and numbers else None)
+    def create(cls, spec: Spec, normalize: bool) -> Self:
+        numbers = sum(field.size for field in spec.seen if not (field.choices or field.image))
+        return cls(spec.seen, Moments.create(numbers) if normalize and numbers else None)
 
     @property
     def size(self) -> int:
-        return sum(sum(field.choices) or field.size for field in self.fields)
+        return sum(sum(field.choices) or field.size for field in self.fields if not field.image)
 
-    def __call__(self, observation: Observation) -> jax.Array:
-        """[..., *shape] for each field, to [..., size]."""
+    def __call__(self, observation: Observation) -> Inputs:
+        """From [..., *shape] for each field."""
         numbers, one_hots = self._split(observation)
         if self.moments is not None:
             x = jnp.concatenate(numbers, axis=-1)
@@ -38,7 +43,17 @@ class Encoder(eqx.Module):
                 jnp.broadcast_to(m, x.shape) for m in (self.moments.mean, self.moments.std)
             )
             numbers = [jnp.clip((x - mean) / std, -CLIP, CLIP)]
-        return jnp.concatenate(numbers + one_hots, axis=-1)
+        rows = observation[0].shape[: observation[0].ndim - len(self.fields[0].shape)]
+        vector = jnp.concatenate([jnp.zeros((*rows, 0), jnp.float32), *numbers, *one_hots], axis=-1)
+        pairs = zip(self.fields, observation, strict=True)
+        return Inputs(vector, tuple(array for field, array in pairs if field.image))
+
+    def of_rollout(self, rollout: Rollout) -> Inputs:
+        """The inputs of every row, [T+1, B, ...], with zeros for a terminal one, which is unused.
+
+        Masking a loss is not enough: an overflow in a masked row would still spoil the gradient.
+        """
+        return without(self(rollout.observation), rollout.terminal)
 
     def including(self, rollout: Rollout) -> "Encoder":
         """Move the statistics by the observations that were acted on."""
@@ -57,6 +72,16 @@ class Encoder(eqx.Module):
                 values = np.concatenate([start + np.arange(count) for start, count in ranges])
                 hot = spread == jnp.broadcast_to(values, spread.shape)
                 one_hots.append(hot.astype(jnp.float32))
-            else:
+            elif not field.image:
                 numbers.append(flat.astype(jnp.float32))
         return numbers, one_hots
+
+
+def without(inputs: Inputs, rows: jax.Array) -> Inputs:
+    """With zeros in the marked rows, wherever a value could be large."""
+
+    def cleared(x: jax.Array) -> jax.Array:
+        marked = jnp.expand_dims(rows, range(rows.ndim, x.ndim))
+        return x if x.dtype.itemsize == 1 else jnp.where(marked, 0, x)
+
+    return jax.tree.map(cleared, inputs)

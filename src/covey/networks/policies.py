@@ -1,8 +1,8 @@
-"""Policy networks: each is one pytree with all that acting needs, statistics included."""
+"""A policy network is one pytree with all that acting needs. Its head chooses the actions."""
 
 import math
 from collections.abc import Sequence
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import equinox as eqx
 import jax
@@ -14,23 +14,47 @@ from covey.networks.critics import QNetwork
 from covey.networks.distributions import Distribution, Family
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP, Activation
+from covey.networks.torso import Memory, Torso
 from covey.rollout import Array, Observation
 from covey.spec import Choices, Continuous
 
 Extras = dict[str, jax.Array]
 
+LOG_PROB = "log_prob"
 
-class PolicyNetwork(Protocol):
-    """Maps a batch of raw observations to actions in the policy's space, [B, A]."""
+
+class Dice(NamedTuple):
+    """What makes each environment explore in its own way."""
+
+    noise: jax.Array  # [B, noise_size], uniform in (0, 1)
+    env: jax.Array  # [B], the environments' numbers in the run
+
+
+class Head(Protocol):
+    """Maps a batch of features to actions in the policy's space, [B, A].
+
+    A head may also have `review(rollout, features)`, which is given a finished rollout and the
+    features of its row T, and returns the extras to record in place of those from `explore`.
+    """
 
     @property
     def noise_size(self) -> int:
         """How many uniform numbers `explore` takes for each observation."""
 
-    def greedy(self, observation: Observation) -> jax.Array: ...
+    def greedy(self, features: Array) -> jax.Array: ...
 
-    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
+    def explore(self, features: Array, dice: Dice) -> tuple[jax.Array, Extras]:
         """A sampled action, and anything else that the rollout should record about it."""
+
+
+class PolicyNetwork(eqx.Module):
+    encoder: Encoder
+    torso: Torso
+    head: Head
+
+    def perceive(self, observation: Observation, memory: Memory) -> tuple[jax.Array, Memory]:
+        """The features of a batch of raw observations, and what is remembered after them."""
+        return self.torso.step(self.encoder(observation), memory)
 
 
 class DistributionNetwork(eqx.Module):
@@ -70,25 +94,26 @@ class DistributionNetwork(eqx.Module):
         return distributions.categorical(output, self.action.counts)
 
 
-class StochasticPolicy(eqx.Module):
-    encoder: Encoder
+class SamplingHead(eqx.Module):
     actor: DistributionNetwork
+    records: bool = eqx.field(static=True, default=False)  # each action's log-probability
 
     @property
     def noise_size(self) -> int:
         return distributions.noise_size(self.actor.family, self.actor.action)
 
-    def greedy(self, observation: Observation) -> jax.Array:
-        return self.actor(self.encoder(observation)).greedy()
+    def greedy(self, features: jax.Array) -> jax.Array:
+        return self.actor(features).greedy()
 
-    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
-        return self.actor(self.encoder(observation)).sample(noise), {}
+    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
+        distribution = self.actor(features)
+        action = distribution.sample(dice.noise)
+        return action, {LOG_PROB: distribution.log_prob(action)} if self.records else {}
 
 
-class SquashedPolicy(eqx.Module):
+class SquashedHead(eqx.Module):
     """A Gaussian passed through tanh."""
 
-    encoder: Encoder
     actor: MLP  # gives the means, then the log standard deviations
     warming_up: Array
 
@@ -96,19 +121,17 @@ class SquashedPolicy(eqx.Module):
     def noise_size(self) -> int:
         return self.actor.outputs // 2
 
-    def greedy(self, observation: Observation) -> jax.Array:
-        return jnp.tanh(self.actor(self.encoder(observation))[:, : self.noise_size])
+    def greedy(self, features: jax.Array) -> jax.Array:
+        return jnp.tanh(self.actor(features)[:, : self.noise_size])
 
-    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
-        output = self.actor(self.encoder(observation))
-        action, _ = distributions.squashed(output, distributions.normal(noise))
-        return jnp.where(self.warming_up, 2 * noise - 1, action), {}
+    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
+        action, _ = distributions.squashed(self.actor(features), distributions.normal(dice.noise))
+        return jnp.where(self.warming_up, 2 * dice.noise - 1, action), {}
 
 
-class DeterministicPolicy(eqx.Module):
+class DeterministicHead(eqx.Module):
     """One action for each observation, with Gaussian noise added to explore."""
 
-    encoder: Encoder
     actor: MLP
     std: Array
     warming_up: Array
@@ -117,27 +140,28 @@ class DeterministicPolicy(eqx.Module):
     def noise_size(self) -> int:
         return self.actor.outputs
 
-    def greedy(self, observation: Observation) -> jax.Array:
-        return jnp.tanh(self.actor(self.encoder(observation)))
+    def greedy(self, features: jax.Array) -> jax.Array:
+        return jnp.tanh(self.actor(features))
 
-    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
-        action = jnp.clip(self.greedy(observation) + self.std * distributions.normal(noise), -1, 1)
-        return jnp.where(self.warming_up, 2 * noise - 1, action), {}
+    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
+        noise = self.std * distributions.normal(dice.noise)
+        action = jnp.clip(self.greedy(features) + noise, -1, 1)
+        return jnp.where(self.warming_up, 2 * dice.noise - 1, action), {}
 
 
-class EpsilonGreedyPolicy(eqx.Module):
-    encoder: Encoder
+class EpsilonGreedyHead(eqx.Module):
     q: QNetwork
-    epsilon: Array
+    epsilon: Array  # [], or [envs] to give each environment its own
 
     @property
     def noise_size(self) -> int:
         return 2
 
-    def greedy(self, observation: Observation) -> jax.Array:
-        return self.q(self.encoder(observation)).argmax(-1, keepdims=True).astype(jnp.int32)
+    def greedy(self, features: jax.Array) -> jax.Array:
+        return self.q(features).argmax(-1, keepdims=True).astype(jnp.int32)
 
-    def explore(self, observation: Observation, noise: jax.Array) -> tuple[jax.Array, Extras]:
+    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
         actions = self.q.mlp.outputs - self.q.dueling
-        at_random = jnp.minimum(noise[:, :1] * actions, actions - 1).astype(jnp.int32)
-        return jnp.where(noise[:, 1:] < self.epsilon, at_random, self.greedy(observation)), {}
+        at_random = jnp.minimum(dice.noise[:, :1] * actions, actions - 1).astype(jnp.int32)
+        epsilon = self.epsilon[dice.env, None] if self.epsilon.ndim else self.epsilon
+        return jnp.where(dice.noise[:, 1:] < epsilon, at_random, self.greedy(features)), {}

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey import storage
+from covey.acting.compiled import with_records
 from covey.acting.policy import Policy
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm, Progress
 from covey.envs import space_json
 from covey.envs.spaces import Spaces
 from covey.networks.policies import PolicyNetwork
+from covey.rollout import Rollout, blank
 
 
 class Blueprint(NamedTuple):
@@ -37,6 +39,12 @@ class Blueprint(NamedTuple):
         """A state and a policy network of the right structure, to be filled."""
         state = self.algorithm.init(self.spaces.spec, np.random.default_rng(0))
         return state, self.algorithm.policy(state, Progress(np.float32(0)))
+
+    def example(self, policy: PolicyNetwork) -> Rollout:
+        """A round of zeros, with all that this policy would record."""
+        spec, envs = self.spaces.spec, self.algorithm.envs
+        rollout = blank(spec.seen, spec, self.algorithm.rollout_length, range(envs))
+        return with_records(rollout._replace(memory=policy.torso.empty_memory(envs)), policy)
 
     def write_policy(self, path: Path, network: PolicyNetwork, step: int) -> None:
         storage.write(path, storage.named("policy", network), self.header(step))

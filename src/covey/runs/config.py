@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from covey import imports
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
+from covey.envs import atari
 from covey.envs.factory import EnvFactory
 from covey.errors import UsageError
 from covey.options import Options, refuse_unknown
@@ -25,7 +26,7 @@ class Config(NamedTuple):
         if given is None or values.get("env") is None:
             raise UsageError("Name an algorithm and an environment: covey train ppo CartPole-v1")
         if isinstance(given, Options):
-            kind, values = type(given), given.model_dump() | dict(values)
+            kind, values = type(given), given.model_dump(exclude_unset=True) | dict(values)
         else:
             kind = registry.find(imports.name_of(given) if callable(given) else str(given))
         groups = (kind, Settings, Call, Destination)
@@ -47,7 +48,10 @@ class Config(NamedTuple):
     def env_factory(self, *, evaluation: bool = False) -> EnvFactory:
         settings = self.settings
         arguments = settings.env_arg | (settings.eval_env_arg if evaluation else {})
-        return EnvFactory(settings.env, arguments, settings.max_episode_steps, settings.wrapper)
+        screen = atari.SCREEN_SIZE if settings.screen_size is None else settings.screen_size
+        return EnvFactory(
+            settings.env, arguments, settings.max_episode_steps, settings.wrapper, screen
+        )
 
 
 def pick(kind: type[Chosen], values: Mapping[str, Any]) -> Chosen:

@@ -19,7 +19,8 @@ from covey.errors import UsageError
 from covey.runs import yaml_text
 from covey.runs.config import Config
 
-_RECORDED = ("jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "mujoco", "Box2D")
+_RECORDED = ["jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "pettingzoo"]
+_RECORDED += ["mujoco", "Box2D", "ale-py", "mpe2"]
 
 
 class RunFolder:

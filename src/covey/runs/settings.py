@@ -65,6 +65,10 @@ Wrapper = Annotated[
     OneOrMore,
     Field(description="a function or class that wraps the environment; repeatable"),
 ]
+ScreenSize = Annotated[
+    Annotated[Whole, Field(ge=0, le=160)] | None,
+    Field(description="an Atari game's frames are this wide, by default 84; 0 for the raw game"),
+]
 Reward = Annotated[
     Reference | None, Field(description="a function that replaces the rewards in training only")
 ]
@@ -91,6 +95,18 @@ class Settings(Options):
     max_episode_steps: MaxEpisodeSteps = None
     wrapper: Wrapper = ()
     reward: Reward = None
+    clip_rewards: Annotated[
+        bool | None, Field(description="learn from rewards within ±1; by default only in Atari")
+    ] = None
+    frame_stack: Annotated[
+        Annotated[Whole, Field(ge=1, le=64)] | None,
+        Field(description="the latest observations that the policy sees; by default 1, in Atari 4"),
+    ] = None
+    image_channels: Annotated[
+        Literal["auto", "first", "last", "none"],
+        Field(description="an image's axis of channels; none takes every array as a vector"),
+    ] = "auto"
+    screen_size: ScreenSize = None
     log_info: LogInfo = ()
     init_from: Annotated[
         PathText | None,

@@ -24,6 +24,8 @@ class Ledger:
     exact: bool = True  # no episode has been given up at a resume or at a worker's death
     logged_step: int = 0
     episodes: Totals = field(default_factory=dict)
+    learned_steps: int = 0  # in batches, counting each use
+    lag: float = 0.0
     losses: dict[str, float] = field(default_factory=dict)
     evaluation_due: int = 0  # the step of the next one, once it is scheduled
     eval_return: float | None = None
@@ -43,20 +45,21 @@ class Snapshot:
     def stored(self, blueprint: Blueprint, replay: Path) -> storage.Stored:
         """A checkpoint's content. The buffer's bulk is written to the `replay` directory."""
         buffer = self.buffer.save(replay)
-        positions = [position for position in self.positions if position is not None]
+        positions = {env: p for env, p in enumerate(self.positions) if p is not None}
         arrays = (
             storage.named("state", self.state)
             | storage.named("policy", self.policies[-1])
             | storage.named("lagging", self.policies[:-1])
             | storage.named("best", self.best)
             | storage.named("buffer", buffer.arrays)
-            | storage.named("actions", [position.actions for position in positions])
-            | storage.named("observation", [position.observation for position in positions])
+            | storage.named("actions", {env: p.actions for env, p in positions.items()})
+            | storage.named("observation", {env: p.observation for env, p in positions.items()})
+            | storage.named("memory", {env: p.memory for env, p in positions.items()})
         )
         header = blueprint.header(self.ledger.steps) | {
             "ledger": asdict(self.ledger),
             "buffer": buffer.header,
-            "positions": [[p.episode, p.last, p.terminal] for p in positions],
+            "positions": [[env, p.episode, p.last, p.terminal] for env, p in positions.items()],
         }
         return storage.Stored(arrays, header)
 
@@ -67,12 +70,12 @@ class Snapshot:
         arrays, ledger = stored.arrays, Ledger(**stored.header["ledger"])
         state, policy = blueprint.templates()
         lagging = storage.filled("lagging", [policy] * blueprint.algorithm.data().lag, arrays)
-        row = tuple(np.empty(part.shape) for part in blueprint.spaces.spec.observation)
+        row = tuple(np.empty(part.shape) for part in blueprint.spaces.spec.seen)
         positions: list[Position | None] = [None] * blueprint.algorithm.envs
-        for env, (episode, last, terminal) in enumerate(stored.header["positions"]):
+        for env, episode, last, terminal in stored.header["positions"]:
             observation = storage.filled(f"observation/{env}", row, arrays)
-            actions = arrays.get(f"actions/{env}")
-            positions[env] = Position(episode, actions, observation, last, terminal)
+            actions, memory = arrays.get(f"actions/{env}"), arrays.get(f"memory/{env}")
+            positions[env] = Position(episode, actions, observation, last, terminal, memory)
         own = {k.removeprefix("buffer/"): v for k, v in arrays.items() if k.startswith("buffer/")}
         buffer.restore(replay, storage.Stored(own, stored.header["buffer"]))
         return cls(

@@ -10,7 +10,7 @@ from covey.buffers.queue import Queue
 from covey.buffers.replay import Replay
 from covey.buffers.ring import Columns
 from covey.errors import UsageError
-from covey.rollout import Fresh, blank
+from covey.rollout import Fresh
 from covey.runs.blueprint import Blueprint
 from covey.runs.folder import RunFolder
 from covey.runs.run import latest_checkpoint
@@ -26,8 +26,8 @@ def make_buffer(blueprint: Blueprint, replay_from: str | None = None) -> Buffer:
             raise UsageError(
                 "--replay-from needs an algorithm that learns from replay, such as sac."
             )
-        return Queue(wanted, blank(spec, algorithm.rollout_length, algorithm.envs))
-    replay = Replay(wanted, spec, algorithm.rollout_length * algorithm.envs)
+        return Queue(wanted)
+    replay = Replay(wanted, spec, algorithm.envs, algorithm.rollout_length)
     if replay_from is not None:
         path = Path(replay_from).expanduser()
         if not path.exists():

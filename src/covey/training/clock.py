@@ -11,6 +11,7 @@ class Clock:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self.spent = dict.fromkeys(ACTIVITIES, 0.0)
+        self.acting = 0.0  # by a worker, on average, whether or not the learner was waiting
 
     @property
     def elapsed(self) -> float:

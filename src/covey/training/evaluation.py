@@ -14,7 +14,6 @@ from covey.acting.policy import Policy
 from covey.envs.episodes import Episode, Tracked, means, notices, tally
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import describe
-from covey.envs.spaces import Spaces
 from covey.errors import UsageError, user_code
 from covey.imports import Reference, is_unnamed
 from covey.runs.folder import RunFolder
@@ -58,8 +57,13 @@ def evaluate(
         raise UsageError(
             "Name the environment to evaluate on, as in evaluate(policy, 'Hopper-v5')."
         )
+    screen_size = policy._spaces.view.screen_size if isinstance(policy, Policy) else 0
     factory = EnvFactory(
-        settings.env, settings.env_arg, settings.max_episode_steps, settings.wrapper
+        settings.env,
+        settings.env_arg,
+        settings.max_episode_steps,
+        settings.wrapper,
+        screen_size if folder is None else folder.read_config().env_factory().screen_size,
     )
     with folder.finding_user_code() if folder else nullcontext():
         episodes = _play(policy, factory, settings)
@@ -100,10 +104,9 @@ def _play(
     policy: Policy | Callable[[Any], Any], factory: EnvFactory, settings: EvalSettings
 ) -> list[Episode]:
     with closing(factory()) as env, user_code(f"Evaluating on {factory.name}"):
-        spaces = describe(env, factory.name).spaces
+        spaces = describe(env, factory.name, channels="none").spaces
         if isinstance(policy, Policy):
-            own = Spaces(policy.observation_space, policy.action_space)
-            if difference := own.mismatch(spaces):
+            if difference := policy._spaces.mismatch(spaces):
                 raise UsageError(f"The policy does not fit {factory.name}: {difference}.")
             act = functools.partial(policy.act, deterministic=not settings.stochastic)
         elif settings.stochastic:

@@ -19,7 +19,7 @@ EPISODES = 100
 
 def inspect(factory: EnvFactory) -> dict[str, Any]:
     with closing(factory()) as env, user_code(factory.name):
-        spaces, limit = describe(env, factory.name)
+        spaces, limit, _ = describe(env, factory.name, channels="none")
         episodes, rate = _play_at_random(env)
     returns = [episode.total_reward for episode in episodes]
     return {

@@ -7,12 +7,12 @@ from typing import Any
 
 from covey import imports, storage
 from covey.acting.pool import Pool
+from covey.acting.workers import Inline, Processes
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
 from covey.errors import UsageError
 from covey.imports import Reference
 from covey.options import refuse_unknown
-from covey.rollout import blank
 from covey.runs import checkpoints
 from covey.runs.blueprint import Blueprint
 from covey.runs.config import Config, pick
@@ -118,14 +118,13 @@ def _train(
     clock: Clock,
 ) -> Run:
     (algorithm, settings), ledger = prepared.config, snapshot.ledger
-    example = blank(prepared.blueprint.spaces.spec, algorithm.rollout_length, algorithm.envs)
+    plan, workers = prepared.plan, prepared.workers
     display = Display(settings.steps, ledger, clock, call.quiet)
     display.say(_opening(prepared, folder, ledger.steps))
     with ExitStack() as stack:
         interruptions = stack.enter_context(Interruptions())
-        pool = stack.enter_context(
-            closing(Pool(prepared.plan, prepared.workers, snapshot.positions))
-        )
+        crew = stack.enter_context(closing(Processes(plan, workers) if workers else Inline(plan)))
+        pool = Pool(plan, crew, snapshot.positions, algorithm.data().arrival_order)
         metrics = stack.enter_context(closing(MetricsLog(folder, ledger.logged_step)))
         monitor = Monitor(
             settings=settings,
@@ -146,7 +145,7 @@ def _train(
             monitor.checkpoint()
         try:
             with display:
-                reason = loop.run(example)
+                reason = loop.run(prepared.blueprint.example(snapshot.policies[0]))
         except BaseException as error:
             if loop.whole:
                 monitor.checkpoint()

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from covey.algorithms.protocol import TD_ERROR, Algorithm, Metrics, Progress
+from covey.algorithms.protocol import Algorithm, Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
-from covey.rollout import Rollout
+from covey.rollout import TD_ERROR, Rollout
 
 
 class Learner:

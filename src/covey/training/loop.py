@@ -5,8 +5,8 @@ import logging
 import numpy as np
 
 from covey import seeds
-from covey.acting.actor import Experience
-from covey.acting.pool import Pool
+from covey.acting.courier import sharing
+from covey.acting.pool import Pool, Round
 from covey.algorithms.protocol import Progress
 from covey.envs.episodes import tally
 from covey.rollout import Rollout
@@ -37,32 +37,29 @@ class Loop:
         """Train until there is a reason to stop, and give that reason."""
         compiled = False
         while (reason := self._monitor.review()) is None:
-            self._request()
+            self._pool.request(self._ledger.rounds, self._snapshot.policies)
             if not compiled:  # after the first request, so that the workers start meanwhile
                 with self._monitor.waiting():
-                    self._learner.compile(self._buffer.example(), example, self._progress())
+                    self._learner.compile(self._buffer.example(example), example, self._progress())
                 compiled = True
             with self._monitor.waiting(), self._monitor.clock.spending("environments"):
-                experience, positions = self._pool.collect()
+                round_ = self._pool.collect()
             self.whole = False
             with self._monitor.clock.spending("learning"):
-                self._count(experience)
-                self._learn(experience.rollout)
-            self._snapshot.positions = positions
+                self._count(round_)
+                self._learn(round_.rollout)
+            self._snapshot.positions = round_.positions
             self.whole = True
         return reason
 
-    def _request(self) -> None:
-        """Keep a round in flight for each of the snapshot's policies: one, plus the lag."""
-        for ahead in range(self._pool.in_flight, len(self._snapshot.policies)):
-            self._pool.request(self._ledger.rounds + ahead, self._snapshot.policies[ahead])
-
-    def _count(self, experience: Experience) -> None:
+    def _count(self, round_: Round) -> None:
         ledger = self._ledger
         ledger.rounds += 1
-        ledger.steps += int(experience.rollout.valid.sum())
-        ledger.episodes = tally(experience.episodes, ledger.episodes)
-        if ledger.exact and not experience.exact:
+        ledger.steps += int(round_.rollout.valid.sum())
+        ledger.episodes = tally(round_.episodes, ledger.episodes)
+        ledger.lag = round_.lag
+        self._monitor.clock.acting += round_.busy_seconds
+        if ledger.exact and not round_.exact:
             ledger.exact = False
             log.warning(
                 "An environment could not be replayed to where it was, so it starts a new episode."
@@ -75,10 +72,13 @@ class Loop:
         progress = self._progress()
         for batches in self._buffer.batches(rng):
             self._ledger.losses, td_errors = self._learner.update(batches, rng, progress)
+            self._ledger.learned_steps += batches.order.size * self._buffer.row_steps
             self._buffer.feedback(td_errors)
         self._learner.observe(rollout)
         self._snapshot.state = self._learner.state
-        self._snapshot.policies = [*self._snapshot.policies[1:], self._learner.policy(progress)]
+        policies = self._snapshot.policies  # one, plus the lag
+        newest = sharing(self._learner.policy(progress), policies[-1])
+        self._snapshot.policies = [*policies[1:], newest]
 
     def _progress(self) -> Progress:
         assert self._settings.decay_steps is not None

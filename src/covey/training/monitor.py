@@ -44,7 +44,7 @@ class Monitor:
         self._ledger = ledger = self.snapshot.ledger
         self._earlier_seconds = ledger.seconds
         self._saved = (ledger.steps, self.clock.elapsed)
-        self._logged = (ledger.steps, dict(self.clock.spent))
+        self._logged = (ledger.steps, dict(self.clock.spent), self.clock.acting)
         self._reviewed_step = ledger.steps
         self.waiting = self.interruptions.allowed
 
@@ -106,23 +106,26 @@ class Monitor:
         ledger.seconds = self._earlier_seconds + self.clock.elapsed
         values = means(ledger.episodes, "train/") | evaluation | self._speed()
         values |= {f"learn/{name}": value for name, value in ledger.losses.items()}
+        values["data/policy_lag"] = ledger.lag
+        values["data/replay_ratio"] = ledger.learned_steps / (ledger.steps - ledger.logged_step)
         record: Record = {"step": ledger.steps, "time": round(ledger.seconds, 3)}
         record |= {name: value for name, value in values.items() if math.isfinite(value)}
         self.metrics.append(record)
-        ledger.logged_step, ledger.episodes = ledger.steps, {}
+        ledger.logged_step, ledger.episodes, ledger.learned_steps = ledger.steps, {}, 0
         self.display.show(record)
         return record
 
     def _speed(self) -> Record:
         """Since the last record, and leaving out evaluation."""
-        step, before = self._logged
-        self._logged = (self._ledger.steps, dict(self.clock.spent))
+        step, before, acting = self._logged
+        self._logged = (self._ledger.steps, dict(self.clock.spent), self.clock.acting)
         waited, learned = (self.clock.spent[k] - before[k] for k in ("environments", "learning"))
         if not learned:
             return {}
         return {
             "speed/steps_per_second": (self._ledger.steps - step) / (waited + learned),
             "speed/learning_share": learned / (waited + learned),
+            "speed/acting_share": min((self.clock.acting - acting) / (waited + learned), 1),
         }
 
 

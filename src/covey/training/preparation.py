@@ -42,33 +42,41 @@ def prepare(config: Config, call: Call) -> Prepared:
         refuse_unnamed(name, getattr(settings, name))
     if call.target_return is not None and not settings.eval_episodes:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
-    actors = settings.actors or min(machine.cpus(), algorithm.envs)
-    workers = _workers(call.workers, actors, algorithm.envs)
     threads = machine.start_jax(settings.learner_threads)
     device = machine.device(call.device)
 
     train_env, eval_env = (config.env_factory(evaluation=e).portable() for e in (False, True))
-    spaces, episode_limit = probe(train_env)
+    view = settings.frame_stack, settings.image_channels
+    spaces, episode_limit, is_atari = probe(train_env, *view)
+    if settings.screen_size and not is_atari:
+        raise UsageError("--screen-size applies only to the id of an Atari game.")
     if settings.eval_env_arg:
-        eval_spaces, episode_limit = probe(eval_env)
+        eval_spaces, episode_limit, _ = probe(eval_env, *view)
         if difference := spaces.mismatch(eval_spaces):
             raise UsageError(f"--eval-env-arg changes the environment's spaces: {difference}.")
     if settings.reward is not None:
         RewardFunction(settings.reward)
     algorithm = _fitted(algorithm, spaces.spec)
+    actors = _actors(settings.actors, algorithm)
+    workers = _workers(call.workers, actors, algorithm.envs)
 
     decay_steps = settings.decay_steps or settings.steps
     resolved = {
         "decay_steps": decay_steps,
+        "frame_stack": spaces.view.frames,
+        "screen_size": train_env.screen_size if is_atari else settings.screen_size,
+        "clip_rewards": is_atari if settings.clip_rewards is None else settings.clip_rewards,
         "actors": actors,
         "learner_threads": settings.learner_threads or threads,
         "log_every": settings.log_every or min(max(decay_steps // 200, 100), 50_000),
     }
+    settings = settings.model_copy(update=resolved)
     plan = Plan(
         train_env,
         eval_env,
         space_json.dump(spaces),
         settings.reward,
+        bool(settings.clip_rewards),
         settings.log_info,
         settings.seed,
         algorithm.envs,
@@ -77,7 +85,7 @@ def prepare(config: Config, call: Call) -> Prepared:
     )
     if workers:
         pack(plan)
-    config = Config(algorithm, settings.model_copy(update=resolved))
+    config = Config(algorithm, settings)
     return Prepared(config, Blueprint(algorithm, spaces), plan, episode_limit, workers, device)
 
 
@@ -115,9 +123,23 @@ def _fitted(algorithm: Algorithm, spec: Spec) -> Algorithm:
         raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
 
 
+def _actors(asked: int | None, algorithm: Algorithm) -> int:
+    envs = algorithm.envs
+    # In arrival order any actor's rollout can stand in for another's, so all must be alike.
+    alike = algorithm.data().arrival_order
+    if asked is None:
+        return max(n for n in range(1, min(machine.cpus(), envs) + 1) if not (alike and envs % n))
+    if asked > envs:
+        raise UsageError(f"--actors {asked} needs an environment each. Raise --envs to {asked}.")
+    if alike and envs % asked:
+        raise UsageError(
+            f"--arrival-order needs as many environments in each of the {asked} actors."
+            f" Raise --envs to {envs + -envs % asked}."
+        )
+    return asked
+
+
 def _workers(asked: int | None, actors: int, envs: int) -> int:
-    if actors > envs:
-        raise UsageError(f"--actors {actors} needs an environment each. Raise --envs to {actors}.")
     if asked is None:
         usable = min(actors, machine.cpus())
         return usable if usable > 1 else 0

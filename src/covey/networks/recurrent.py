@@ -1,0 +1,50 @@
+"""A gated recurrent unit (Cho et al. 2014)."""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.networks.mlp import Linear
+
+
+class GRU(eqx.Module):
+    of_input: Linear  # each gives the reset gate, the update gate and the candidate
+    of_memory: Linear
+
+    @classmethod
+    def create(cls, inputs: int, size: int, rng: np.random.Generator) -> Self:
+        of_input, of_memory = (
+            Linear.orthogonal(rows, 3 * size, 3**0.5, rng, offset=False) for rows in (inputs, size)
+        )
+        # At first the units keep what they saw for 2 to 20 steps (Tallec and Ollivier 2018).
+        # With no bias all would halve it each step, and an early cue would get no gradient.
+        of_input.bias[size : 2 * size] = np.log(np.linspace(1, 19, size))
+        return cls(of_input, of_memory)
+
+    @property
+    def size(self) -> int:
+        return len(self.of_memory.weight)
+
+    def __call__(self, x: jax.Array, memory: jax.Array) -> jax.Array:
+        """The memory after an input: [B, F] and [B, M] to [B, M]."""
+        return self._gated(self.of_input(x), memory)
+
+    def unroll(self, x: jax.Array, first: jax.Array, memory: jax.Array) -> jax.Array:
+        """The memory after each row, [T, B, M]. It is cleared before the rows marked `first`."""
+
+        def later(memory: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            projected, first_t = row
+            memory = self._gated(projected, jnp.where(first_t[:, None], 0.0, memory))
+            return memory, memory
+
+        return jax.lax.scan(later, memory, (self.of_input(x), first))[1]
+
+    def _gated(self, projected: jax.Array, memory: jax.Array) -> jax.Array:
+        x_reset, x_keep, x_new = jnp.split(projected, 3, axis=-1)
+        m_reset, m_keep, m_new = jnp.split(self.of_memory(memory), 3, axis=-1)
+        keep = jax.nn.sigmoid(x_keep + m_keep)
+        new = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + m_reset) * m_new)
+        return keep * memory + (1 - keep) * new
