@@ -32,6 +32,8 @@ SMALL = {
     "td3": _REPLAY,
     "ddpg": _REPLAY,
     "dqn": _REPLAY | {"target_every": 40},
+    "maddpg": _REPLAY | {"updates_per_step": 0.25},
+    "mappo": {"envs": 4, "rollout_length": 16, "batch_size": 32, "epochs": 2, "hidden": [8]},
     "apex": _REPLAY | {"target_every": 40},
 }
 

@@ -1,4 +1,4 @@
-"""Covey turns a Gymnasium environment into a trained policy.
+"""Covey turns a Gymnasium or PettingZoo environment into a trained policy.
 
 The names in `__all__` are the public interface. Submodules are private and may change.
 """
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from covey.algorithms.apex import ApeX
     from covey.algorithms.dqn import DQN
     from covey.algorithms.impala import IMPALA
+    from covey.algorithms.maddpg import MADDPG
+    from covey.algorithms.mappo import MAPPO
     from covey.algorithms.ppo import PPO
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
@@ -25,6 +27,8 @@ __all__ = [
     "DDPG",
     "DQN",
     "IMPALA",
+    "MADDPG",
+    "MAPPO",
     "PPO",
     "SAC",
     "TD3",
@@ -47,6 +51,8 @@ _MODULES = {
     "DQN": "algorithms.dqn",
     "IMPALA": "algorithms.impala",
     "ApeX": "algorithms.apex",
+    "MADDPG": "algorithms.maddpg",
+    "MAPPO": "algorithms.mappo",
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",

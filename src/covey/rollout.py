@@ -24,7 +24,7 @@ class Rollout(NamedTuple):
 
     observation: Observation  # [T+1, B, ...], raw and in its own dtype
     action: Array  # [T, B, A], in the policy's space
-    reward: Array  # [T, B]
+    reward: Array  # [T, B], or for a team [T, B, agents]
     first: Array  # [T+1, B]
     last: Array  # [T+1, B], whether by termination or by a time limit
     terminal: Array  # [T+1, B], nothing can follow, so the value here is zero
@@ -44,7 +44,7 @@ def blank(fields: Sequence[Field], spec: Spec, length: int, envs: Sequence[int])
     return Rollout(
         observation=tuple(np.zeros(rows + part.shape, part.dtype) for part in fields),
         action=np.zeros((length, len(envs), spec.action.size), spec.action.dtype),
-        reward=np.zeros((length, len(envs)), np.float32),
+        reward=np.zeros((length, len(envs), *spec.reward_shape), np.float32),
         first=np.zeros(rows, bool),
         last=np.zeros(rows, bool),
         terminal=np.zeros(rows, bool),

@@ -1,7 +1,9 @@
 """The plain description of an environment's spaces that algorithms and networks see."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import numpy as np
 
@@ -64,6 +66,7 @@ class Spec:
     observation: tuple[Field, ...]  # one frame, as the environment gives it
     action: Continuous | Choices
     frames: int = 1  # how many of the latest frames the policy sees
+    team: "Team | None" = None
 
     @property
     def seen(self) -> tuple[Field, ...]:
@@ -79,7 +82,57 @@ class Spec:
         return any(image.height * image.width >= 32 * 32 for image in images)
 
     @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return (len(self.team.names),) if self.team else ()
+
+    @property
     def row_bytes(self) -> int:
-        """The size of one frame and one action."""
+        """The size of one frame, one action and its reward."""
         fields = sum(field.size * np.dtype(field.dtype).itemsize for field in self.observation)
-        return fields + self.action.size * np.dtype(self.action.dtype).itemsize
+        return fields + 4 * (self.action.size + math.prod(self.reward_shape))
+
+
+class Status(IntEnum):
+    """An agent's part in a row. An agent that leaves has one row with one of the last two."""
+
+    ABSENT = 0
+    ACTING = 1
+    TRUNCATED = 2
+    TERMINATED = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    """Agents with the same spaces."""
+
+    names: tuple[str, ...]
+    spec: Spec  # of each
+
+
+@dataclass(frozen=True)
+class Team:
+    """How several agents share joint rows.
+
+    The fields are every agent's `Status`, then each group's with its agents on a first axis, then
+    the state's. An action is the agents' own laid end to end, and a reward has one for each.
+    """
+
+    groups: tuple[Group, ...]
+    state: Spec | None  # of the environment as a whole, if a critic reads that
+    opponents: tuple[str, ...] = ()  # played at random or by another run
+    frozen: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [name for group in self.groups for name in group.names]
+
+    @property
+    def fixed(self) -> list[str]:
+        """The agents that do not learn."""
+        return sorted({*self.opponents, *self.frozen})
+
+    @property
+    def columns(self) -> list[slice]:
+        """Each agent's part of an action."""
+        sizes = (group.spec.action.size for group in self.groups for _ in group.names)
+        return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

@@ -111,7 +111,10 @@ def test_sacs_target_and_losses(objective):
     q = getattr(np, objective)(q_values(model.critics, rows.inputs.vector, action), axis=0)
     loss, entropy = sac.actor_loss(model.actor, model, rows.inputs.vector, NOISE)
     close(loss, (alpha * log_prob - q).mean())
-    close(sac.alpha_loss(model.log_alpha, entropy), (-np.log(alpha) * (log_prob - 2)).mean())
+    close(
+        sac.alpha_loss(model.log_alpha, entropy, Progress(1)),
+        (-np.log(alpha) * (log_prob - 2)).mean(),
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,6 +124,13 @@ def test_sacs_target_and_losses(objective):
 def test_the_temperature_rises_only_while_entropy_is_short(options, sign):
     before, after = history(*started(covey.SAC, policy_delay=1, **options), 1)
     assert np.sign(after.log_alpha - before.log_alpha) == sign
+
+
+def test_the_default_target_entropy_falls_from_0_by_its_steps_or_by_the_end_of_the_run():
+    sac = covey.SAC().fitted(BOXED)
+    moments = [(0, 0), (0.1, 250_000), (0.6, 600_000), (0.25, 100), (1, 400)]
+    close([sac.wanted_entropy(Progress(*moment)) for moment in moments], [0, -1, -2, -0.5, -2])
+    assert covey.SAC(target_entropy=-3).fitted(BOXED).wanted_entropy(START) == -3
 
 
 def test_a_pre_tanh_mean_of_20_gives_finite_values_and_gradients():

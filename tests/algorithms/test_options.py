@@ -8,11 +8,7 @@ import pytest
 
 from covey.algorithms import registry
 from covey.algorithms.protocol import Progress
-from covey.envs.factory import EnvFactory
-from covey.envs.probe import probe
 from covey.rollout import Replayed
-from covey.runs.blueprint import Blueprint
-from covey.training.buffering import make_buffer
 from covey.training.learner import _update
 
 import harness
@@ -23,7 +19,7 @@ CHANGES = {
     "batch_size": 16,
     "epochs": 3,
     "gamma": 0.5,
-    "horizon_steps": 0,
+    "horizon_steps": 7,
     "gae_lambda": 0.5,
     "clip": 0.001,
     "entropy_bonus": 0.5,
@@ -58,6 +54,7 @@ CHANGES = {
     "learn_alpha": False,
     "alpha_learning_rate": 0.02,
     "target_entropy": 5,
+    "entropy_steps": 7,
     "exploration_noise": 0.7,
     "target_noise": 0.7,
     "target_noise_clip": 0.01,
@@ -77,6 +74,10 @@ CHANGES = {
     "advantage_clip": 2,
     "vtrace_lambda": 0.5,
     "normalize_advantages": False,
+    "share_weights": False,
+    "gumbel_temperature": 0.5,
+    "logit_penalty": 0.5,
+    "critic_input": "observations",
 }
 RUN_CHANGES = {
     "seed": 1,
@@ -95,11 +96,13 @@ BASES = {
     "td3": ("Pendulum-v1", NORMALIZED),
     "dqn": ("CartPole-v1", NORMALIZED | {"normalize_rewards": True, "exploration_fraction": 1}),
     "apex": ("CartPole-v1", {}),
+    "maddpg": ("teams:Mixed", NORMALIZED | {"share_weights": True}),
+    "mappo": ("teams:Mixed", {"env_arg": {"discrete": False}, "distribution": "gaussian"}),
 }
 # The buffer and the loop apply these, alike for every algorithm.
 OF_THE_QUEUE = ["envs", "rollout_length", "batch_size", "epochs"]
 OF_REPLAY = ["replay_capacity", "prioritized", *Replayed._fields[1:-1]]
-REPLAYING = ["sac", "td3", "dqn", "apex"]
+REPLAYING = ["sac", "td3", "dqn", "apex", "maddpg"]
 SIBLING = {"apex": "dqn"}  # whose update is the very same code
 
 
@@ -107,12 +110,14 @@ SIBLING = {"apex": "dqn"}  # whose update is the very same code
 def mathematics(name, option=None):
     """An algorithm's first state, its policy, and its update as a program. Nothing is compiled."""
     env, options = BASES[name]
-    spaces, progress = probe(EnvFactory(env)).spaces, Progress(np.float32(0.25))
-    options = harness.SMALL[name] | options | ({option: CHANGES[option]} if option else {})
-    algorithm = registry.find(name)(**options).fitted(spaces.spec)
-    state = algorithm.init(spaces.spec, np.random.default_rng(0))
-    blueprint, policy = Blueprint(algorithm, spaces), algorithm.policy(state, progress)
-    batches = make_buffer(blueprint).example(blueprint.example(policy))
+    options = options | ({option: CHANGES[option]} if option else {})
+    (prepared, snapshot), progress = (
+        harness.started(env, name, **options),
+        Progress(np.float32(0.25)),
+    )
+    algorithm, state = prepared.config.algorithm, snapshot.state
+    policy = algorithm.policy(state, progress)
+    batches = snapshot.buffer.example(prepared.blueprint.example(policy))
     program = _update.lower(algorithm, state, batches, np.zeros(2, np.uint32), progress).as_text()
     arrays = jax.tree.leaves((state, policy))
     return program, [array.tobytes() for array in arrays]

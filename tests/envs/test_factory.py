@@ -66,8 +66,8 @@ class NotGymnasium:
         return 0, 0, False, {}
 
 
-class Team:
-    possible_agents = ("a", "b")
+class TurnBased:
+    possible_agents, agent_iter = ("a", "b"), None
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ class Team:
         ("probes:OldStep", {}, "(?s)four values.*terminated, truncated"),
         ("ProbeOld-v0", {}, "(?s)four values.*terminated, truncated"),
         (NotGymnasium, {}, "subclass gymnasium.Env"),
-        (Team, {}, "several agents"),
+        (TurnBased, {}, "turn-based.*parallel_env"),
     ],
 )
 def test_a_mistake_is_refused_with_its_cure(source, arguments, message):

@@ -9,8 +9,9 @@ import numpy as np
 
 from covey import frames, seeds
 from covey.acting.compiled import CompiledPolicy
+from covey.acting.opponents import Lineup, Opponents
 from covey.envs import space_json
-from covey.envs.episodes import Episode, Tracked
+from covey.envs.episodes import Episode, Tracked, tracked
 from covey.envs.factory import EnvFactory
 from covey.envs.position import Position, memory_of, stack_of
 from covey.envs.reward import RewardFunction
@@ -36,6 +37,7 @@ class Plan:
     envs: int
     actors: int
     rollout_length: int
+    opponents: Opponents
 
     @property
     def frames(self) -> int:
@@ -61,6 +63,7 @@ class Actor:
         self._own = plan.envs_of(index)
         envs = [self._build() for _ in self._own]
         self._stepper = Stepper(envs, self._spaces, self._own, self._first_seeds(), positions)
+        self._lineup = Lineup(self._spaces.spec, plan.opponents)
         self._memory = memory_of(positions)
         self._seen = self._stepper.observation  # what the policy is shown at the next row
         if plan.frames > 1:
@@ -79,7 +82,7 @@ class Actor:
             if not np.isfinite(action).all():
                 self._refuse_non_finite(rollout)
                 raise RunError("The policy gave a NaN or infinite action.")
-            stepper.step(t, action)
+            stepper.step(t, self._lineup.replaced(action, self._seen, rng))
             emitted.append(extras)
             self._show(tuple([part[t + 1] for part in rollout.observation]), rollout.first[t + 1])
             if memory is not None:
@@ -102,7 +105,7 @@ class Actor:
     def _build(self) -> Tracked:
         plan = self._plan
         reward = None if plan.reward is None else RewardFunction(plan.reward)
-        return Tracked(plan.train_env(), plan.log_info, reward, plan.clip_rewards)
+        return tracked(plan.train_env(), plan.log_info, reward, plan.clip_rewards)
 
     def _refuse_non_finite(self, rollout: Rollout) -> None:
         for index, array in enumerate([*rollout.observation, rollout.reward]):

@@ -7,6 +7,7 @@ from gymnasium import Space
 
 from covey import frames
 from covey.acting.compiled import CompiledPolicy
+from covey.acting.opponents import Lineup, Opponents
 from covey.envs import atari
 from covey.envs.spaces import Spaces
 from covey.networks.policies import PolicyNetwork
@@ -19,9 +20,17 @@ _ENV = np.zeros(1, np.int32)  # it explores as the run's first environment did
 class Policy:
     """Maps an environment's own observations to its own actions. Get one from `covey.load`."""
 
-    def __init__(self, network: PolicyNetwork, spaces: Spaces, step: int = 0) -> None:
+    def __init__(
+        self,
+        network: PolicyNetwork,
+        spaces: Spaces,
+        step: int = 0,
+        opponents: Opponents | None = None,
+    ) -> None:
         self.step = step  # how many environment steps it was trained for
         self._network, self._spaces = network, spaces
+        self._opponents = opponents or {}
+        self._lineup = Lineup(spaces.spec, self._opponents)
         self._compiled = CompiledPolicy(network)
         self._rng = np.random.default_rng()
         self._memory: Memory = self._compiled.empty_memory(1)
@@ -38,6 +47,7 @@ class Policy:
     def act(self, observation: Any, deterministic: bool = True) -> Any:
         """The action for one observation; sampled as in training if not `deterministic`.
 
+        A team's policy takes a dict with any of its agents' observations, and gives their actions.
         A recurrent policy, or one with a frame stack, must be shown each observation once.
         """
         seen, compiled = self._seen(observation), self._compiled
@@ -46,7 +56,8 @@ class Policy:
         else:
             noise = compiled.noise(self._rng, 1)
             action, self._memory, _ = compiled.explore(seen, self._memory, noise, _ENV)
-        return self._spaces.to_env(action)[0]
+        (chosen,) = self._spaces.to_env(self._lineup.replaced(action, seen, self._rng))
+        return {agent: chosen[agent] for agent in observation} if self._spaces.spec.team else chosen
 
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""

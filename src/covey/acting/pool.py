@@ -65,10 +65,12 @@ class Pool:
             busy_seconds=sum(part.seconds for part in parts) / self._dispatcher.workers,
         )
 
-    def evaluate(self, network: PolicyNetwork, seeds: Sequence[int]) -> list[Episode]:
+    def evaluate(
+        self, network: PolicyNetwork, seeds: Sequence[int], at_random: Sequence[str] = ()
+    ) -> list[Episode]:
         """An episode for each seed, in the seeds' order."""
         count = min(self._dispatcher.workers, len(seeds))
-        jobs = [Job(Evaluate(seeds[i::count]), network) for i in range(count)]
+        jobs = [Job(Evaluate(seeds[i::count], at_random), network) for i in range(count)]
         for job in jobs:
             self._dispatcher.submit(job)
         while any(job.reply is None for job in jobs):

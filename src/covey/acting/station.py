@@ -8,7 +8,7 @@ from covey.acting.compiled import CompiledPolicy
 from covey.acting.courier import Parcel, Receiver
 from covey.acting.policy import Policy
 from covey.envs import space_json
-from covey.envs.episodes import Episode, Tracked
+from covey.envs.episodes import Episode, Tracked, tracked
 from covey.envs.position import Position
 from covey.errors import user_code
 
@@ -21,6 +21,7 @@ class Collect(NamedTuple):
 
 class Evaluate(NamedTuple):
     seeds: Sequence[int]
+    at_random: Sequence[str] = ()  # agents that do not use the policy
 
 
 class Request(NamedTuple):
@@ -58,8 +59,10 @@ class Station:
 
     def _evaluate(self, task: Evaluate) -> list[Episode]:
         if self._eval_env is None:
-            self._eval_env = Tracked(self._plan.eval_env(), self._plan.log_info)
-        policy = Policy(self._receiver.network, space_json.load(self._plan.spaces))
+            self._eval_env = tracked(self._plan.eval_env(), self._plan.log_info)
+        spaces = space_json.load(self._plan.spaces)
+        opponents = {**self._plan.opponents, **dict.fromkeys(task.at_random)}
+        policy = Policy(self._receiver.network, spaces, opponents=opponents)
         episodes = []
         for seed in task.seeds:
             policy.reset(seed)

@@ -60,7 +60,7 @@ class IMPALA(RecurrentOptions):
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rollout:
         """A row is one environment's whole rollout, with inputs in place of its observations."""
         valid = rollout.valid
-        rollout = on_policy.scaled_rewards(self, state.model, rollout)._replace(
+        rollout = on_policy.scaled_rewards(self, state.model.return_moments, rollout)._replace(
             observation=state.model.encoder.of_rollout(rollout),
             action=jnp.where(valid[..., None], rollout.action, 0),
             extras={LOG_PROB: jnp.where(valid, rollout.extras[LOG_PROB], 0)},

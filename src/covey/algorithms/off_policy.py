@@ -18,7 +18,7 @@ from covey.networks.mlp import MLP
 from covey.networks.optimizer import AdamState, descend
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
-from covey.options import Fraction, Options, Positive, Steps, Whole, flag
+from covey.options import Fraction, NonNegative, Options, Positive, Steps, Whole, flag
 from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
 from covey.spec import Continuous, Spec
 
@@ -40,6 +40,9 @@ TargetEvery = Annotated[
 ]
 NormalizeRewards = Annotated[bool, Field(description="scale rewards by their running size")]
 CriticCount = Annotated[Whole, Field(ge=1, le=32, description="how many critics")]
+ExplorationNoise = Annotated[
+    NonNegative, Field(description="standard deviation when acting, where bounds are ±1")
+]
 Prioritized = Annotated[bool, Field(description="draw transitions by their TD errors")]
 PolicyDelay = Annotated[
     Whole, Field(ge=1, le=1000, description="critic updates for each update of the actor")
@@ -219,6 +222,9 @@ def every(
         return update(state)
 
     def skip(state: Tree) -> tuple[Tree, Metrics]:
-        return state, dict.fromkeys(jax.eval_shape(update, state)[1], jnp.float32(jnp.nan))
+        _, shapes = jax.eval_shape(update, state)
+        return state, {
+            name: jnp.full(like.shape, jnp.nan, like.dtype) for name, like in shapes.items()
+        }
 
     return jax.lax.cond(count % period == 0, update, skip, state)

@@ -134,10 +134,10 @@ def first_state(options: RecurrentOptions, spec: Spec, rng: np.random.Generator)
     return State(model, adam_state((actor, torso)), adam_state(critic), running)
 
 
-def scaled_rewards(options: FreshOptions, model: Model, rollout: Rollout) -> Rollout:
+def scaled_rewards(options: FreshOptions, moments: Moments, rollout: Rollout) -> Rollout:
     if not options.normalize_rewards:
         return rollout
-    return rollout._replace(reward=jnp.clip(rollout.reward / model.return_moments.std[0], -10, 10))
+    return rollout._replace(reward=jnp.clip(rollout.reward / moments.std[0], -10, 10))
 
 
 def standardized(advantage: jax.Array, valid: jax.Array) -> jax.Array:

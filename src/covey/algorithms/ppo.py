@@ -96,7 +96,7 @@ class PPO(RecurrentOptions):
         inputs = model.encoder.of_rollout(rollout)
         features, memory = model.torso.unroll(inputs, rollout.first, rollout.memory)
         value = model.critic(features)[..., 0]
-        scaled = on_policy.scaled_rewards(self, model, rollout)
+        scaled = on_policy.scaled_rewards(self, model.return_moments, rollout)
         advantage = returns.gae(scaled, value, self.discount(progress), self.gae_lambda)
         action = jnp.where(valid[..., None], rollout.action, 0)
         # This model is the one that acted, so the actors need not compute log-probabilities.

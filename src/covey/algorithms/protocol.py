@@ -11,6 +11,8 @@ from covey.spec import Spec
 
 Metrics = dict[str, jax.Array]  # averaged over the steps of a call, leaving out NaN
 
+EACH_AGENT = "each_agent/"  # begins the name of a metric with a value for each agent
+
 
 class Progress(NamedTuple):
     """How far the run has come, for schedules."""
@@ -28,7 +30,8 @@ class Algorithm(Protocol):
     """A frozen `Options` with these members.
 
     Its state is a pytree of arrays with a field `model`, which holds the networks and statistics
-    that `init_from` carries over to a new run.
+    that `init_from` carries over to a new run. One for a team also has `multi_agent = True`, and
+    `reads_state = True` if its rollouts should hold the environment's own state.
     """
 
     @property

@@ -18,6 +18,8 @@ BUILT_IN = {
     "ddpg": "covey.algorithms.td3:DDPG",
     "dqn": "covey.algorithms.dqn:DQN",
     "apex": "covey.algorithms.apex:ApeX",
+    "maddpg": "covey.algorithms.maddpg:MADDPG",
+    "mappo": "covey.algorithms.mappo:MAPPO",
 }
 
 
@@ -46,12 +48,22 @@ def name_of(algorithm: "Algorithm") -> str:
     return next((name for name, built_in in BUILT_IN.items() if built_in == path), path)
 
 
+def fitted(algorithm: "Algorithm", spec: Spec) -> "Algorithm":
+    name, for_teams = type(algorithm).__name__, getattr(algorithm, "multi_agent", False)
+    if spec.team and not for_teams:
+        count = len(spec.team.names)
+        raise UsageError(f"{name} trains one agent, and this PettingZoo environment has {count}.")
+    if for_teams and not spec.team:
+        raise UsageError(f"{name} trains the agents of a PettingZoo environment, and this has one.")
+    return algorithm.fitted(spec)
+
+
 def fitting(spec: Spec) -> list[str]:
     """The built-in algorithms that can train on these spaces."""
     names = []
     for name in BUILT_IN:
         try:
-            find(name)().fitted(spec)
+            fitted(find(name)(), spec)
         except UsageError:
             continue
         names.append(name)

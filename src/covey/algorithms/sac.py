@@ -23,9 +23,11 @@ from covey.networks.optimizer import AdamState, adam_state, descend
 from covey.networks.policies import PolicyNetwork, SquashedHead
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
-from covey.options import Positive
+from covey.options import Positive, Whole
 from covey.rollout import Array, Rollout, Transitions
 from covey.spec import Spec
+
+_ENTROPY_STEPS = 500_000
 
 
 class Model(eqx.Module):
@@ -58,8 +60,11 @@ class SAC(CriticOptions):
         Positive | None, Field(description="the step size of log α; by default as --learning-rate")
     ] = None
     target_entropy: Annotated[
-        float | Literal["auto"] | None,
-        Field(description="in nats, by default 0; auto is the paper's, minus the action's size"),
+        float | Literal["auto"], Field(description="auto is minus the action's size")
+    ] = "auto"
+    entropy_steps: Annotated[
+        Annotated[Whole, Field(ge=0)] | None,
+        Field(description="steps over which the target moves there from 0; with auto, 500,000"),
     ] = None
 
     def fitted(self, spec: Spec) -> Self:
@@ -67,15 +72,16 @@ class SAC(CriticOptions):
         if spec.has_screens:
             self = self.preferring(**off_policy.FOR_SCREENS)
         chosen = off_policy.defaults(self, spec)
+        auto = self.target_entropy == "auto"
         if self.learn_alpha:
             chosen["alpha_learning_rate"] = self.alpha_learning_rate or self.learning_rate
-            auto = self.target_entropy == "auto"
-            chosen["target_entropy"] = (
-                -float(spec.action.size) if auto else self.target_entropy or 0.0
-            )
-        elif self.alpha_learning_rate or self.target_entropy is not None:
+            chosen["target_entropy"] = -float(spec.action.size) if auto else self.target_entropy
+            if self.entropy_steps is None:
+                chosen["entropy_steps"] = _ENTROPY_STEPS if auto else 0
+        elif self.alpha_learning_rate or self.entropy_steps or not auto:
             raise UsageError(
-                "--alpha-learning-rate and --target-entropy do not apply with --no-learn-alpha."
+                "--alpha-learning-rate, --target-entropy and --entropy-steps do not apply with"
+                " --no-learn-alpha."
             )
         return self.model_copy(update=chosen)
 
@@ -110,10 +116,21 @@ class SAC(CriticOptions):
         q = each.min(0) if self.actor_objective == "min" else each.mean(0)
         return (self._alpha(model) * log_prob - q).mean(), -log_prob.mean()
 
-    def alpha_loss(self, log_alpha: jax.Array, entropy: jax.Array) -> jax.Array:
+    def wanted_entropy(self, progress: Progress) -> float | jax.Array:
+        """The target, after a start at 0. A short run reaches it by its end.
+
+        A policy that is narrow from the start keeps the first gait that works; one that stays
+        wide never refines it.
+        """
+        assert self.target_entropy != "auto"
+        if not self.entropy_steps:
+            return self.target_entropy
+        done = jnp.clip(progress.steps / float(self.entropy_steps), progress.fraction, 1)
+        return done * self.target_entropy
+
+    def alpha_loss(self, log_alpha: jax.Array, entropy: jax.Array, progress: Progress) -> jax.Array:
         """Equation 18, in log α so that α stays positive."""
-        assert isinstance(self.target_entropy, float)
-        return log_alpha * (entropy - self.target_entropy)
+        return log_alpha * (entropy - self.wanted_entropy(progress))
 
     def step(
         self, state: State, rows: Rows, key: jax.Array, progress: Progress
@@ -138,7 +155,7 @@ class SAC(CriticOptions):
         state, more = every(
             self.policy_delay,
             adam.count,
-            lambda state: self._actor_step(state, features, noise, decay),
+            lambda state: self._actor_step(state, features, noise, progress),
             replace(state, model=replace(model, targets=targets), critic_adam=adam),
         )
         return state, metrics | more
@@ -147,9 +164,9 @@ class SAC(CriticOptions):
         return off_policy.observed(state, rollout)
 
     def _actor_step(
-        self, state: State, features: jax.Array, noise: jax.Array, decay: jax.Array
+        self, state: State, features: jax.Array, noise: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        model = state.model
+        model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
         (loss, entropy), gradient = jax.value_and_grad(self.actor_loss, has_aux=True)(
             model.actor, model, features, noise
         )
@@ -158,7 +175,7 @@ class SAC(CriticOptions):
         metrics = {"policy_loss": loss, "entropy": entropy, "alpha": self._alpha(model)}
         if self.alpha_learning_rate is None:
             return state, metrics
-        loss, gradient = jax.value_and_grad(self.alpha_loss)(model.log_alpha, entropy)
+        loss, gradient = jax.value_and_grad(self.alpha_loss)(model.log_alpha, entropy, progress)
         log_alpha, adam = descend(
             model.log_alpha, gradient, state.alpha_adam, decay * self.alpha_learning_rate
         )

@@ -47,9 +47,7 @@ class State(eqx.Module):
 class TD3(CriticOptions):
     """Twin delayed DDPG: bounded continuous actions, with a deterministic policy."""
 
-    exploration_noise: Annotated[
-        NonNegative, Field(description="standard deviation when acting, where bounds are ±1")
-    ] = 0.25
+    exploration_noise: off_policy.ExplorationNoise = 0.25
     target_noise: TargetNoise = 0.2
     target_noise_clip: Annotated[Positive, Field(description="the bound of that noise")] = 0.5
     saturation_penalty: Annotated[

@@ -16,7 +16,7 @@ from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
 from covey.buffers.segments import Segment
 from covey.errors import UsageError
 from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
-from covey.spec import Spec
+from covey.spec import Spec, Status
 from covey.storage import Stored
 
 PRIORITY_FLOOR = 1e-3  # added to |TD error|, so that every transition can be drawn again
@@ -139,7 +139,10 @@ class Replay:
     def _add(self, rollout: Rollout) -> None:
         tails, columns = np.array(self._counters.tails), np.arange(len(rollout.env))
         before = tails[rollout.env]
-        rows = rows_of(rollout, None if before[0] < 0 else self.ring.end + columns - before)
+        cut = rollout.last
+        if self._spec.team:  # an agent's return ends where it leaves
+            cut = cut | (rollout.observation[0] > Status.ACTING).any(-1)
+        rows = rows_of(rollout, cut, None if before[0] < 0 else self.ring.end + columns - before)
         self._counters.steps += self._append(rows)
         tails[rollout.env] = self.ring.end - len(columns) + columns
         self._counters.tails = tails.tolist()

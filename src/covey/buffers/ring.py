@@ -7,7 +7,7 @@ from covey.spec import Spec
 
 Columns = dict[str, np.ndarray]
 
-LINK_BYTES = 14  # of each row, beside its observation and action
+LINK_BYTES = 10  # of each row, beside its observation, action and reward
 
 
 class Ring:
@@ -23,7 +23,8 @@ class Ring:
         self._start, self._fields = start, len(spec.observation)
         self._frames, self._longest_link = spec.frames, 0
         shapes = {f"observation/{i}": (f.shape, f.dtype) for i, f in enumerate(spec.observation)}
-        shapes |= {"action": ((spec.action.size,), spec.action.dtype), "reward": ((), "float32")}
+        shapes |= {"action": ((spec.action.size,), spec.action.dtype)}
+        shapes |= {"reward": (spec.reward_shape, "float32")}
         shapes |= {"terminal": ((), "bool"), "cut": ((), "bool"), "behind": ((), "int32")}
         # The system gives zeros their memory only as they are written.
         self._columns = {
@@ -72,7 +73,7 @@ class Ring:
         for _ in range(n_step - 1):
             gap = np.where(columns["cut"][slot], 0, self._ahead[slot])
             slot = (slot + gap) % self.capacity
-            reward += np.where(gap, discount * columns["reward"][slot], 0)
+            reward += np.where(gap, discount * columns["reward"][slot].T, 0).T
             discount[gap > 0] *= gamma
         return Transitions(
             observation=self._seen(start),
@@ -96,7 +97,7 @@ class Ring:
         return np.stack(rows[::-1], axis=1)
 
 
-def rows_of(rollout: Rollout, gaps: np.ndarray | None) -> Columns:
+def rows_of(rollout: Rollout, cut: np.ndarray, gaps: np.ndarray | None) -> Columns:
     """The rows of a rollout of single frames, time by time.
 
     `gaps`, [B], says how far each column's row 0 lies behind its row 1 if it is already stored.
@@ -109,6 +110,6 @@ def rows_of(rollout: Rollout, gaps: np.ndarray | None) -> Columns:
     if gaps is None:
         led_to = {name: np.concatenate([np.zeros_like(x[:1]), x]) for name, x in led_to.items()}
     own = {f"observation/{i}": part for i, part in enumerate(rollout.observation)}
-    own |= {"terminal": rollout.terminal, "cut": rollout.last}
+    own |= {"terminal": rollout.terminal, "cut": cut}
     rows = led_to | {name: x if gaps is None else x[1:] for name, x in own.items()}
     return {name: x.reshape(len(x) * envs, *x.shape[2:]) for name, x in rows.items()}

@@ -1,6 +1,5 @@
 """The commands. Each reads its flags, calls the library, and gives a result to print."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Callable
@@ -18,7 +17,8 @@ ENV is one of:
   Hopper-v5                 a Gymnasium id
   my_package:MyEnv-v0       a module to import, and an id that it registers
   my_package.envs:make      a function or class that builds the environment
-  envs.py:MyEnv             the same, in a file"""
+  envs.py:MyEnv             the same, in a file
+  mpe2.simple_push_v3       a PettingZoo module"""
 
 
 class Result(NamedTuple):
@@ -119,7 +119,9 @@ def _eval(values: dict[str, Any]) -> Result:
         "range": f"{min(returns):.6g} to {max(returns):.6g}",
         "length": f"{sum(result.lengths) / len(returns):.6g}",
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
-    return Result(dataclasses.asdict(result), _table(rows))
+    rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
+    data = {key: value for key, value in vars(result).items() if key != "agents" or value}
+    return Result(data, _table(rows))
 
 
 def _inspect(values: dict[str, Any]) -> Result:
@@ -137,6 +139,7 @@ def _inspect(values: dict[str, Any]) -> Result:
     rate = found["steps_per_second"]
     rows = {
         "environment": found["env"],
+        **({"agents": ", ".join(found["agents"])} if "agents" in found else {}),
         "observations": found["observation_space"],
         "actions": found["action_space"],
         "episode limit": str(found["max_episode_steps"] or "none declared"),

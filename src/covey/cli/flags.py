@@ -21,6 +21,8 @@ _METAVARS = {
     "wrapper": "MODULE:NAME",
     "reward": "MODULE:NAME",
     "log_info": "KEY",
+    "opponent": "AGENT=random|RUN",
+    "frozen": "AGENT",
     "checkpoint": "WHICH",
     "time_limit": "SECONDS",
 }
@@ -67,8 +69,10 @@ class _Pairs(argparse.Action):
     def __call__(self, parser: Any, found: Any, text: Any, option: str | None = None) -> None:
         key, equals, value = text.partition("=")
         if not key or not equals:
-            raise UsageError(f"{option} takes KEY=VALUE, not {text}.")
-        vars(found).setdefault(self.dest, {})[key] = yaml_text.parse(value, f"{option} {key}")
+            raise UsageError(f"{option} takes {self.metavar}, not {text}.")
+        if self.metavar == "KEY=VALUE":  # any other value is text
+            value = yaml_text.parse(value, f"{option} {key}")
+        vars(found).setdefault(self.dest, {})[key] = value
 
 
 def _form(name: str, field: FieldInfo) -> dict[str, Any]:
@@ -76,7 +80,7 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
     if bool in parts:
         return {"action": argparse.BooleanOptionalAction}
     if dict in parts:
-        return {"action": _Pairs, "metavar": "KEY=VALUE"}
+        return {"action": _Pairs, "metavar": _METAVARS.get(name, "KEY=VALUE")}
     words = "|".join(part for part in parts if isinstance(part, str))
     number = "N" if int in parts else "X" if float in parts else ""
     form: dict[str, Any] = {

@@ -47,7 +47,7 @@ def _dispatch(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="covey",
         usage="covey COMMAND [options]",
-        description=f"Turn a Gymnasium environment into a trained policy.\n\ncommands:\n{listing}",
+        description=f"Turn an environment into a trained policy.\n\ncommands:\n{listing}",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

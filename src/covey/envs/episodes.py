@@ -4,19 +4,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
+from covey.envs.joint import Joint
 from covey.envs.probe import episode_limit
 from covey.envs.reward import RewardFunction
 from covey.errors import UsageError
+from covey.spec import Status
 
 EVALUATION_CAP = 10_000  # steps, for an environment that declares no limit of its own
 
 
 class Episode(NamedTuple):
-    total_reward: float  # as the environment gave it
+    total_reward: float  # as the environment gave it; for a team, the mean over its agents
     length: int
     info: dict[str, float]  # the last value of each logged key
     capped: bool = False
+    agents: dict[str, float] | None = None  # each one's return
 
 
 class Tracked:
@@ -43,7 +47,7 @@ class Tracked:
             self._reward.remember(observation)
         return observation
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
         """The observation, the reward to learn from, and the flags `terminal` and `last`."""
         observation, given, terminated, truncated, info = self.env.step(action)
         reward = float(given)
@@ -69,10 +73,66 @@ class Tracked:
         """A whole episode, cut short if it shows no sign of ending."""
         observation = self.reset(seed)
         for _ in range(max(episode_limit(self.env) or 0, EVALUATION_CAP)):
-            observation, _, _, last = self.step(act(observation))
+            observation, _, _, last = self.step(act(self._shown(observation)))
             if last:
                 return self.episode
         return self.episode._replace(capped=True)
+
+    def _shown(self, observation: Any) -> Any:
+        return observation
+
+
+class TrackedTeam(Tracked):
+    """Its rewards are arrays, in the order of the team's agents."""
+
+    @property
+    def episode(self) -> Episode:
+        returns = dict(zip(map(str, self._agents), self._returns.tolist(), strict=True))
+        return Episode(float(self._returns.mean()), self._length, self._info, agents=returns)
+
+    def reset(self, seed: int) -> Any:
+        self._agents = self.env.get_wrapper_attr("agents")
+        self._returns, self._length, self._info = np.zeros(len(self._agents)), 0, {}
+        scene, _ = self.env.reset(seed=seed)
+        self._remember(scene)
+        return scene
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+        given: Any
+        scene, given, _, last, infos = self.env.step(action)
+        rewards = np.array([given.get(agent, 0) for agent in self._agents], np.float64)
+        self._returns += rewards
+        self._length += 1
+        for key in self._log_info:
+            if values := [_number(key, info[key]) for info in infos.values() if key in info]:
+                self._info[key] = sum(values) / len(values)
+        if self._reward is not None:
+            for agent in self._acted:
+                status, index = scene.status.get(agent), self._agents.index(agent)
+                rewards[index] = self._reward(
+                    agent,
+                    reward=rewards[index],
+                    action=action[agent],
+                    next_observation=scene.observations.get(agent),
+                    terminated=status == Status.TERMINATED,
+                    truncated=status == Status.TRUNCATED or (last and status == Status.ACTING),
+                    info=infos.get(agent, {}),
+                )
+            self._remember(scene)
+        return scene, rewards.clip(-1, 1) if self._clip else rewards, False, last
+
+    def _remember(self, scene: Any) -> None:
+        self._acted = scene.acting
+        if self._reward is not None:
+            for agent, observation in self._acted.items():
+                self._reward.remember(observation, agent)
+
+    def _shown(self, observation: Any) -> Any:
+        return observation.acting
+
+
+def tracked(env: gym.Env, *arguments: Any) -> Tracked:
+    return (TrackedTeam if isinstance(env.unwrapped, Joint) else Tracked)(env, *arguments)
 
 
 Totals = dict[str, tuple[float, int]]  # a sum and a count, under the name that metrics use
@@ -82,6 +142,9 @@ def tally(episodes: Sequence[Episode], earlier: Totals | None = None) -> Totals:
     totals = dict(earlier or {})
     for episode in episodes:
         values = {"return": episode.total_reward, "length": episode.length}
+        if episode.agents:
+            values["total_return"] = sum(episode.agents.values())
+            values |= {f"{name}/return": value for name, value in episode.agents.items()}
         for name, value in (values | {f"info/{k}": v for k, v in episode.info.items()}).items():
             total, count = totals.get(name, (0.0, 0))
             totals[name] = (total + value, count + 1)

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from covey import imports
 from covey.envs import atari
+from covey.envs.joint import Joint
 from covey.errors import UsageError, missing_extra, suggestion, user_code
 from covey.imports import Reference
 
@@ -45,9 +46,13 @@ class EnvFactory:
             for wrapper in self.wrappers:
                 env = imports.resolve(wrapper)(env)
                 _check_kind(env, f"The wrapper {imports.name_of(wrapper)}")
-        return env
+            return env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
 
-    def _build(self, found: EnvSpec | Callable[..., Any]) -> gym.Env:
+    def _limited(self, env: gym.Env) -> gym.Env:
+        limit = self.max_episode_steps
+        return env if limit is None else gym.wrappers.TimeLimit(env, limit)
+
+    def _build(self, found: EnvSpec | Callable[..., Any]) -> Any:
         arguments = dict(self.arguments)
         try:
             if not isinstance(found, EnvSpec):
@@ -66,9 +71,7 @@ class EnvFactory:
             self._refuse_arguments(found, error)
             raise
         _check_kind(env, self.name)
-        if self.max_episode_steps is not None:
-            env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
-        return env
+        return self._limited(env) if isinstance(env, gym.Env) else env
 
     def _refuse_arguments(self, found: EnvSpec | Callable[..., Any], error: TypeError) -> None:
         """Raise `UsageError` if the arguments, and not the environment's code, caused the error."""
@@ -103,6 +106,8 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
         imports.import_module("ale_py")
     elif "." in name and name not in gym.registry and "-" not in name:
         module = imports.import_module(name)
+        if hasattr(module, "raw_env") and not hasattr(module, "parallel_env"):
+            raise UsageError(f"{name} {_TURN_BASED}")
         if not hasattr(module, "parallel_env"):
             raise UsageError(f"Name the class or function in the module too, as in {name}:MyEnv.")
         return module.parallel_env
@@ -123,18 +128,21 @@ def _registered(name: str) -> EnvSpec:
 
 
 def _check_kind(env: Any, maker: str) -> None:
-    if isinstance(env, gym.Env):
+    if hasattr(env, "agent_iter"):
+        raise UsageError(f"{maker} {_TURN_BASED}")
+    if isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
         return
-    if hasattr(env, "possible_agents"):
-        raise UsageError(
-            f"{maker} is a PettingZoo environment, with several agents."
-            " The algorithms in this version of Covey train one agent, in a gymnasium.Env."
-        )
     raise UsageError(
-        f"{maker} gave a {type(env).__name__}, not a gymnasium.Env."
+        f"{maker} gave a {type(env).__name__}, not a gymnasium.Env or a PettingZoo"
+        " ParallelEnv with possible_agents."
         + (f"\n{OLD_INTERFACE}" if hasattr(env, "step") else "")
     )
 
+
+_TURN_BASED = """\
+is turn-based, and Covey needs agents that act at the same time. Name its parallel_env if it has
+one. If it changes only after every agent's turn, pettingzoo.utils.aec_to_parallel converts it.
+Otherwise wrap it as a gymnasium.Env for one player, with the others' moves made inside step."""
 
 OLD_INTERFACE = """\
 To adapt an environment written for the old Gym, subclass gymnasium.Env, use gymnasium.spaces, and:

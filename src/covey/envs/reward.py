@@ -8,7 +8,8 @@ from covey import imports
 from covey.errors import UsageError, suggestion
 from covey.imports import Reference
 
-OFFERED = ("reward", "observation", "action", "next_observation", "terminated", "truncated", "info")
+OFFERED = ["reward", "observation", "action", "next_observation", "terminated", "truncated"]
+OFFERED += ["info", "agent"]
 
 
 class RewardFunction:
@@ -32,16 +33,16 @@ class RewardFunction:
                 f"The reward function has a parameter {unknown[0]}."
                 f"{suggestion(unknown[0], OFFERED)} It may take any of: {', '.join(OFFERED)}."
             )
-        self._observation: Any = None
+        self._observations: dict[Any, Any] = {}  # by agent; a lone one is None
 
-    def remember(self, observation: Any) -> None:
-        if "observation" in self._names:
-            self._observation = copy.deepcopy(observation)  # the environment may reuse its array
+    def remember(self, observation: Any, agent: Any = None) -> None:
+        if "observation" in self._names:  # copied, as the environment may reuse its array
+            self._observations[agent] = copy.deepcopy(observation)
 
-    def __call__(self, **offered: Any) -> float:
+    def __call__(self, agent: Any = None, **offered: Any) -> float:
         if self._of_reward_alone:
             return float(self._function(offered["reward"]))
-        offered["observation"] = self._observation
+        offered |= {"observation": self._observations.get(agent), "agent": agent}
         reward = self._function(**{name: offered[name] for name in self._names})
-        self.remember(offered["next_observation"])
+        self.remember(offered["next_observation"], agent)
         return float(reward)

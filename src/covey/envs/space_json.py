@@ -7,15 +7,24 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from covey.envs.spaces import Spaces, View
+from covey.envs.team_spaces import TeamSpaces
 
 
 def dump(spaces: Spaces) -> dict[str, Any]:
-    both = {"observation": _dump(spaces.observation), "action": _dump(spaces.action)}
-    return both | {"view": spaces.view._asdict()}
+    data = {"observation": _dump(spaces.observation), "action": _dump(spaces.action)}
+    if isinstance(spaces, TeamSpaces):
+        data["team"] = {"state": None if spaces.state is None else _dump(spaces.state)}
+    return data | {"view": spaces.view._asdict()}
 
 
 def load(data: dict[str, Any]) -> Spaces:
-    return Spaces(_load(data["observation"]), _load(data["action"]), View(**data["view"]))
+    view = View(**data["view"])
+    view = view._replace(opponents=tuple(view.opponents), frozen=tuple(view.frozen))
+    observation, action = _load(data["observation"]), _load(data["action"])
+    if "team" not in data:
+        return Spaces(observation, action, view)
+    state = data["team"]["state"]
+    return TeamSpaces(observation, action, state and _load(state), view)
 
 
 def _dump(space: Space) -> dict[str, Any]:

@@ -17,11 +17,13 @@ Route = tuple[Any, ...]  # the keys that lead to a leaf
 
 
 class View(NamedTuple):
-    """How a policy is shown its observations."""
+    """How a policy meets its environment."""
 
     frames: int = 1
     channels: Channels = "auto"
     screen_size: int = 0  # not 0 if they are an Atari game's screens, shrunk to this
+    opponents: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
 
 
 class Spaces:
@@ -80,6 +82,8 @@ class Spaces:
 
     def mismatch(self, other: "Spaces") -> str | None:
         """Why a policy made for these spaces cannot act in the other ones, if it cannot."""
+        if other.spec.team:
+            return "it has one agent, not several"
         if self.action != other.action or self.spec.action != other.spec.action:
             return f"its actions are {self.action}, not {other.action}"
         if self._layout() != other._layout():

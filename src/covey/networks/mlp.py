@@ -68,7 +68,7 @@ class MLP(eqx.Module):
 
     @property
     def outputs(self) -> int:
-        return len(self.layers[-1].bias)
+        return self.layers[-1].bias.shape[-1]
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for layer in self.layers[:-1]:

@@ -18,6 +18,12 @@ def adam_state(network: Any) -> AdamState:
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
+def clipped(gradient: Network, max_norm: float | None) -> Network:
+    if max_norm is None:
+        return gradient
+    return optax.clip_by_global_norm(max_norm).update(gradient, optax.EmptyState())[0]
+
+
 def descend(
     network: Network,
     gradient: Network,
@@ -25,7 +31,5 @@ def descend(
     rate: float | jax.Array,
     max_norm: float | None = None,
 ) -> tuple[Network, AdamState]:
-    if max_norm is not None:
-        gradient, _ = optax.clip_by_global_norm(max_norm).update(gradient, optax.EmptyState())
-    direction, state = _ADAM.update(gradient, state)
+    direction, state = _ADAM.update(clipped(gradient, max_norm), state)
     return jax.tree.map(lambda weight, step: weight - rate * step, network, direction), state

@@ -1,7 +1,7 @@
 """A policy network is one pytree with all that acting needs. Its head chooses the actions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import equinox as eqx
@@ -12,7 +12,7 @@ import numpy as np
 from covey.networks import distributions
 from covey.networks.critics import QNetwork
 from covey.networks.distributions import Distribution, Family
-from covey.networks.encoder import Encoder
+from covey.networks.encoder import Inputs
 from covey.networks.mlp import MLP, Activation
 from covey.networks.torso import Memory, Torso
 from covey.rollout import Array, Observation
@@ -48,7 +48,7 @@ class Head(Protocol):
 
 
 class PolicyNetwork(eqx.Module):
-    encoder: Encoder
+    encoder: Callable[[Observation], Inputs]
     torso: Torso
     head: Head
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from covey import storage
 from covey.acting.compiled import with_records
+from covey.acting.opponents import Opponents, Player
 from covey.acting.policy import Policy
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm, Progress
@@ -21,9 +22,11 @@ class Blueprint(NamedTuple):
 
     algorithm: Algorithm
     spaces: Spaces
+    opponents: Opponents = {}
 
     @classmethod
     def from_header(cls, header: dict[str, Any]) -> "Blueprint":
+        """Without its opponents, whose weights `opponents_from` reads."""
         algorithm = registry.find(header["algorithm"])(**header["hyperparameters"])
         return cls(algorithm, space_json.load(header["spaces"]))
 
@@ -33,6 +36,7 @@ class Blueprint(NamedTuple):
             "algorithm": registry.name_of(self.algorithm),
             "hyperparameters": self.algorithm.model_dump(),
             "spaces": space_json.dump(self.spaces),
+            "opponents": {name: each and each.header for name, each in self.opponents.items()},
         }
 
     def templates(self) -> tuple[Any, PolicyNetwork]:
@@ -46,11 +50,37 @@ class Blueprint(NamedTuple):
         rollout = blank(spec.seen, spec, self.algorithm.rollout_length, range(envs))
         return with_records(rollout._replace(memory=policy.torso.empty_memory(envs)), policy)
 
+    def policy_arrays(self, network: PolicyNetwork) -> storage.Arrays:
+        """The opponents' too, so that a run needs no other to be loaded or resumed."""
+        others = {name: each and each.network for name, each in self.opponents.items()}
+        return storage.named("policy", network) | storage.named("opponents", others)
+
     def write_policy(self, path: Path, network: PolicyNetwork, step: int) -> None:
-        storage.write(path, storage.named("policy", network), self.header(step))
+        storage.write(path, self.policy_arrays(network), self.header(step))
 
 
 def policy_from(stored: storage.Stored) -> Policy:
-    blueprint = Blueprint.from_header(stored.header)
-    network = storage.filled("policy", blueprint.templates()[1], stored.arrays)
-    return Policy(network, blueprint.spaces, stored.header["step"])
+    network, spaces = _network("policy", stored.header, stored.arrays)
+    return Policy(network, spaces, stored.header["step"], opponents_from(stored))
+
+
+def opponents_from(stored: storage.Stored) -> Opponents:
+    return {
+        name: header and Player(_network(f"opponents/{name}", header, stored.arrays)[0], header)
+        for name, header in stored.header["opponents"].items()
+    }
+
+
+def player_from(stored: storage.Stored, agent: str) -> Player | None:
+    """Whoever plays that agent in a stored policy, which may be one of its own opponents."""
+    if agent in stored.header["opponents"]:
+        return opponents_from(stored)[agent]
+    header = {key: stored.header[key] for key in ("algorithm", "hyperparameters", "spaces")}
+    return Player(_network("policy", header, stored.arrays)[0], header)
+
+
+def _network(
+    prefix: str, header: dict[str, Any], arrays: storage.Arrays
+) -> tuple[PolicyNetwork, Spaces]:
+    blueprint = Blueprint.from_header(header)
+    return storage.filled(prefix, blueprint.templates()[1], arrays), blueprint.spaces

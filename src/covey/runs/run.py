@@ -1,15 +1,19 @@
 """A run as its user sees it, and loading its policies."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from covey import storage
+from covey.acting.opponents import Opponents, Player
 from covey.acting.policy import Policy
+from covey.envs.spaces import Spaces
+from covey.envs.team_spaces import refuse_unknown_agent
 from covey.errors import UsageError, suggestion
 from covey.runs import checkpoints, metrics
-from covey.runs.blueprint import policy_from
+from covey.runs.blueprint import Blueprint, player_from, policy_from
 from covey.runs.folder import RunFolder, step_files
 
 
@@ -41,14 +45,38 @@ def load(run: str | os.PathLike[str], checkpoint: str | int = "best") -> Policy:
 
     `run` may also be one `.safetensors` policy file. No environment is built or imported.
     """
+    return policy_from(_stored_policy(run, checkpoint))
+
+
+def opponents_named(choices: Mapping[str, str], spaces: Spaces) -> Opponents:
+    """From agents' names to "random" or a run, whose best policy must fit these spaces."""
+    opponents: dict[str, Player | None] = {}
+    for agent, choice in choices.items():
+        if spaces.spec.team is None:
+            raise UsageError("--opponent needs several agents, and this policy has one.")
+        refuse_unknown_agent(agent, spaces.spec.team.names)
+        if choice == "random":
+            opponents[agent] = None
+            continue
+        stored = _stored_policy(choice, "best")
+        theirs = Blueprint.from_header(stored.header).spaces
+        if theirs.view.frames != spaces.view.frames:
+            raise UsageError(f"--opponent {choice} needs --frame-stack {theirs.view.frames}.")
+        if difference := theirs.mismatch(spaces):
+            raise UsageError(f"--opponent {choice} does not fit this environment: {difference}.")
+        opponents[agent] = player_from(stored, agent)
+    return opponents
+
+
+def _stored_policy(run: str | os.PathLike[str], checkpoint: str | int) -> storage.Stored:
     if Path(run).suffix == ".safetensors" and Path(run).is_file():
-        return policy_from(storage.read(Path(run)))
+        return storage.read(Path(run))
     folder = RunFolder.existing(run)
     if checkpoint not in ("best", "latest"):
-        return policy_from(storage.read(_kept(folder, checkpoint)))
+        return storage.read(_kept(folder, checkpoint))
     if checkpoint == "best" and folder.best.exists():
-        return policy_from(storage.read(folder.best))
-    return policy_from(latest_checkpoint(folder))
+        return storage.read(folder.best)
+    return latest_checkpoint(folder)
 
 
 def latest_checkpoint(folder: RunFolder) -> storage.Stored:

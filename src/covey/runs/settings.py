@@ -69,6 +69,10 @@ ScreenSize = Annotated[
     Annotated[Whole, Field(ge=0, le=160)] | None,
     Field(description="an Atari game's frames are this wide, by default 84; 0 for the raw game"),
 ]
+Opponent = Annotated[
+    dict[str, PathText],
+    Field(description="play an agent at random, or by another run's best policy; repeatable"),
+]
 Reward = Annotated[
     Reference | None, Field(description="a function that replaces the rewards in training only")
 ]
@@ -107,6 +111,10 @@ class Settings(Options):
         Field(description="an image's axis of channels; none takes every array as a vector"),
     ] = "auto"
     screen_size: ScreenSize = None
+    opponent: Opponent = {}
+    frozen: Annotated[
+        tuple[str, ...], OneOrMore, Field(description="an agent that keeps its weights; repeatable")
+    ] = ()
     log_info: LogInfo = ()
     init_from: Annotated[
         PathText | None,
@@ -127,8 +135,11 @@ class Settings(Options):
         Field(description="steps between evaluations; by default 8 times what one takes"),
     ] = None
     eval_episodes: Annotated[
-        Whole, Field(ge=0, le=1_000_000, description="episodes per evaluation; 0 for none")
-    ] = 5
+        Annotated[Whole, Field(ge=0, le=1_000_000)] | None,
+        Field(
+            description="episodes per evaluation, by default 5, or up to 40 short ones; 0 for none"
+        ),
+    ] = None
     checkpoint_every: Annotated[
         Steps | None, Field(description="steps between checkpoints; by default every 30 seconds")
     ] = None
@@ -186,6 +197,7 @@ class EvalSettings(Options):
     max_episode_steps: MaxEpisodeSteps = None
     wrapper: Wrapper = ()
     log_info: LogInfo = ()
+    opponent: Opponent = {}
 
 
 class InspectSettings(Options):

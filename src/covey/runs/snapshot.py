@@ -29,7 +29,9 @@ class Ledger:
     losses: dict[str, float] = field(default_factory=dict)
     evaluation_due: int = 0  # the step of the next one, once it is scheduled
     eval_return: float | None = None
-    best_return: float | None = None
+    eval_score: float | None = None  # what policies are ranked by; for one agent, that return
+    rivals: dict[str, list[str]] = field(default_factory=dict)  # as when the best was chosen
+    best_score: float | None = None
     best_step: int = 0
 
 
@@ -40,6 +42,7 @@ class Snapshot:
     positions: list[Position | None]
     buffer: Buffer
     best: PolicyNetwork | None = None
+    reward_products: np.ndarray | None = None  # a team's, which tell who competes
     ledger: Ledger = field(default_factory=Ledger)
 
     def stored(self, blueprint: Blueprint, replay: Path) -> storage.Stored:
@@ -48,7 +51,8 @@ class Snapshot:
         positions = {env: p for env, p in enumerate(self.positions) if p is not None}
         arrays = (
             storage.named("state", self.state)
-            | storage.named("policy", self.policies[-1])
+            | blueprint.policy_arrays(self.policies[-1])
+            | storage.named("rewards", {"products": self.reward_products})
             | storage.named("lagging", self.policies[:-1])
             | storage.named("best", self.best)
             | storage.named("buffer", buffer.arrays)
@@ -83,6 +87,7 @@ class Snapshot:
             policies=[*lagging, storage.filled("policy", policy, arrays)],
             positions=positions,
             buffer=buffer,
-            best=None if ledger.best_return is None else storage.filled("best", policy, arrays),
+            best=None if ledger.best_score is None else storage.filled("best", policy, arrays),
+            reward_products=arrays.get("rewards/products"),
             ledger=ledger,
         )

@@ -34,6 +34,8 @@ def make_buffer(blueprint: Blueprint, replay_from: str | None = None) -> Buffer:
             raise UsageError(f"--replay-from {path} does not exist.")
         if path.is_dir():
             replay.preload(_rows_of_run(RunFolder.existing(path), blueprint, wanted.capacity))
+        elif spec.team:
+            raise UsageError(f"{path} is no run folder, and a PARL file holds only one agent.")
         else:
             replay.preload(parl.read(path, spec, wanted.capacity))
         if replay.ring.end >= wanted.capacity:

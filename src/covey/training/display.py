@@ -68,13 +68,13 @@ class Display:
     def conclude(self, reason: str, folder: RunFolder) -> None:
         ledger, path = self._ledger, shlex.quote(str(folder.path))
         self.say(f"{reason}: {ledger.steps:,} steps in {_duration(ledger.seconds)}.")
-        if ledger.best_return is None:
+        if ledger.best_score is None:
             self.say(
                 f"The policy, not yet evaluated, is in {folder.path / folder.checkpoints.name}"
             )
         else:
             self.say(
-                f"The best policy scored {_score(ledger.best_return)} at step {ledger.best_step:,},"
+                f"The best policy scored {_score(ledger.best_score)} at step {ledger.best_step:,},"
                 f" and is in {folder.path / folder.best.name}"
             )
         more = f" --steps {2 * self._total}" if ledger.steps >= self._total else ""
@@ -96,10 +96,8 @@ class Display:
             facts["speed"] = f"{rate:,.{0 if rate >= 10 else 2}f} steps/s, {left} left"
         if self._train_return is not None:
             facts["training return"] = _score(self._train_return)
-        if ledger.eval_return is not None and ledger.best_return is not None:
-            facts["evaluation"] = (
-                f"{_score(ledger.eval_return)} (best {_score(ledger.best_return)})"
-            )
+        if ledger.eval_score is not None and ledger.best_score is not None:
+            facts["evaluation"] = f"{_score(ledger.eval_score)} (best {_score(ledger.best_score)})"
         if total := sum(self._clock.spent.values()):
             shares = (f"{spent / total:.0%} {name}" for name, spent in self._clock.spent.items())
             facts["time"] = ", ".join(shares)

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from covey.acting.policy import Policy
-from covey.envs.episodes import Episode, Tracked, means, notices, tally
+from covey.envs.episodes import Episode, means, notices, tally, tracked
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import describe
+from covey.envs.spaces import View
 from covey.errors import UsageError, user_code
 from covey.imports import Reference, is_unnamed
 from covey.runs.folder import RunFolder
-from covey.runs.run import load
+from covey.runs.run import load, opponents_named
 from covey.runs.settings import EvalSettings
 from covey.training.preparation import refuse_unnamed
 
@@ -31,6 +32,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     info: dict[str, float]  # the mean over episodes of each `log_info` key
+    agents: dict[str, float]  # each one's mean return, if there are several; `mean` is theirs
 
 
 def evaluate(
@@ -42,8 +44,8 @@ def evaluate(
 
     `policy` is a loaded policy, a function from observation to action, or a run. A run brings its
     own environment, wrappers and evaluation arguments. `options` are those of `covey eval`:
-    `episodes`, `seed`, `stochastic`, `checkpoint`, `env_arg`, `max_episode_steps`, `wrapper` and
-    `log_info`.
+    `episodes`, `seed`, `stochastic`, `checkpoint`, `env_arg`, `max_episode_steps`, `wrapper`,
+    `log_info` and `opponent`.
     """
     settings = EvalSettings(env=env, **options)
     folder = None
@@ -57,6 +59,11 @@ def evaluate(
         raise UsageError(
             "Name the environment to evaluate on, as in evaluate(policy, 'Hopper-v5')."
         )
+    if settings.opponent:
+        if not isinstance(policy, Policy):
+            raise UsageError("opponent applies to a trained policy, not to a plain function.")
+        opponents = {**policy._opponents, **opponents_named(settings.opponent, policy._spaces)}
+        policy = Policy(policy._network, policy._spaces, policy.step, opponents)
     screen_size = policy._spaces.view.screen_size if isinstance(policy, Policy) else 0
     factory = EnvFactory(
         settings.env,
@@ -78,6 +85,7 @@ def evaluate(
         info={
             key: averages[f"info/{key}"] for key in settings.log_info if f"info/{key}" in averages
         },
+        agents={name: averages[f"{name}/return"] for name in episodes[0].agents or ()},
     )
 
 
@@ -104,16 +112,16 @@ def _play(
     policy: Policy | Callable[[Any], Any], factory: EnvFactory, settings: EvalSettings
 ) -> list[Episode]:
     with closing(factory()) as env, user_code(f"Evaluating on {factory.name}"):
-        spaces = describe(env, factory.name, channels="none").spaces
+        spaces = describe(env, factory.name, View(channels="none")).spaces
         if isinstance(policy, Policy):
             if difference := policy._spaces.mismatch(spaces):
                 raise UsageError(f"The policy does not fit {factory.name}: {difference}.")
             act = functools.partial(policy.act, deterministic=not settings.stochastic)
         elif settings.stochastic:
             raise UsageError("stochastic applies to a trained policy, not to a plain function.")
-        tracked, episodes = Tracked(env, settings.log_info), []
+        game, episodes = tracked(env, settings.log_info), []
         for seed in range(settings.seed, settings.seed + settings.episodes):
             if isinstance(policy, Policy):
                 policy.reset(seed)
-            episodes.append(tracked.play(act if isinstance(policy, Policy) else policy, seed))
+            episodes.append(game.play(act if isinstance(policy, Policy) else policy, seed))
         return episodes

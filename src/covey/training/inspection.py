@@ -8,9 +8,10 @@ import gymnasium as gym
 import numpy as np
 
 from covey.algorithms import registry
-from covey.envs.episodes import Episode, Tracked
+from covey.envs.episodes import Episode, tracked
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import describe
+from covey.envs.spaces import View
 from covey.errors import user_code
 
 SECONDS = 2.0
@@ -19,11 +20,12 @@ EPISODES = 100
 
 def inspect(factory: EnvFactory) -> dict[str, Any]:
     with closing(factory()) as env, user_code(factory.name):
-        spaces, limit, _ = describe(env, factory.name, channels="none")
+        spaces, limit, _ = describe(env, factory.name, View(channels="none"))
         episodes, rate = _play_at_random(env)
     returns = [episode.total_reward for episode in episodes]
     return {
         "env": factory.name,
+        **({"agents": spaces.spec.team.names} if spaces.spec.team else {}),
         "observation_space": str(spaces.observation),
         "action_space": str(spaces.action),
         "max_episode_steps": limit,
@@ -38,7 +40,7 @@ def inspect(factory: EnvFactory) -> dict[str, Any]:
 
 def _play_at_random(env: gym.Env) -> tuple[list[Episode], float]:
     """Finished episodes, and steps a second. A slow environment gets longer to finish its first."""
-    tracked, episodes = Tracked(env), list[Episode]()
+    game, episodes = tracked(env), list[Episode]()
     env.action_space.seed(0)
     began, steps, stepping, last = time.perf_counter(), 0, 0.0, True
     while len(episodes) < EPISODES:
@@ -47,9 +49,9 @@ def _play_at_random(env: gym.Env) -> tuple[list[Episode], float]:
         if before - began > SECONDS * (1 if episodes else 5):
             break
         if last:
-            tracked.reset(seed=len(episodes))
-        *_, last = tracked.step(action)
+            game.reset(seed=len(episodes))
+        *_, last = game.step(action)
         steps, stepping = steps + 1, stepping + time.perf_counter() - before
         if last:
-            episodes.append(tracked.episode)
+            episodes.append(game.episode)
     return episodes, steps / stepping

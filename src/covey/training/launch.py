@@ -14,7 +14,7 @@ from covey.errors import UsageError
 from covey.imports import Reference
 from covey.options import refuse_unknown
 from covey.runs import checkpoints
-from covey.runs.blueprint import Blueprint
+from covey.runs.blueprint import Blueprint, opponents_from
 from covey.runs.config import Config, pick
 from covey.runs.folder import RunFolder, versions
 from covey.runs.metrics import MetricsLog
@@ -72,8 +72,9 @@ def resume(run: str | os.PathLike[str], *, callback: Callback | None = None, **o
     with folder.locked():
         algorithm, before = folder.read_config()
         settings = before.model_copy(update={name: value for name, value in changes if value})
+        opponents = checkpoints.latest(folder, opponents_from) if settings.opponent else None
         with folder.finding_user_code():
-            prepared = prepare(Config(algorithm, settings), call)
+            prepared = prepare(Config(algorithm, settings), call, opponents)
         restored = checkpoints.latest(folder, lambda stored: _restored(stored, prepared, folder))
         snapshot = restored or first_snapshot(prepared)
         if settings.steps < min(before.steps, snapshot.ledger.steps):
@@ -139,7 +140,8 @@ def _train(
             clock=clock,
             interruptions=interruptions,
         )
-        learner = Learner(algorithm, snapshot.state, prepared.device)
+        team = prepared.blueprint.spaces.spec.team
+        learner = Learner(algorithm, snapshot.state, prepared.device, team.names if team else ())
         loop = Loop(settings, snapshot, pool, learner, monitor)
         if not ledger.rounds:
             monitor.checkpoint()

@@ -1,6 +1,7 @@
 """Runs an algorithm's pure functions: compiled, repeated, and on the right device."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from covey.algorithms.protocol import Algorithm, Metrics, Progress
+from covey.algorithms.protocol import EACH_AGENT, Algorithm, Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
@@ -16,8 +17,10 @@ from covey.rollout import TD_ERROR, Rollout
 
 
 class Learner:
-    def __init__(self, algorithm: Algorithm, state: Any, device: jax.Device) -> None:
-        self._algorithm = algorithm
+    def __init__(
+        self, algorithm: Algorithm, state: Any, device: jax.Device, agents: Sequence[str] = ()
+    ) -> None:
+        self._algorithm, self._agents = algorithm, agents
         self.state = jax.device_put(state, device)
 
     def compile(self, batches: Batches, rollout: Rollout, progress: Progress) -> None:
@@ -40,6 +43,10 @@ class Learner:
             )
         # Averaged here, because each reduction in the update would add to its compile time.
         found = {name: np.asarray(values) for name, values in metrics.items()}
+        for key in [key for key in found if key.startswith(EACH_AGENT)]:
+            name = key.removeprefix(EACH_AGENT)
+            found[name] = found.pop(key)
+            found |= {f"{agent}/{name}": found[name][:, i] for i, agent in enumerate(self._agents)}
         known = {name: values[~np.isnan(values)] for name, values in found.items()}
         means = {name: float(values.mean()) for name, values in known.items() if values.size}
         return means, found.get(TD_ERROR)

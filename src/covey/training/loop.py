@@ -57,6 +57,7 @@ class Loop:
         ledger.rounds += 1
         ledger.steps += int(round_.rollout.valid.sum())
         ledger.episodes = tally(round_.episodes, ledger.episodes)
+        self._monitor.examiner.watch(round_.rollout)
         ledger.lag = round_.lag
         self._monitor.clock.acting += round_.busy_seconds
         if ledger.exact and not round_.exact:

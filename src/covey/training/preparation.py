@@ -8,17 +8,19 @@ import numpy as np
 
 from covey import imports, seeds, storage
 from covey.acting.actor import Plan
+from covey.acting.opponents import Opponents
 from covey.acting.workers import pack
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm, Progress
 from covey.envs import space_json
 from covey.envs.probe import probe
 from covey.envs.reward import RewardFunction
+from covey.envs.spaces import View
 from covey.errors import UsageError
 from covey.runs.blueprint import Blueprint
 from covey.runs.config import Config
 from covey.runs.folder import RunFolder
-from covey.runs.run import latest_checkpoint
+from covey.runs.run import latest_checkpoint, opponents_named
 from covey.runs.settings import Call
 from covey.runs.snapshot import Snapshot
 from covey.seeds import Purpose
@@ -36,27 +38,31 @@ class Prepared(NamedTuple):
     device: jax.Device
 
 
-def prepare(config: Config, call: Call) -> Prepared:
+def prepare(config: Config, call: Call, opponents: Opponents | None = None) -> Prepared:
+    """A resumed run gives its `opponents`, as their own runs may have changed or gone."""
     algorithm, settings = config
     for name in ("env", "wrapper", "reward"):
         refuse_unnamed(name, getattr(settings, name))
-    if call.target_return is not None and not settings.eval_episodes:
+    if call.target_return is not None and settings.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
     threads = machine.start_jax(settings.learner_threads)
     device = machine.device(call.device)
 
     train_env, eval_env = (config.env_factory(evaluation=e).portable() for e in (False, True))
-    view = settings.frame_stack, settings.image_channels
-    spaces, episode_limit, is_atari = probe(train_env, *view)
+    view = View(settings.frame_stack or 0, settings.image_channels)
+    view = view._replace(opponents=tuple(settings.opponent), frozen=settings.frozen)
+    reads_state = getattr(algorithm, "reads_state", False)
+    spaces, episode_limit, is_atari = probe(train_env, view, reads_state)
     if settings.screen_size and not is_atari:
         raise UsageError("--screen-size applies only to the id of an Atari game.")
     if settings.eval_env_arg:
-        eval_spaces, episode_limit, _ = probe(eval_env, *view)
+        eval_spaces, episode_limit, _ = probe(eval_env, view)
         if difference := spaces.mismatch(eval_spaces):
             raise UsageError(f"--eval-env-arg changes the environment's spaces: {difference}.")
     if settings.reward is not None:
         RewardFunction(settings.reward)
     algorithm = _fitted(algorithm, spaces.spec)
+    opponents = opponents or opponents_named(settings.opponent, spaces)
     actors = _actors(settings.actors, algorithm)
     workers = _workers(call.workers, actors, algorithm.envs)
 
@@ -66,6 +72,7 @@ def prepare(config: Config, call: Call) -> Prepared:
         "frame_stack": spaces.view.frames,
         "screen_size": train_env.screen_size if is_atari else settings.screen_size,
         "clip_rewards": is_atari if settings.clip_rewards is None else settings.clip_rewards,
+        "eval_episodes": _eval_episodes(settings.eval_episodes, episode_limit),
         "actors": actors,
         "learner_threads": settings.learner_threads or threads,
         "log_every": settings.log_every or min(max(decay_steps // 200, 100), 50_000),
@@ -82,11 +89,14 @@ def prepare(config: Config, call: Call) -> Prepared:
         algorithm.envs,
         actors,
         algorithm.rollout_length,
+        opponents,
     )
     if workers:
         pack(plan)
     config = Config(algorithm, settings)
-    return Prepared(config, Blueprint(algorithm, spaces), plan, episode_limit, workers, device)
+    return Prepared(
+        config, Blueprint(algorithm, spaces, opponents), plan, episode_limit, workers, device
+    )
 
 
 def first_snapshot(prepared: Prepared) -> Snapshot:
@@ -115,12 +125,17 @@ def refuse_unnamed(option: str, value: Any) -> None:
 
 def _fitted(algorithm: Algorithm, spec: Spec) -> Algorithm:
     try:
-        return algorithm.fitted(spec)
+        return registry.fitted(algorithm, spec)
     except UsageError as error:
         fitting = registry.fitting(spec)
-        if registry.name_of(algorithm) in fitting:  # then an option is at fault
+        if not fitting or registry.name_of(algorithm) in fitting:  # then an option is at fault
             raise
         raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
+
+
+def _eval_episodes(asked: int | None, episode_limit: int | None) -> int:
+    """Short episodes are cheap, and each says little."""
+    return min(max(1000 // (episode_limit or 1000), 5), 40) if asked is None else asked
 
 
 def _actors(asked: int | None, algorithm: Algorithm) -> int:

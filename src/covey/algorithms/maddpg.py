@@ -1,0 +1,288 @@
+"""MADDPG (Lowe et al. 2017): actors see their own observations, and critics everything."""
+
+import functools
+from dataclasses import replace
+from typing import Annotated, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pydantic import Field
+
+from covey.algorithms import hyperparameters as hp
+from covey.algorithms import off_policy, teams
+from covey.algorithms.off_policy import CriticOptions, every, toward
+from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.teams import Groups
+from covey.networks import distributions
+from covey.networks.critics import Critics
+from covey.networks.mlp import MLP
+from covey.networks.optimizer import AdamState, adam_state
+from covey.networks.policies import DeterministicHead, Dice, Extras, Head, PolicyNetwork
+from covey.networks.statistics import Moments
+from covey.networks.team import Ensemble, Roles, TeamEncoder, joined, tagged, team_policy
+from covey.options import NonNegative, Positive
+from covey.rollout import TD_ERROR, Array, Rollout, Transitions
+from covey.spec import Choices, Continuous, Spec, Status
+
+Action = Continuous | Choices
+
+
+class Model(eqx.Module):
+    encoder: TeamEncoder
+    reward_moments: Moments | None
+    actors: Groups
+    critics: Groups
+    target_actors: Groups
+    targets: Groups
+    actions: tuple[Action, ...] = eqx.field(static=True)  # of one agent in each group
+
+
+class State(eqx.Module):
+    model: Model
+    roles: Roles
+    actor_adam: AdamState
+    critic_adam: AdamState
+
+
+class Rows(NamedTuple):
+    features: jax.Array  # [N, F], of all agents
+    action: jax.Array  # [N, W], of all agents, with choices as one-hots
+    reward: jax.Array  # [N, agents]
+    discount: jax.Array  # [N, agents]
+    next_features: jax.Array
+    next_acting: jax.Array  # [N, agents]
+    weight: jax.Array  # [N, agents], zero for an agent that did not act or does not learn
+
+
+class ChoosingHead(eqx.Module):
+    actor: MLP
+    counts: tuple[int, ...] = eqx.field(static=True)
+    warming_up: Array
+
+    @property
+    def noise_size(self) -> int:
+        return len(self.counts) * max(self.counts)
+
+    def greedy(self, features: jax.Array) -> jax.Array:
+        return distributions.categorical(self.actor(features), self.counts).greedy()
+
+    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
+        logits = jnp.where(self.warming_up, 0, self.actor(features))
+        return distributions.categorical(logits, self.counts).sample(dice.noise), {}
+
+
+class MADDPG(CriticOptions):
+    """Multi-agent DDPG: teams and games, with discrete or bounded continuous actions."""
+
+    multi_agent: ClassVar[bool] = True
+
+    envs: hp.Envs = 16
+    batch_size: hp.BatchSize = 256
+    updates_per_step: off_policy.UpdatesPerStep = 0.0625
+    warmup_steps: off_policy.WarmupSteps = 5000
+    n_step: off_policy.NStep = 1
+    gamma: hp.Gamma = 0.95
+    hidden: hp.Hidden = (64, 64)
+    learning_rate: hp.LearningRate = 3e-3
+    learning_rate_floor: hp.LearningRateFloor = 0.1
+    critics: off_policy.CriticCount = 1
+    policy_delay: off_policy.PolicyDelay = 1
+    max_grad_norm: hp.MaxGradNorm = 0.5
+    share_weights: teams.ShareWeights = False
+    exploration_noise: off_policy.ExplorationNoise = 0.25
+    gumbel_temperature: Annotated[
+        Positive, Field(description="of the softmax whose gradient stands in for a choice's")
+    ] = 1.0
+    logit_penalty: Annotated[
+        NonNegative, Field(description="weight of the actor's squared outputs in its loss")
+    ] = 1e-3
+
+    def fitted(self, spec: Spec) -> Self:
+        for group in teams.checked_team(spec, self.share_weights).groups:
+            if isinstance(group.spec.action, Continuous):
+                off_policy.require_bounded(f"For {group.names[0]}, MADDPG", group.spec)
+        return self.model_copy(update=off_policy.defaults(self, spec))
+
+    def init(self, spec: Spec, rng: np.random.Generator) -> State:
+        assert spec.team is not None
+        assert self.critic_hidden is not None
+        encoder = TeamEncoder.create(spec, self.normalize_observations, self.share_weights)
+        layout, actions = encoder.layout, tuple(group.spec.action for group in spec.team.groups)
+        joint = encoder.size + sum(
+            n * _width(a) for n, a in zip(layout.counts, actions, strict=True)
+        )
+        actors, critics = [], []
+        for group, (count, action) in enumerate(zip(layout.counts, actions, strict=True)):
+            outputs = sum(action.counts) if isinstance(action, Choices) else action.size
+            sizes = [layout.inputs(group), *self.hidden, outputs]
+            actor = functools.partial(MLP.create, sizes, self.activation, rng, output_gain=0.01)
+            sizes = [joint + layout.tags(group).shape[1], *self.critic_hidden]
+            critic = functools.partial(
+                Critics.create, self.critics, sizes, self.activation, self.layer_norm, rng
+            )
+            actors.append(Ensemble.create(actor, count, self.share_weights))
+            critics.append(Ensemble.create(critic, count, self.share_weights))
+        networks = (tuple(actors), tuple(critics))
+        model = Model(encoder, off_policy.reward_moments(self), *networks, *networks, actions)
+        return State(model, Roles.create(spec.team), *map(adam_state, networks))
+
+    def policy(self, state: State, progress: Progress) -> PolicyNetwork:
+        def head(actor: MLP, action: Action) -> Head:
+            full = functools.partial(np.full, len(actor.layers[0].bias))
+            if isinstance(action, Choices):
+                return ChoosingHead(actor, action.counts, full(progress.warming_up))
+            std = full(self.exploration_noise, np.float32)
+            return DeterministicHead(actor, std, full(progress.warming_up))
+
+        pairs = zip(state.model.actors, state.model.actions, strict=True)
+        return team_policy(state.model.encoder, (head(g.members, action) for g, action in pairs))
+
+    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
+        """A fixed opponent counts as part of the environment, so critics do not see its actions."""
+        model, encoder = state.model, state.model.encoder
+        acting = (encoder.status(batch.observation) == Status.ACTING) & state.roles.own[None]
+        blocks, start = [], 0
+        for action, there in zip(model.actions, encoder.layout.split(acting), strict=True):
+            block = batch.action[:, start : (start := start + len(there) * action.size)]
+            block = block.reshape(len(block), len(there), -1).swapaxes(0, 1)
+            if isinstance(action, Choices):
+                block = jax.nn.one_hot(block.astype(jnp.int32), max(action.counts))
+            blocks.append(jnp.where(there[..., None], block.reshape(*there.shape, -1), 0))
+        factor = off_policy.reward_factor(model.reward_moments, self.reward_scale)
+        remaining = encoder.present(batch.next_observation)
+        return Rows(
+            features=encoder(batch.observation).vector,
+            action=joined(blocks),
+            reward=jnp.where(acting, factor * batch.reward, 0),
+            discount=batch.discount[:, None] * remaining,
+            next_features=encoder(batch.next_observation).vector,
+            next_acting=remaining & state.roles.own[None],
+            weight=batch.weight[:, None] * (acting & state.roles.learns[None]),
+        )
+
+    def relaxed(self, output: jax.Array, action: Action, key: jax.Array) -> jax.Array:
+        """An actor's output as the action that critics take, [..., width].
+
+        A choice is a sampled one-hot with the gradient of a Gumbel-softmax (Jang et al. 2017).
+        """
+        if isinstance(action, Continuous):
+            return jnp.tanh(output)
+        log_p = distributions.categorical(output, action.counts).log_p
+        noisy = log_p + jax.random.gumbel(key, log_p.shape)
+        soft = jax.nn.softmax(noisy / self.gumbel_temperature)
+        hard = noisy == noisy.max(-1, keepdims=True)
+        return jax.lax.collapse(hard + (soft - jax.lax.stop_gradient(soft)), log_p.ndim - 2)
+
+    def target(self, model: Model, rows: Rows, key: jax.Array) -> list[jax.Array]:
+        """Equation 6's y, [agents, N] for each group."""
+        layout = model.encoder.layout
+        _, actions = self._act(model, model.target_actors, rows.next_features, key)
+        pairs = zip(actions, layout.split(rows.next_acting), strict=True)
+        joint = joined(jnp.where(acting[..., None], action, 0) for action, acting in pairs)
+        q_next = _values(model, model.targets, rows.next_features, joint)
+        parts = zip(layout.split(rows.reward), layout.split(rows.discount), q_next, strict=True)
+        return [reward + discount * q.min(1) for reward, discount, q in parts]
+
+    def critic_loss(
+        self, critics: Groups, model: Model, rows: Rows, target: list[jax.Array]
+    ) -> tuple[jax.Array, Metrics]:
+        """Equation 6, summed over the agents."""
+        q = jnp.concatenate(_values(model, critics, rows.features, rows.action))  # [agents, C, N]
+        error, weight = q - jnp.concatenate(target)[:, None], rows.weight.T
+        loss, counted = 0.5 * (weight * (error**2).sum(1)).mean(1), weight > 0
+        each = {"q_loss": loss, "q_mean": q.mean(1).mean(1, where=counted)}
+        td_error = (jnp.abs(error).mean(1) * counted).sum(0) / jnp.maximum(counted.sum(0), 1)
+        return loss.sum(), teams.of_each_agent([each], counted.any(1)) | {TD_ERROR: td_error}
+
+    def actor_loss(
+        self, actors: Groups, model: Model, rows: Rows, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """Equation 5, summed over the agents: each acts anew, and the others as they did."""
+        layout, losses, start = model.encoder.layout, [], 0
+        outputs, actions = self._act(model, actors, rows.features, key)
+        for group, (output, action) in enumerate(zip(outputs, actions, strict=True)):
+            count, _, width = action.shape
+            after = rows.action.shape[1] - start - count * width
+            own = np.pad(np.eye(count, dtype=bool).repeat(width, 1), [(0, 0), (start, after)])
+            anew = jnp.pad(jnp.tile(action, (1, 1, count)), [(0, 0), (0, 0), (start, after)])
+            q = model.critics[group].each(
+                lambda critics, tag, joint: critics(tagged(rows.features, tag), joint)[0],
+                layout.tags(group),
+                jnp.where(own[:, None], anew, rows.action[None]),
+            )
+            losses.append(self.logit_penalty * (output**2).mean(-1) - q)
+            start += count * width
+        counted = rows.weight.T > 0
+        loss = jnp.where(counted, jnp.concatenate(losses), 0).mean(1)
+        return loss.sum(), teams.of_each_agent([{"policy_loss": loss}], counted.any(1))
+
+    def step(
+        self, state: State, rows: Rows, key: jax.Array, progress: Progress
+    ) -> tuple[State, Metrics]:
+        assert self.critic_learning_rate is not None
+        model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
+        next_key, key = jax.random.split(key)
+        gradient, metrics = jax.grad(self.critic_loss, has_aux=True)(
+            model.critics, model, rows, self.target(model, rows, next_key)
+        )
+        rate = decay * self.critic_learning_rate
+        critics, adam = teams.descend_each(
+            model.critics, gradient, state.critic_adam, rate, self.max_grad_norm
+        )
+        state, more = every(
+            self.policy_delay,
+            adam.count,
+            lambda state: self._actor_step(state, rows, key, decay),
+            replace(state, model=replace(model, critics=critics), critic_adam=adam),
+        )
+        return state, metrics | more
+
+    def observe(self, state: State, rollout: Rollout) -> State:
+        model, moments = state.model, state.model.reward_moments
+        if moments is not None:
+            valid = model.encoder.by_agent(rollout).valid & state.roles.learns[None, None]
+            moments = moments.including(rollout.reward[..., None], valid)
+        encoder = model.encoder.including(rollout, state.roles.counted)
+        return replace(state, model=replace(model, encoder=encoder, reward_moments=moments))
+
+    def _act(
+        self, model: Model, actors: Groups, features: jax.Array, key: jax.Array
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """Each group's outputs and actions, [agents, N, ...]."""
+        pairs = zip(actors, model.encoder.layout.own(features), strict=True)
+        outputs = [group.each(MLP.__call__, own) for group, own in pairs]
+        keys = jax.random.split(key, len(outputs))
+        return outputs, list(map(self.relaxed, outputs, model.actions, keys))
+
+    def _actor_step(
+        self, state: State, rows: Rows, key: jax.Array, decay: jax.Array
+    ) -> tuple[State, Metrics]:
+        """The delayed part: the actors, then both kinds of target."""
+        model = state.model
+        gradient, metrics = jax.grad(self.actor_loss, has_aux=True)(model.actors, model, rows, key)
+        actors, adam = teams.descend_each(
+            model.actors, gradient, state.actor_adam, decay * self.learning_rate, self.max_grad_norm
+        )
+        model = replace(
+            model,
+            actors=actors,
+            target_actors=toward(model.target_actors, actors, self.tau),
+            targets=toward(model.targets, model.critics, self.tau),
+        )
+        return replace(state, model=model, actor_adam=adam), metrics
+
+
+def _width(action: Action) -> int:
+    return action.size * (max(action.counts) if isinstance(action, Choices) else 1)
+
+
+def _values(
+    model: Model, critics: Groups, features: jax.Array, joint: jax.Array
+) -> list[jax.Array]:
+    """Each group's Q, [agents, C, N]."""
+    return [
+        each.each(lambda own, tag: own(tagged(features, tag), joint), model.encoder.layout.tags(i))
+        for i, each in enumerate(critics)
+    ]

@@ -1,0 +1,110 @@
+"""Translation between a team's dicts and joint rows, in which like agents lie side by side."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from covey.envs.joint import Scene
+from covey.envs.spaces import Spaces, View
+from covey.errors import UsageError, suggestion
+from covey.spec import Continuous, Field, Group, Spec, Status, Team
+
+_SHOWN = (Status.ACTING, Status.TRUNCATED)  # the others' observations are zeros
+
+
+class TeamSpaces(Spaces):
+    def __init__(self, observation: Any, action: Any, state: Space | None, view: View) -> None:
+        """The first two are Dicts by agent, with like agents next to each other."""
+        self.observation, self.action, self.state, self.view = observation, action, state, view
+        self.agents = list(observation)
+        self._index = {agent: index for index, agent in enumerate(self.agents)}
+        flat = View(view.frames, "none")
+        self._members: list[tuple[list[Any], Spaces]] = []
+        for spaces, agents in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
+            self._members.append((list(agents), Spaces(*spaces, flat)))
+        self._state = None if state is None else Spaces(state, action[self.agents[0]], flat)
+
+        groups = tuple(Group(tuple(map(str, agents)), own.spec) for agents, own in self._members)
+        team = Team(groups, self._state.spec if self._state else None, view.opponents, view.frozen)
+        for name in (*view.opponents, *view.frozen):
+            refuse_unknown_agent(name, team.names)
+        fields = [Field((len(self.agents),), "int8")]
+        fields += [field.repeated(len(g.names)) for g in groups for field in g.spec.observation]
+        fields += team.state.observation if team.state else ()
+        joint = Continuous(team.columns[-1].stop, bounded=False)  # it holds choices exactly too
+        self.spec = Spec(tuple(fields), joint, view.frames, team)
+
+    def split(self, observation: Scene) -> list[Any]:
+        return self._arrays(observation, Spaces.split)
+
+    def checked(self, observation: Any) -> tuple[np.ndarray, ...]:
+        """Also takes a plain dict with the observations of any of the agents."""
+        if not isinstance(observation, Scene):
+            if not isinstance(observation, Mapping):
+                raise UsageError(
+                    "A team's policy takes a dict of observations by agent, such as"
+                    f" {{{self.agents[0]!r}: ...}}, not a {type(observation).__name__}."
+                )
+            observation = Scene(observation, dict.fromkeys(observation, Status.ACTING))
+        return tuple(self._arrays(observation, Spaces.checked))
+
+    def field_name(self, index: int) -> str:
+        names = ["status"]
+        for agents, own in self._members:
+            count = len(own.spec.observation)
+            names += [f"{own.field_name(i)} of {agents[0]} or a like agent" for i in range(count)]
+        return names[index] if index < len(names) else "state"
+
+    def to_env(self, actions: np.ndarray) -> Sequence[Any]:
+        values: list[dict[Any, Any]] = [{} for _ in actions]
+        start = 0
+        for agents, own in self._members:
+            kind = own.spec.action
+            block = actions[:, start : (start := start + len(agents) * kind.size)]
+            each = iter(own.to_env(block.reshape(-1, kind.size).astype(kind.dtype)))
+            for row in values:
+                row.update(zip(agents, each, strict=False))
+        return values
+
+    def mismatch(self, other: Spaces) -> str | None:
+        if not isinstance(other, TeamSpaces):
+            return "it has several agents, not one"
+        if self.agents != other.agents:
+            return f"its agents are {self.agents}, not {other.agents}"
+        ours, theirs = (
+            [own for agents, own in spaces._members for _ in agents] for spaces in (self, other)
+        )
+        for agent, own, others in zip(self.agents, ours, theirs, strict=True):
+            if difference := own.mismatch(others):
+                return f"for {agent}, {difference}"
+        return None
+
+    def _arrays(self, scene: Scene, parts_of: Any) -> list[np.ndarray]:
+        status, *arrays = (np.zeros(f.shape, f.dtype) for f in self.spec.observation)
+        for agent, value in scene.status.items():
+            if agent not in self._index:
+                raise UsageError(f"{agent!r} is not among the possible agents, {self.agents}.")
+            status[self._index[agent]] = value
+        start = 0
+        for agents, own in self._members:
+            fields = arrays[start : (start := start + len(own.spec.observation))]
+            for row, agent in enumerate(agents):
+                if scene.status.get(agent) in _SHOWN:
+                    for field, part in zip(
+                        fields, parts_of(own, scene.observations[agent]), strict=True
+                    ):
+                        field[row] = part
+        if self._state and scene.state:
+            arrays[start:] = self._state.checked(scene.state())
+        return [status, *arrays]
+
+
+def refuse_unknown_agent(name: str, names: Sequence[str]) -> None:
+    if name not in names:
+        raise UsageError(
+            f"There is no agent {name}.{suggestion(name, names)}"
+            f" The agents are: {', '.join(names)}."
+        )

@@ -1,0 +1,192 @@
+"""Networks for a team. Like agents are computed together, so a program's size counts only groups.
+
+Arrays with a value for each agent of a group have the agents on their first axis here.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.networks.encoder import Encoder, Inputs
+from covey.networks.optimizer import clipped
+from covey.networks.policies import Dice, Extras, PolicyNetwork
+from covey.networks.torso import Torso
+from covey.rollout import Array, Observation, Rollout
+from covey.spec import Spec, Status, Team
+
+
+class Ensemble(eqx.Module):
+    """A module for each of a group's agents, or one for them all."""
+
+    members: Any  # each leaf has a first axis, of the agents or of 1
+    shared: bool = eqx.field(static=True)
+
+    @classmethod
+    def create(cls, make: Callable[[], Any], count: int, shared: bool) -> Self:
+        members = [make() for _ in range(1 if shared else count)]
+        return cls(jax.tree.map(lambda *leaves: np.stack(leaves), *members), shared)
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(member, *arguments)` for each agent."""
+        if not self.shared:
+            return jax.vmap(function)(self.members, *arguments)
+        member = jax.tree.map(lambda leaf: leaf[0], self.members)
+        return jax.vmap(lambda *own: function(member, *own))(*arguments)
+
+    def clipped(self, max_norm: float | None) -> "Ensemble":
+        """For a gradient: each member's is clipped by itself."""
+        return Ensemble(jax.vmap(lambda one: clipped(one, max_norm))(self.members), self.shared)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each agent's own features lie in the team's vector."""
+
+    counts: tuple[int, ...]  # of the agents in each group
+    sizes: tuple[int, ...]  # of one agent's features
+    shared: bool
+
+    def tags(self, group: int) -> np.ndarray:
+        """[agents, ...]: a one-hot by which a shared network tells its agents apart, if needed."""
+        count = self.counts[group]
+        return np.eye(count, count if self.shared and count > 1 else 0, dtype=np.float32)
+
+    def inputs(self, group: int) -> int:
+        return self.sizes[group] + self.tags(group).shape[1]
+
+    def own(self, vector: jax.Array) -> list[jax.Array]:
+        """For each group, its agents' features and tags, [agents, ..., inputs]."""
+        features, start = [], 0
+        for group, (count, size) in enumerate(zip(self.counts, self.sizes, strict=True)):
+            block = vector[..., start : (start := start + count * size)]
+            x = jnp.moveaxis(block.reshape(*block.shape[:-1], count, size), -2, 0)
+            features.append(jax.vmap(tagged)(x, self.tags(group)))
+        return features
+
+    def split(self, x: jax.Array) -> list[jax.Array]:
+        """From a value for each agent of the team, [..., agents], to each group's."""
+        return jnp.split(jnp.moveaxis(x, -1, 0), np.cumsum(self.counts)[:-1])
+
+
+def tagged(x: jax.Array, tag: Array) -> jax.Array:
+    return jnp.concatenate([x, jnp.broadcast_to(tag, (*x.shape[:-1], len(tag)))], axis=-1)
+
+
+def joined(blocks: Iterable[jax.Array]) -> jax.Array:
+    """From [agents, ..., size] for each group to one joint row, [..., total]."""
+    return jnp.concatenate(
+        [jax.lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2) for x in blocks], -1
+    )
+
+
+class TeamEncoder(eqx.Module):
+    """Its vector is every agent's features, zeros if it is not there, and then who is there."""
+
+    groups: tuple[Encoder, ...]
+    layout: Layout = eqx.field(static=True)
+    frames: int = eqx.field(static=True)
+
+    @classmethod
+    def create(cls, spec: Spec, normalize: bool, shared: bool) -> Self:
+        assert spec.team is not None
+        groups = tuple(Encoder.create(group.spec, normalize) for group in spec.team.groups)
+        counts = tuple(len(group.names) for group in spec.team.groups)
+        return cls(groups, Layout(counts, tuple(g.size for g in groups), shared), spec.frames)
+
+    @property
+    def size(self) -> int:
+        return int(np.dot(self.layout.counts, np.add(self.layout.sizes, 1)))
+
+    def status(self, observation: Observation) -> jax.Array:
+        """[..., agents]."""
+        return observation[0][..., -1, :] if self.frames > 1 else observation[0]
+
+    def present(self, observation: Observation) -> jax.Array:
+        """The agents that have an observation with a value, [..., agents]."""
+        status = self.status(observation)
+        return (status == Status.ACTING) | (status == Status.TRUNCATED)
+
+    def __call__(self, observation: Observation) -> Inputs:
+        present = self.present(observation)
+        parts = zip(self.groups, self._own(observation), self.layout.split(present), strict=True)
+        blocks = (jnp.where(there[..., None], own(x).vector, 0) for own, x, there in parts)
+        return Inputs(jnp.concatenate([joined(blocks), present.astype(jnp.float32)], axis=-1))
+
+    def by_agent(self, rollout: Rollout) -> Rollout:
+        """With flags for each agent, [T+1, B, agents], as if each had an episode of its own."""
+        acting = self.status(rollout.observation) == Status.ACTING
+        last = rollout.last[..., None] | ~acting
+        return rollout._replace(last=last, terminal=~self.present(rollout.observation))
+
+    def including(self, rollout: Rollout, counted: jax.Array) -> "TeamEncoder":
+        """Move each group's statistics by those of its acting agents that are `counted`."""
+        last = self.by_agent(rollout).last
+        last |= ~jnp.broadcast_to(counted, last.shape)
+        groups = []
+        for own, x, done in zip(
+            self.groups, self._own(rollout.observation), self.layout.split(last), strict=True
+        ):
+            x, done = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, done))  # time first
+            groups.append(own.including(rollout._replace(observation=x, last=done)))
+        return TeamEncoder(tuple(groups), self.layout, self.frames)
+
+    def _own(self, observation: Observation) -> list[Observation]:
+        """Each group's fields, [agents, ..., *shape]."""
+        fields, axis = iter(observation[1:]), observation[0].ndim - 1
+        return [tuple(jnp.moveaxis(next(fields), axis, 0) for _ in g.fields) for g in self.groups]
+
+
+class TeamHead(eqx.Module):
+    """Each agent's head sees only its own features."""
+
+    groups: tuple[Ensemble, ...]
+    layout: Layout = eqx.field(static=True)
+
+    @property
+    def noise_size(self) -> int:
+        return sum(self._noise_sizes)
+
+    def greedy(self, features: jax.Array) -> jax.Array:
+        pairs = zip(self.groups, self.layout.own(features), strict=True)
+        actions = (group.each(lambda head, x: head.greedy(x), own) for group, own in pairs)
+        return joined(action.astype(jnp.float32) for action in actions)
+
+    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
+        def sample(head: Any, x: jax.Array, noise: jax.Array) -> jax.Array:
+            return head.explore(x, dice._replace(noise=noise))[0].astype(jnp.float32)
+
+        noises = jnp.split(dice.noise, np.cumsum(self._noise_sizes)[:-1], axis=-1)
+        return joined(
+            group.each(sample, x, noise.reshape(len(noise), len(x), -1).swapaxes(0, 1))
+            for group, x, noise in zip(self.groups, self.layout.own(features), noises, strict=True)
+        ), {}
+
+    @property
+    def _noise_sizes(self) -> list[int]:
+        pairs = zip(self.layout.counts, self.groups, strict=True)
+        return [count * group.members.noise_size for count, group in pairs]
+
+
+def team_policy(encoder: TeamEncoder, heads: Iterable[Any]) -> PolicyNetwork:
+    """From each group's head, made of an ensemble's `members`."""
+    groups = tuple(Ensemble(head, encoder.layout.shared) for head in heads)
+    return PolicyNetwork(encoder, Torso((), None, encoder.size), TeamHead(groups, encoder.layout))
+
+
+class Roles(eqx.Module):
+    """Flags for each agent. They are no part of a model, so that another run can cast it anew."""
+
+    own: Any  # plays by this run's policy
+    learns: Any  # and is not frozen
+    counted: Any  # moves its group's statistics, which a frozen agent's actions depend on too
+
+    @classmethod
+    def create(cls, team: Team) -> Self:
+        held = [name for g in team.groups if set(g.names) & set(team.frozen) for name in g.names]
+        names = np.array(team.names)
+        return cls(*(~np.isin(names, out) for out in (team.opponents, team.fixed, held)))

@@ -1,0 +1,57 @@
+"""Whole runs of several agents: on workers, resumed, and against opponents."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import covey
+from covey.cli.main import main
+
+import harness
+import teams
+from harness import records, resume, train, weights
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "options"),
+    [
+        ("maddpg", "teams:Shifts", {"frame_stack": 2, "prioritized": True, "n_step": 2}),
+        ("mappo", "mpe2.simple_speaker_listener_v4", {"opponent": {"speaker_0": "random"}}),
+    ],
+)
+def test_workers_and_a_resume_change_nothing(algorithm, env, options):
+    options = options | {"steps": 600, "eval_every": 200, "log_every": 1}
+    inline = train(env, "inline", algorithm, **options)
+    stop = {"callback": lambda record, run: record["step"] < 300, "workers": 2}
+    assert train(env, "run", algorithm, **options | stop).steps < 600
+    run = resume("run")
+    assert weights(run) == weights(inline)
+    assert records(run) == records(inline)
+
+
+def test_rivals_are_scored_against_random_play_and_an_opponent_travels_with_the_run(capsys):
+    options = {"learning_rate": 0.01, "eval_episodes": 40, "steps": 1000}
+    both = train(teams.Pennies, "both", "mappo", **options)
+    last = both.metrics[-1]
+    against = [last[f"eval/{name}/return_against_random"] for name in ("matcher", "hider")]
+    assert (last["eval/return"], abs(last["eval/hider/return"])) == (0, 1)
+    assert max(map(abs, against)) < 0.5
+    assert last["eval/score"] == np.mean(against)
+
+    side = both.policy.act({"hider": 0})["hider"]
+    train(teams.Pennies, "reply", "mappo", opponent={"hider": both}, **options)
+    shutil.rmtree("both")
+    reply = resume("reply", steps=1200)
+    assert reply.policy.act({"matcher": 0, "hider": 0}) == {"matcher": side, "hider": side}
+    assert reply.metrics[-1]["eval/score"] == 1
+
+    assert main(["eval", "reply", "--opponent", "hider=random", "--episodes", "60"]) == 0
+    assert "return of matcher" in capsys.readouterr().out
+    result = covey.evaluate(reply, opponent={"hider": "random"}, episodes=60)
+    assert result.agents["matcher"] == -result.agents["hider"] == pytest.approx(0, abs=0.4)
+    out, _ = harness.start("eval", "reply", "--json").communicate()
+    assert json.loads(out)["agents"] == {"hider": -1, "matcher": 1}
