@@ -1,24 +1,15 @@
 """Run Covey and its peers in turn on the same cores, and print the ratios. Run nothing else."""
 
-import json
 import shlex
-import subprocess
-import sys
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import measuring
-from measuring import HERE
+import peers
+from peers import Job
 
-PEERS = HERE / ".peers"
-# Torch comes first and by itself, so that no other requirement pulls in a CUDA build.
-REQUIREMENTS = (
-    ["torch==2.13.0"],
-    ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]"],
-)
 REPEATS = 3
 
-Job = dict[str, Any]
 SB3 = {"library": "stable_baselines3", "threads": 1}
 SBX = {"library": "sbx", "threads": 2}
 
@@ -82,7 +73,29 @@ THROUGHPUTS = {
             "SBX, 8 updates a call": SBX | {"changes": {"train_freq": 32, "gradient_steps": 8}},
         },
     ),
+    "impala-cartpole": Throughput(
+        "impala CartPole-v1 --envs 32 --rollout-length 20 --batch-size 640 --epochs 1"
+        " --hidden 64 64 --no-normalize-observations --no-normalize-rewards",
+        {"library": "rllib", "env": "CartPole-v1", "envs": 32, "batch_size": 640}
+        | {"warm_steps": 20_000, "timed_steps": 300_000},
+        {f"RLlib, {count} env runners": {"runners": count} for count in (1, 2)},
+    ),
+    "ppo-pong": Throughput(
+        "ppo ALE/Pong-v5 --env-arg repeat_action_probability=0 --envs 8 --rollout-length 128"
+        " --batch-size 256 --epochs 4 --no-normalize-observations --no-normalize-rewards",
+        {"algorithm": "PPO", "env": "PongNoFrameskip-v4", "envs": 8, "atari": True}
+        | {"warm_steps": 1024, "timed_steps": 3072}
+        | {"settings": {"n_steps": 128, "batch_size": 256, "n_epochs": 4}},
+        {
+            "Stable-Baselines3": SB3 | {"threads": 2},
+            "Stable-Baselines3, subprocesses": SB3 | {"threads": 2, "subprocesses": True},
+        },
+    ),
 }
+SAC_RACE = SBX | {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "settings": {}}
+SAC_RACE |= {"target": 3000, "steps": 1_000_000, "time_limit": 3600}
+SAC_RACE |= {"eval_every": 10_000, "eval_episodes": 5}
+SAC_FLAGS = "sac Hopper-v5 --steps 4e5 --target-return 3000 --eval-every 1e4"
 RACES = {
     # Covey's default evaluation of Hopper is the peer's: 5 episodes every 40k steps.
     "ppo-hopper-race": Race(
@@ -94,26 +107,13 @@ RACES = {
         seeds=range(5),
         peer_seeds=range(5),
     ),
+    "sac-hopper-race": Race(SAC_FLAGS, SAC_RACE, seeds=range(3), peer_seeds=range(1)),
 }
-
-
-def install_peers() -> None:
-    marker = PEERS / "installed"
-    if not marker.exists() or marker.read_text() != repr(REQUIREMENTS):
-        subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-        for group in REQUIREMENTS:
-            subprocess.run([PEERS / "bin/pip", "install", "--quiet", *group], check=True)
-        marker.write_text(repr(REQUIREMENTS))
-
-
-def peer(job: Job) -> dict[str, Any]:
-    command = [PEERS / "bin/python", HERE / "peer.py", json.dumps({"seed": 0} | job)]
-    return json.loads(subprocess.check_output(command, env=measuring.ENVIRON).splitlines()[-1])
 
 
 def compare_throughput(name: str, work: Throughput) -> None:
     def rate_of(label: str) -> float:
-        return peer(work.job | work.peers[label])["steps_per_second"]
+        return peers.run(work.job | work.peers[label])["steps_per_second"]
 
     trials = {label: rate_of(label) for label in work.peers}
     fastest = max(trials, key=trials.__getitem__)
@@ -134,7 +134,7 @@ def compare_race(name: str, work: Race, reuse_peer: bool) -> None:
     if reuse_peer:
         theirs = measuring.stored(name)["peer"]
     else:
-        theirs = [peer(work.job | {"seed": seed}) for seed in work.peer_seeds]
+        theirs = [peers.run(work.job | {"seed": seed}) for seed in work.peer_seeds]
     ours = []
     for seed in work.seeds:
         with measuring.scratch_run() as run:
@@ -165,7 +165,6 @@ def main() -> None:
         help="take a race's peer from results/; fair only on the machine that measured it",
     )
     arguments = parser.parse_args()
-    install_peers()
     for name in arguments.only:
         if name in RACES:
             compare_race(name, RACES[name], arguments.reuse_peer)

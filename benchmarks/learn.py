@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import measuring
 
 RUNS = measuring.HERE / "runs"
+EXAMPLES = measuring.HERE.parent / "examples"
 
 
 class Task(NamedTuple):
@@ -28,7 +29,7 @@ class Task(NamedTuple):
 
 
 def grid(algorithm: str) -> Task:
-    project = measuring.HERE.parent / "examples/power_grid"
+    project = EXAMPLES / "power_grid"
     return Task(f"{algorithm} --config 14_buses.yaml", 88, episodes=7, directory=project)
 
 
@@ -53,6 +54,9 @@ TASKS = {
     "impala-hopper": Task("impala Hopper-v5 --steps 3e6", 1500, target=1800),
     "apex-cartpole": Task("apex CartPole-v1 --steps 5e5", 475, target=500),
     "apex-lunarlander": Task("apex LunarLander-v3 --steps 3e6", 200, target=250),
+    "impala-pong": Task(
+        "--config impala.yaml", 18, seeds=1, target=19, directory=EXAMPLES / "pong"
+    ),
     "sac-grid": grid("sac"),
     "ddpg-grid": grid("ddpg"),
 }

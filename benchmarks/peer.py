@@ -2,10 +2,10 @@
 
 This runs in the peers' own environment. `compare.py` passes the job as a JSON argument:
 
-    library, algorithm, env, seed, envs, normalize, settings   what to train
-    threads, subprocesses, changes (to the settings)           how to run it
-    warm_steps, timed_steps                                    measure throughput, or
-    target, steps, eval_every, eval_episodes, time_limit       race to a score
+    library, algorithm, env, seed, envs, normalize, atari, settings   what to train
+    threads, subprocesses, changes (to the settings)                  how to run it
+    warm_steps, timed_steps                                           measure throughput, or
+    target, steps, eval_every, eval_episodes, time_limit              race to a score
 """
 
 import importlib
@@ -35,17 +35,29 @@ class Stopwatch:
 
 def build(job: dict[str, Any]) -> Any:
     import torch
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
     torch.set_num_threads(job["threads"])
     vector = SubprocVecEnv if job.get("subprocesses") else None
-    env: Any = make_vec_env(job["env"], job["envs"], seed=job["seed"], vec_env_cls=vector)
+    arguments = {"env_id": job["env"], "n_envs": job["envs"], "seed": job["seed"]}
+    env: Any
+    if job.get("atari"):
+        arguments["env_id"] = f"ale_py:{job['env']}"
+        env = VecFrameStack(make_atari_env(**arguments, vec_env_cls=vector), 4)
+    else:
+        env = make_vec_env(**arguments, vec_env_cls=vector)
     if job.get("normalize"):
         env = VecNormalize(env)
     algorithm = getattr(importlib.import_module(job["library"]), job["algorithm"])
     settings = job["settings"] | job.get("changes", {})
-    return algorithm("MlpPolicy", env, seed=job["seed"], device="cpu", **settings)
+    return algorithm(
+        "CnnPolicy" if job.get("atari") else "MlpPolicy",
+        env,
+        seed=job["seed"],
+        device="cpu",
+        **settings,
+    )
 
 
 def throughput(job: dict[str, Any], clock: Stopwatch) -> dict[str, Any]:

@@ -12,7 +12,10 @@ import covey
 from covey.buffers.replay import Replay
 from covey.rollout import Replayed, blank
 from covey.runs import checkpoints
+from covey.runs.config import Config
+from covey.runs.settings import Call
 from covey.spec import Continuous, Field, Spec
+from covey.training.preparation import first_snapshot, prepare
 
 import measuring
 
@@ -50,6 +53,19 @@ def memory() -> dict[str, Any]:
     return {"rows": replay.ring.capacity, "gigabytes": gigabytes}
 
 
+def atari() -> dict[str, Any]:
+    """The same for a million steps of 84×84 frames, stacked four deep and drawn by priority."""
+    prepared = prepare(
+        Config.parse({"algorithm": "apex", "env": "ALE/Pong-v5", "replay_capacity": 10**6}), Call()
+    )
+    before = psutil.Process().memory_info().rss
+    snapshot = first_snapshot(prepared)
+    rollout = prepared.blueprint.example(snapshot.policies[0])
+    for _ in range(10**6 // rollout.valid.size + 1):
+        snapshot.buffer.add(rollout)
+    return {"gigabytes": (psutil.Process().memory_info().rss - before) / 1e9}
+
+
 def checkpointing() -> dict[str, Any]:
     """A DDPG run that fills the ring and wraps around, with the default checkpoints."""
     write, seconds = checkpoints.write, []
@@ -81,5 +97,10 @@ def priorities() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    measures = {"memory": memory, "checkpoints": checkpointing, "priorities": priorities}
+    measures = {
+        "memory": memory,
+        "atari": atari,
+        "checkpoints": checkpointing,
+        "priorities": priorities,
+    }
     measuring.run_chosen(__doc__, measures, "replay-")

@@ -11,7 +11,7 @@ from probes import vector
 class Game:
     """One step, unless `step` is overridden. `spaces` gives each agent's two."""
 
-    spaces = MappingProxyType({})
+    spaces, cues = MappingProxyType({}), 3
 
     @property
     def possible_agents(self):
@@ -27,7 +27,7 @@ class Game:
         self.agents, self.t, self.cue = (
             self.possible_agents,
             0,
-            np.random.default_rng(seed).integers(3),
+            np.random.default_rng(seed).integers(self.cues),
         )
         return self.observations(), {}
 
@@ -49,13 +49,13 @@ class Game:
 class Signalling(Game):
     """The speaker sees a cue and says a word; the listener's answer to that word is scored.
 
-    All in one step: the listener's action is its answer to each word. Without a shared code 1/3.
+    All in one step: the listener's action is its answer to each word. Chance scores 1/2.
     """
 
-    spaces = {
-        "speaker": (Discrete(3), Discrete(3)),
-        "listener": (Discrete(1), MultiDiscrete([3] * 3)),
-    }
+    cues = 2
+    spaces = MappingProxyType(
+        {"speaker": (Discrete(2), Discrete(2)), "listener": (Discrete(1), MultiDiscrete([2, 2]))}
+    )
 
     def observations(self):
         return {"speaker": self.cue, "listener": 0}

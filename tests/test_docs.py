@@ -16,9 +16,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["tutorial.md", "own-environment.md", "reference.md"])
+@pytest.mark.parametrize(
+    "page", ["tutorial", "own-environment", "reference", "pixels-and-memory", "several-agents"]
+)
 def test_a_page_can_be_followed_from_top_to_bottom(page):
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```(\w+)\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL
+    )
     assert blocks
     for language, block in blocks:
         code = re.sub(r"(steps[ =:]+)(\d)[\d_e]+", r"\g<1>\g<2>000", block)
@@ -39,9 +43,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_an_algorithms_pages_name_all_its_options(name):
-    pages = [ROOT / f"docs/algorithms/{page}.md" for page in (name, "replay", "td3")]
-    own = pages[: {"ppo": 1, "ddpg": 3}.get(name, 2)]
-    text = "".join(page.read_text() for page in own)
-    assert [
-        option for option in registry.find(name).model_fields if f"`{option}`" not in text
-    ] == []
+    kind, based_on = registry.find(name), {"ddpg": ["td3"], "apex": ["dqn"]}.get(name, [])
+    pages = [name, *based_on, "replay" if "replay_capacity" in kind.model_fields else "fresh"]
+    text = "".join((ROOT / f"docs/algorithms/{page}.md").read_text() for page in pages)
+    assert [option for option in kind.model_fields if f"`{option}`" not in text] == []

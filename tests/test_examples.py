@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import covey
+from covey.cli.main import main
 
 import harness
 
@@ -37,3 +38,17 @@ def test_the_grid_trains_and_resumes_exactly(buses, actions):
         assert process.returncode == 0, err
     assert harness.stored("run").header["ledger"]["exact"]
     assert covey.load("run").action_space.shape == (actions,)
+
+
+def test_the_herding_example_trains():
+    source = harness.TESTS.parent / "examples/herding/herding.py"
+    run = harness.train(f"{source}:Herding", "run", "mappo", log_info="penned")
+    assert {"eval/info/penned", "eval/dog_1/return"} < run.metrics[-1].keys()
+
+
+def test_the_pong_recipe_trains_and_resumes_exactly():
+    recipe = str(harness.TESTS.parent / "examples/pong/impala.yaml")
+    short = "--steps 80 --envs 2 --workers 0 --max-episode-steps 70 --eval-episodes 1 --out run"
+    assert main(["train", "--config", recipe, *short.split()]) == 0
+    assert covey.evaluate(harness.resume("run", steps=160), episodes=1).lengths == [70]
+    assert harness.stored("run").header["ledger"]["exact"]

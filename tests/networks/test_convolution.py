@@ -8,6 +8,7 @@ from covey import storage
 from covey.algorithms.protocol import Progress
 from covey.envs.spaces import Spaces, View
 from covey.networks.convolution import ConvNet, Layer, layout, patches
+from covey.networks.encoder import Encoder
 
 import harness
 import probes
@@ -83,6 +84,15 @@ def test_a_picture_is_known_by_its_shape(shape, options, sides):
 def test_an_ambiguous_channel_axis_is_refused_with_the_option_to_set(shape):
     with pytest.raises(covey.UsageError, match=r"observation\['camera'\].*--image-channels"):
         harness.train(lambda: probes.Spot(shape, in_dict=True), "run")
+
+
+def test_a_standardised_image_loses_its_background_and_keeps_its_contrasts():
+    spec = Spaces(Box(0, 255, (5, 5), np.uint8), Discrete(2)).spec
+    frames = np.tile(np.arange(25, dtype=np.uint8).reshape(5, 5), (3, 1, 1, 1))
+    frames[1, 0, 0, :2] += np.uint8([60, 80])
+    rollout = harness.rollout_of([0, 0], observation=frames)
+    (seen,) = Encoder.create(spec, normalize=True).including(rollout)((frames[1],)).images
+    assert seen.ravel().tolist() == pytest.approx([3, 4] + [0] * 23)  # the spread is 10
 
 
 @pytest.mark.slow

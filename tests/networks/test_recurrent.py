@@ -8,8 +8,8 @@ from covey.networks.recurrent import GRU
 import harness
 import probes
 
-LEARNING = {"envs": 16, "rollout_length": 20, "batch_size": 80, "hidden": [16], "epochs": 4}
-LEARNING |= {"learning_rate": 0.01, "steps": 30_000, "eval_episodes": 0}
+LEARNING = {"envs": 16, "rollout_length": 20, "batch_size": 80, "hidden": [16]}
+LEARNING |= {"learning_rate": 0.003, "entropy_bonus": 0.02, "steps": 20_000, "eval_episodes": 0}
 
 
 def test_unrolling_equals_stepping_and_forgets_at_an_episodes_start():

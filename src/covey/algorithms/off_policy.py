@@ -23,8 +23,10 @@ from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
 from covey.spec import Continuous, Spec
 
 Tree = TypeVar("Tree")
+Critic = TypeVar("Critic", bound="CriticOptions")
 
 _DEFAULT_ROWS, _DEFAULT_BYTES = 1_000_000, 4_000_000_000
+_FEW_ACTIONS = 4
 _REWARD_SIZE = 0.2  # keeps Q within about ±20, which a network reaches in few updates
 
 UpdatesPerStep = Annotated[
@@ -108,7 +110,17 @@ class CriticOptions(ReplayOptions):
     tau: Tau = 0.02
 
 
-FOR_SCREENS = {"batch_size": 64, "learning_rate": 3e-4}
+def suited(options: Critic, spec: Spec) -> Critic:
+    """With the defaults for these spaces, which must have bounded continuous actions."""
+    require_bounded(type(options).__name__, spec)
+    preferred: dict[str, Any] = {}
+    # More to choose needs a wider network, and leaves an old policy's later actions less like
+    # today's, which is what n-step returns take on trust.
+    if spec.action.size > _FEW_ACTIONS:
+        preferred |= {"hidden": (256, 256), "batch_size": 128, "n_step": 1}
+    if spec.has_screens:
+        preferred |= {"batch_size": 64, "learning_rate": 3e-4}
+    return options.preferring(**preferred)
 
 
 def defaults(options: ReplayOptions, spec: Spec) -> dict[str, Any]:

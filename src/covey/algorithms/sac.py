@@ -68,9 +68,7 @@ class SAC(CriticOptions):
     ] = None
 
     def fitted(self, spec: Spec) -> Self:
-        off_policy.require_bounded("SAC", spec)
-        if spec.has_screens:
-            self = self.preferring(**off_policy.FOR_SCREENS)
+        self = off_policy.suited(self, spec)
         chosen = off_policy.defaults(self, spec)
         auto = self.target_entropy == "auto"
         if self.learn_alpha:

@@ -55,9 +55,7 @@ class TD3(CriticOptions):
     ] = 0.01
 
     def fitted(self, spec: Spec) -> Self:
-        off_policy.require_bounded(type(self).__name__, spec)
-        if spec.has_screens:
-            self = self.preferring(**off_policy.FOR_SCREENS)
+        self = off_policy.suited(self, spec)
         return self.model_copy(update=off_policy.defaults(self, spec))
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
@@ -134,4 +132,5 @@ class DDPG(TD3):
     critics: off_policy.CriticCount = 1
     policy_delay: off_policy.PolicyDelay = 1
     tau: off_policy.Tau = 0.01
+    exploration_noise: off_policy.ExplorationNoise = 0.15
     target_noise: TargetNoise = 0.0

@@ -1,5 +1,6 @@
 """From a raw observation to a network's inputs. Nothing here is trained."""
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -16,37 +17,61 @@ CLIP = 10.0  # standard deviations
 
 class Inputs(NamedTuple):
     vector: jax.Array  # [..., size]
-    images: tuple[jax.Array, ...] = ()  # [..., *shape] each, still in its own small dtype
+    images: tuple[jax.Array, ...] = ()  # [..., *shape] each
 
 
 class Encoder(eqx.Module):
-    """Its vector is the Boxes' numbers, standardised if asked, then a one-hot for each choice."""
+    """Its vector is the Boxes' numbers, standardised if asked, then a one-hot for each choice.
+
+    A standardised image loses each pixel's own mean, so that a fixed background vanishes, and is
+    divided by one spread for all its pixels. Any other image is passed on in its own small dtype.
+    """
 
     fields: tuple[Field, ...] = eqx.field(static=True)
     moments: Moments | None
+    pixel_moments: tuple[Moments, ...] = ()
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
+        if not normalize:
+            return cls(spec.seen, None)
         numbers = sum(field.size for field in spec.seen if not (field.choices or field.image))
-        return cls(spec.seen, Moments.create(numbers) if normalize and numbers else None)
+        pixels = tuple(
+            Moments.create(field.size, field.image.low, field.image.high - field.image.low)
+            for field in spec.seen
+            if field.image
+        )
+        return cls(spec.seen, Moments.create(numbers) if numbers else None, pixels)
 
     @property
     def size(self) -> int:
         return sum(sum(field.choices) or field.size for field in self.fields if not field.image)
 
+    @property
+    def images(self) -> list[Field]:
+        """Those of its inputs."""
+        return [
+            replace(field, image=replace(field.image, low=0, high=1))
+            if self.pixel_moments
+            else field
+            for field in self.fields
+            if field.image
+        ]
+
     def __call__(self, observation: Observation) -> Inputs:
         """From [..., *shape] for each field."""
-        numbers, one_hots = self._split(observation)
+        numbers, one_hots, images = self._split(observation)
         if self.moments is not None:
             x = jnp.concatenate(numbers, axis=-1)
-            mean, std = (
-                jnp.broadcast_to(m, x.shape) for m in (self.moments.mean, self.moments.std)
-            )
-            numbers = [jnp.clip((x - mean) / std, -CLIP, CLIP)]
+            numbers = [_standardized(x, self.moments.mean, self.moments.std)]
+        for index, (field, moments) in enumerate(
+            zip(self.images, self.pixel_moments, strict=False)
+        ):
+            spread = jnp.sqrt(moments.variance.mean() + 1e-8)
+            images[index] = _standardized(images[index], moments.mean.reshape(field.shape), spread)
         rows = observation[0].shape[: observation[0].ndim - len(self.fields[0].shape)]
         vector = jnp.concatenate([jnp.zeros((*rows, 0), jnp.float32), *numbers, *one_hots], axis=-1)
-        pairs = zip(self.fields, observation, strict=True)
-        return Inputs(vector, tuple(array for field, array in pairs if field.image))
+        return Inputs(vector, tuple(images))
 
     def of_rollout(self, rollout: Rollout) -> Inputs:
         """The inputs of every row, [T+1, B, ...], with zeros for a terminal one, which is unused.
@@ -57,24 +82,31 @@ class Encoder(eqx.Module):
 
     def including(self, rollout: Rollout) -> "Encoder":
         """Move the statistics by the observations that were acted on."""
-        if self.moments is None:
-            return self
-        numbers = jnp.concatenate(self._split(rollout.observation)[0], axis=-1)
-        return Encoder(self.fields, self.moments.including(numbers[:-1], rollout.valid))
+        numbers, _, images = self._split(tuple(part[:-1] for part in rollout.observation))
+        valid, moments = rollout.valid, self.moments
+        pixels = tuple(
+            each.including(image.reshape(*valid.shape, -1).astype(jnp.float32), valid)
+            for each, image in zip(self.pixel_moments, images, strict=False)
+        )
+        return Encoder(
+            self.fields, moments and moments.including(jnp.concatenate(numbers, -1), valid), pixels
+        )
 
-    def _split(self, observation: Observation) -> tuple[list[jax.Array], list[jax.Array]]:
-        numbers, one_hots = [], []
+    def _split(self, observation: Observation) -> tuple[list[jax.Array], ...]:
+        numbers, one_hots, images = [], [], []
         for field, array in zip(self.fields, observation, strict=True):
             flat = array.reshape(*array.shape[: array.ndim - len(field.shape)], field.size)
-            if field.choices:
+            if field.image:
+                images.append(array)
+            elif field.choices:
                 spread = flat[..., np.repeat(np.arange(field.size), field.choices)]
                 ranges = zip(field.starts, field.choices, strict=True)
                 values = np.concatenate([start + np.arange(count) for start, count in ranges])
                 hot = spread == jnp.broadcast_to(values, spread.shape)
                 one_hots.append(hot.astype(jnp.float32))
-            elif not field.image:
+            else:
                 numbers.append(flat.astype(jnp.float32))
-        return numbers, one_hots
+        return numbers, one_hots, images
 
 
 def without(inputs: Inputs, rows: jax.Array) -> Inputs:
@@ -85,3 +117,8 @@ def without(inputs: Inputs, rows: jax.Array) -> Inputs:
         return x if x.dtype.itemsize == 1 else jnp.where(marked, 0, x)
 
     return jax.tree.map(cleared, inputs)
+
+
+def _standardized(x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+    mean, std = jnp.broadcast_to(mean, x.shape), jnp.broadcast_to(std, x.shape)
+    return jnp.clip((x - mean) / std, -CLIP, CLIP)

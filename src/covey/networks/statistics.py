@@ -25,8 +25,11 @@ class Moments(eqx.Module):
     variance: Array  # [F]
 
     @classmethod
-    def create(cls, size: int) -> Self:
-        return cls(np.zeros((), np.float32), np.zeros(size, np.float32), np.ones(size, np.float32))
+    def create(cls, size: int, mean: float = 0.0, std: float = 1.0) -> Self:
+        """The mean and the spread are used only until the first rows are included."""
+        return cls(
+            np.zeros((), np.float32), *(np.full(size, x, np.float32) for x in (mean, std**2))
+        )
 
     @property
     def std(self) -> jax.Array:

@@ -29,7 +29,7 @@ class Torso(eqx.Module):
     def create(
         cls, encoder: Encoder, rng: np.random.Generator, memory_size: int | None = None
     ) -> Self:
-        convolutions = tuple(ConvNet.create(field, rng) for field in encoder.fields if field.image)
+        convolutions = tuple(ConvNet.create(field, rng) for field in encoder.images)
         size = encoder.size + sum(network.size for network in convolutions)
         if memory_size is None:
             return cls(convolutions, None, size)
