@@ -26,11 +26,16 @@ class Task(NamedTuple):
     )
     episodes: int = 20
     directory: Path | None = None
+    rivals: tuple[str, ...] = ()  # each is scored by itself, with the other played at random
 
 
 def grid(algorithm: str) -> Task:
     project = EXAMPLES / "power_grid"
-    return Task(f"{algorithm} --config 14_buses.yaml", 88, episodes=7, directory=project)
+    return Task(f"{algorithm} --config 14_buses.yaml", 88, target=88, episodes=7, directory=project)
+
+
+def team(algorithm: str, game: str, steps: str, bar: float, margin: float = 0.6) -> Task:
+    return Task(f"{algorithm} mpe2.simple_{game} --steps {steps}", bar, 3, bar + margin, 200)
 
 
 TASKS = {
@@ -57,6 +62,19 @@ TASKS = {
     "impala-pong": Task(
         "--config impala.yaml", 18, seeds=1, target=19, directory=EXAMPLES / "pong"
     ),
+    "maddpg-speaker": team("maddpg", "speaker_listener_v4", "2.5e5", -10, margin=3),
+    "mappo-speaker": team("mappo", "speaker_listener_v4", "1e6", -10, margin=3),
+    "maddpg-spread": team("maddpg", "spread_v4", "2e6", -11.5),
+    "mappo-spread": team("mappo", "spread_v4", "2e6", -14, margin=1),
+    "maddpg-spread-continuous": team(
+        "maddpg", "spread_v4 --env-arg continuous_actions=true", "1e6", -15, margin=1
+    ),
+    "maddpg-push": Task(
+        "maddpg mpe2.simple_push_v3 --steps 6.25e5",
+        -11,
+        episodes=200,
+        rivals=("agent_0", "adversary_0"),
+    ),
     "sac-grid": grid("sac"),
     "ddpg-grid": grid("ddpg"),
 }
@@ -71,10 +89,18 @@ def learn(name: str, seed: int) -> dict[str, Any]:
     reached = [p for p in measuring.curve(run) if task.target and p["return"] >= task.target]
     if not reached:
         measuring.covey(f"{line} --workers 0 --quiet", cwd=task.directory)
-    score = measuring.covey(f"eval {out} --episodes {task.episodes}", cwd=task.directory)["mean"]
+    evaluation = f"eval {out} --episodes {task.episodes}"
+    scores = {
+        agent: measuring.covey(f"{evaluation} --opponent {other}=random")["agents"][agent]
+        for agent, other in zip(task.rivals, task.rivals[::-1], strict=True)
+    } or {"score": measuring.covey(evaluation, cwd=task.directory)["mean"]}
     steps = measuring.records(run)[-1]["step"]
     points = [[point["step"], point["return"]] for point in measuring.curve(run)]
-    return {"seed": seed, "steps": steps, "score": round(score, 1), "curve": points}
+    return (
+        {"seed": seed, "steps": steps}
+        | {k: round(v, 1) for k, v in scores.items()}
+        | {"curve": points}
+    )
 
 
 def main() -> None:
@@ -88,10 +114,13 @@ def main() -> None:
         }
         for name, futures in started.items():
             task, runs = TASKS[name], [future.result() for future in futures]
-            scores = [run["score"] for run in runs]
-            result = {"flags": task.flags, "median": median(scores), "runs": runs}
+            scores = {key: [run[key] for run in runs] for key in task.rivals or ["score"]}
+            medians = {key: median(each) for key, each in scores.items()}
+            result = {"flags": task.flags, "median": medians.get("score", medians), "runs": runs}
             measuring.store(f"learn-{name}", result)
-            print(f"{name}: median {median(scores)} of {scores}; the bar is {task.bar}", flush=True)
+            print(
+                f"{name}: median {result['median']} of {scores}; the bar is {task.bar}", flush=True
+            )
 
 
 if __name__ == "__main__":

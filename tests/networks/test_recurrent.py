@@ -28,10 +28,9 @@ def test_a_cue_8_steps_before_the_choice_is_remembered(algorithm):
     run = harness.train(probes.Cue, "run", algorithm, recurrent=True, memory_size=16, **LEARNING)
     assert covey.evaluate(run, episodes=40).mean == 1
 
-    policy = run.policy
     for cue, action in [(-1, 0), (1, 1)]:
-        policy.reset()
-        assert [policy.act(x) for x in [[cue, 0], *[[0, 0]] * 7, [0, 1]]][-1] == action
+        run.policy.reset()
+        assert [run.policy.act(x) for x in [[cue, 0], *[[0, 0]] * 7, [0, 1]]][-1] == action
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Ape-X (Horgan et al. 2018): DQN's learner, fed by many actors that set the first priorities."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 import equinox as eqx
 import jax
@@ -17,6 +17,7 @@ from covey.networks.policies import Dice, EpsilonGreedyHead, Extras, PolicyNetwo
 from covey.networks.statistics import Moments
 from covey.options import Fraction, NonNegative
 from covey.rollout import TD_ERROR, Replayed, Rollout
+from covey.spec import Spec
 
 
 class JudgingHead(EpsilonGreedyHead):
@@ -56,6 +57,11 @@ class ApeX(QLearning):
     epsilon_exponent: Annotated[
         NonNegative, Field(description="the last environment's is ε to the power of 1 plus this")
     ] = 7.0
+
+    def fitted(self, spec: Spec) -> Self:
+        if spec.has_screens:
+            self = self.preferring(batch_size=128, learning_rate=2.5e-4)
+        return super().fitted(spec)
 
     def data(self) -> Replayed:
         return super().data()._replace(arrival_order=self.arrival_order)

@@ -1,5 +1,6 @@
 """A run as its user sees it, and loading its policies."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,9 +27,9 @@ class Run:
     seconds: float  # over all calls
     eval_return: float | None  # the last evaluation's mean
 
-    @property
+    @functools.cached_property
     def policy(self) -> Policy:
-        """The best policy so far, read from the folder."""
+        """The best policy, read at first use and then kept, with any memory that it has."""
         return load(self.path)
 
     @property
