@@ -2,7 +2,7 @@
 
 import shlex
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import measuring
 import peers
@@ -22,7 +22,7 @@ class Throughput(NamedTuple):
 
 class Race(NamedTuple):
     flags: str
-    job: Job
+    peers: dict[str, Job]
     seeds: range
     peer_seeds: range
 
@@ -52,7 +52,7 @@ THROUGHPUTS = {
         "sac Hopper-v5 --envs 1 --rollout-length 32 --lag 0 --hidden 256 256 --batch-size 256"
         " --updates-per-step 1 --policy-delay 1 --n-step 1 --no-layer-norm --warmup-steps 100"
         " --learning-rate 3e-4 --learning-rate-floor 1 --tau 0.005 --alpha 1 --no-normalize-rewards"
-        " --log-every 32",
+        " --entropy-steps 0 --log-every 32",
         {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "warm_steps": 200, "timed_steps": 640}
         | {"settings": {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}},
         {
@@ -64,7 +64,8 @@ THROUGHPUTS = {
     "dqn-cartpole": Throughput(
         "dqn CartPole-v1 --envs 1 --rollout-length 32 --lag 0 --hidden 64 64 --batch-size 64"
         " --updates-per-step 0.25 --n-step 1 --no-layer-norm --no-double --no-dueling"
-        " --warmup-steps 100 --learning-rate 1e-4 --target-every 10000 --final-epsilon 0.05",
+        " --warmup-steps 100 --learning-rate 1e-4 --target-every 10000 --final-epsilon 0.05"
+        " --gamma 0.99",
         {"algorithm": "DQN", "env": "CartPole-v1", "envs": 1, "warm_steps": 2000}
         | {"timed_steps": 8000, "settings": {"batch_size": 64, "train_freq": 4}},
         {
@@ -93,21 +94,30 @@ THROUGHPUTS = {
     ),
 }
 SAC_RACE = SBX | {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "settings": {}}
-SAC_RACE |= {"target": 3000, "steps": 1_000_000, "time_limit": 3600}
-SAC_RACE |= {"eval_every": 10_000, "eval_episodes": 5}
-SAC_FLAGS = "sac Hopper-v5 --steps 4e5 --target-return 3000 --eval-every 1e4"
+SAC_RACE |= {"target": 3000, "steps": 1_000_000, "eval_every": 10_000, "eval_episodes": 5}
+# SBX cannot express the scaled rewards, the falling step size or the falling target entropy.
+AS_COVEY = {"learning_rate": 1e-3, "learning_starts": 4000, "batch_size": 256, "tau": 0.02}
+AS_COVEY |= {"train_freq": 32, "gradient_steps": 32, "policy_delay": 2, "n_steps": 3}
+AS_COVEY |= {"ent_coef": "auto_0.05", "policy_kwargs": {"net_arch": [128, 128], "layer_norm": True}}
 RACES = {
     # Covey's default evaluation of Hopper is the peer's: 5 episodes every 40k steps.
     "ppo-hopper-race": Race(
         "ppo Hopper-v5 --steps 1e6 --target-return 2500",
-        SB3
-        | {"algorithm": "PPO", "env": "Hopper-v5", "envs": 8, "normalize": True}
-        | {"settings": {"n_steps": 256}, "target": 2500, "steps": 1_000_000}
-        | {"eval_every": 40_000, "eval_episodes": 5, "time_limit": 3600},
+        {
+            "Stable-Baselines3": SB3
+            | {"algorithm": "PPO", "env": "Hopper-v5", "envs": 8, "normalize": True}
+            | {"settings": {"n_steps": 256}, "target": 2500, "steps": 1_000_000}
+            | {"eval_every": 40_000, "eval_episodes": 5}
+        },
         seeds=range(5),
         peer_seeds=range(5),
     ),
-    "sac-hopper-race": Race(SAC_FLAGS, SAC_RACE, seeds=range(3), peer_seeds=range(1)),
+    "sac-hopper-race": Race(
+        "sac Hopper-v5 --steps 4e5 --target-return 3000 --eval-every 1e4",
+        {"SBX": SAC_RACE, "SBX as Covey": SAC_RACE | {"envs": 4, "settings": AS_COVEY}},
+        seeds=range(3),
+        peer_seeds=range(1),
+    ),
 }
 
 
@@ -130,44 +140,47 @@ def compare_throughput(name: str, work: Throughput) -> None:
     )
 
 
-def compare_race(name: str, work: Race, reuse_peer: bool) -> None:
-    if reuse_peer:
-        theirs = measuring.stored(name)["peer"]
-    else:
-        theirs = [peers.run(work.job | {"seed": seed}) for seed in work.peer_seeds]
-    ours = []
-    for seed in work.seeds:
-        with measuring.scratch_run() as run:
-            out = shlex.quote(str(run))
-            result = measuring.covey(f"train {work.flags} --seed {seed} --quiet --out {out}")
-            ours.append(
-                {"reached": result["return"] >= work.job["target"], "steps": result["steps"]}
-                | {"seconds": result["wall_seconds"], "curve": measuring.curve(run)}
-            )
-    seconds = {}
-    for label, runs in {"Covey": ours, work.job["library"]: theirs}.items():
-        seconds[label] = median(run["seconds"] for run in runs)
+def covey_race(flags: str, seed: int, target: float) -> dict[str, Any]:
+    with measuring.scratch_run() as run:
+        out = shlex.quote(str(run))
+        result = measuring.covey(f"train {flags} --seed {seed} --quiet --out {out}")
+        outcome = {"reached": result["return"] >= target, "steps": result["steps"]}
+        return outcome | {"seconds": result["wall_seconds"], "curve": measuring.curve(run)}
+
+
+def compare_race(name: str, work: Race, runners: list[str] | None, limit: float) -> None:
+    found = measuring.stored(name) if runners else {}
+    target = next(iter(work.peers.values()))["target"]
+    for label in runners or ["Covey", *work.peers]:
+        if label == "Covey":
+            found[label] = [covey_race(work.flags, seed, target) for seed in work.seeds]
+        else:
+            job = work.peers[label] | {"time_limit": limit}
+            found[label] = [peers.run(job | {"seed": seed}) for seed in work.peer_seeds]
+        measuring.store(name, found)
+    ours = median(run["seconds"] for run in found["Covey"])
+    for label in [label for label in ["Covey", *work.peers] if label in found]:
+        runs = found[label]
+        seconds = median(run["seconds"] for run in runs)
         print(
             f"{name}: {label} stopped after a median {median(run['steps'] for run in runs):,} steps"
-            f" and {seconds[label]:.0f} s; {sum(run['reached'] for run in runs)} of {len(runs)}"
-            " reached the target"
+            f" and {seconds:.0f} s, {seconds / ours:.2f} times Covey's;"
+            f" {sum(run['reached'] for run in runs)} of {len(runs)} reached the target"
         )
-    ratio = seconds[work.job["library"]] / seconds["Covey"]
-    measuring.store(name, {"covey": ours, "peer": theirs, "ratio": ratio})
-    print(f"{name}: {ratio:.2f} times as fast")
 
 
 def main() -> None:
     parser = measuring.parser_for(__doc__, THROUGHPUTS | RACES)
     parser.add_argument(
-        "--reuse-peer",
-        action="store_true",
-        help="take a race's peer from results/; fair only on the machine that measured it",
+        "--runners",
+        nargs="+",
+        help="run only these in a race, and take the others from results/ of the same machine",
     )
+    parser.add_argument("--peer-seconds", type=float, default=3600, help="stop a racing peer then")
     arguments = parser.parse_args()
     for name in arguments.only:
         if name in RACES:
-            compare_race(name, RACES[name], arguments.reuse_peer)
+            compare_race(name, RACES[name], arguments.runners, arguments.peer_seconds)
         else:
             compare_throughput(name, THROUGHPUTS[name])
 

@@ -29,5 +29,5 @@ def test_the_encoder_standardises_boxes_and_leaves_one_hots_alone():
     moments = Moments(np.float32(9), np.float32([10]), np.float32([4]))
     encoder = Encoder(fields, moments)
     features = encoder((np.array([[1, -1], [0, 1]]), np.array([14.0, 1e6])))
-    np.testing.assert_allclose(features, [[2, 0, 1, 1, 0, 0], [10, 1, 0, 0, 0, 1]])
+    np.testing.assert_allclose(features.vector, [[2, 0, 1, 1, 0, 0], [10, 1, 0, 0, 0, 1]])
     assert encoder.size == 6
