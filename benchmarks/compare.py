@@ -65,7 +65,7 @@ THROUGHPUTS = {
         "dqn CartPole-v1 --envs 1 --rollout-length 32 --lag 0 --hidden 64 64 --batch-size 64"
         " --updates-per-step 0.25 --n-step 1 --no-layer-norm --no-double --no-dueling"
         " --warmup-steps 100 --learning-rate 1e-4 --target-every 10000 --final-epsilon 0.05"
-        " --gamma 0.99",
+        " --gamma 0.99 --log-every 500",
         {"algorithm": "DQN", "env": "CartPole-v1", "envs": 1, "warm_steps": 2000}
         | {"timed_steps": 8000, "settings": {"batch_size": 64, "train_freq": 4}},
         {

@@ -146,6 +146,7 @@ def test_the_program_is_no_longer_for_30_like_agents_than_for_3(algorithm):
 @pytest.mark.slow
 def test_signalling_is_learned_through_the_gradients_of_discrete_actions():
     options = {"hidden": [32], "learning_rate": 0.003, "critic_learning_rate": 0.01}
+    options["logit_penalty"] = 0.03  # or the speaker may settle on one word before it is understood
     run = harness.train(teams.Signalling, "run", "maddpg", **LEARNING["maddpg"] | options)
     assert covey.evaluate(run, episodes=30).mean == 1
 

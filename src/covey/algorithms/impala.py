@@ -16,9 +16,11 @@ from covey.networks.policies import LOG_PROB, PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
 from covey.options import Fraction, Positive
 from covey.rollout import Fresh, Rollout
-from covey.spec import Spec
+from covey.spec import Continuous, Spec
 
 FOR_SCREENS = on_policy.FOR_SCREENS | {"epochs": 1, "learning_rate": 6e-4}
+# Nothing clips the update, and a narrow density soon moves too far from the one that acted.
+FOR_CONTINUOUS = {"learning_rate": 3e-4, "critic_learning_rate": 1e-3}
 
 
 class IMPALA(RecurrentOptions):
@@ -43,6 +45,8 @@ class IMPALA(RecurrentOptions):
     def fitted(self, spec: Spec) -> Self:
         if spec.has_screens:
             self = self.preferring(**FOR_SCREENS)
+        if isinstance(spec.action, Continuous) and "learning_rate" not in self.model_fields_set:
+            self = self.preferring(**FOR_CONTINUOUS)
         return self.model_copy(update=on_policy.defaults(self, spec))
 
     def data(self) -> Fresh:

@@ -52,7 +52,10 @@ class Learner:
         return means, found.get(TD_ERROR)
 
     def observe(self, rollout: Rollout) -> None:
-        self.state = _observe(self._algorithm, self.state, rollout)
+        leaves, structure = jax.tree.flatten(self.state)
+        for index, leaf in _observe(self._algorithm, self.state, rollout).items():
+            leaves[index] = leaf
+        self.state = jax.tree.unflatten(structure, leaves)
 
     def policy(self, progress: Progress) -> PolicyNetwork:
         return jax.tree.map(np.asarray, self._algorithm.policy(self.state, progress))
@@ -80,5 +83,7 @@ def _update(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _observe(algorithm: Algorithm, state: Any, rollout: Rollout) -> Any:
-    return algorithm.observe(state, rollout)
+def _observe(algorithm: Algorithm, state: Any, rollout: Rollout) -> dict[int, jax.Array]:
+    """Only the leaves that change, by number. A compiled call would copy the others too."""
+    pairs = zip(*map(jax.tree.leaves, (state, algorithm.observe(state, rollout))), strict=True)
+    return {index: new for index, (old, new) in enumerate(pairs) if new is not old}
