@@ -1,8 +1,6 @@
 """Covey by itself: start-up, the gain from a second core, and memory. Run nothing else."""
 
-import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +10,7 @@ from typing import Any
 
 import psutil
 
+import bare
 import measuring
 
 REPEATS = 3
@@ -50,28 +49,18 @@ def startup() -> dict[str, Any]:
     return {"help_seconds": median(helps), "first_update_seconds": median(updates)}
 
 
-def bare_rate(cores: list[str]) -> float:
-    """What those cores give together, each stepping Hopper in a process of its own."""
-    program = [sys.executable, str(measuring.HERE / "bare.py"), "Hopper-v5"]
-    processes = [
-        subprocess.Popen(["taskset", "--cpu-list", core, *program], stdout=subprocess.PIPE)
-        for core in cores
-    ]
-    return sum(float(process.communicate()[0]) for process in processes)
-
-
 def cores() -> dict[str, Any]:
     """The default PPO on Hopper on one core and on two, beside the bare environments' gain."""
-    available = [str(core) for core in sorted(os.sched_getaffinity(0))]
+    available = measuring.cores()
     rates: dict[str, list[float]] = {
         f"{who} on {n}": [] for who in ("covey", "bare") for n in (1, 2)
     }
     for count in (1, 2) * REPEATS:
-        pinned = ["taskset", "--cpu-list", ",".join(available[:count])]
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, available[:count]))]
         rates[f"covey on {count}"].append(
             measuring.throughput("ppo Hopper-v5", 4000, 30_000, pinned)
         )
-        rates[f"bare on {count}"].append(bare_rate(available[:count]))
+        rates[f"bare on {count}"].append(bare.rate("Hopper-v5", available[:count]))
     return rates | {
         f"{who} ratio": median(rates[f"{who} on 2"]) / median(rates[f"{who} on 1"])
         for who in ("covey", "bare")

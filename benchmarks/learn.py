@@ -4,7 +4,6 @@ Runs go side by side, one to a core, into benchmarks/runs/. An interrupted one i
 delete that folder after changing an algorithm.
 """
 
-import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -105,7 +104,7 @@ def learn(name: str, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = measuring.parser_for(__doc__, TASKS)
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--jobs", type=int, default=len(measuring.cores()))
     arguments = parser.parse_args()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         started = {

@@ -58,13 +58,15 @@ def throughput(line: str, warm_steps: int, timed_steps: int, prefix: Sequence[st
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
 
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
 def machine() -> str:
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if ":" in line]
     facts = {key.strip(): value.strip() for key, value in (line.split(":", 1) for line in names)}
     processor = f"{facts.get('model name')} (family {facts.get('cpu family')})"
-    return (
-        f"{len(os.sched_getaffinity(0))} cores of {processor}, Python {platform.python_version()}"
-    )
+    return f"{len(cores())} cores of {processor}, Python {platform.python_version()}"
 
 
 def store(name: str, result: dict[str, Any]) -> None:

@@ -51,6 +51,7 @@ PEERS = {
     "stable_baselines3": BASELINES,
     "sbx": BASELINES,
     "rllib": Peer(".peers-rllib", "rllib_peer.py", ("ray[rllib]==2.61.*",)),  # pins Gymnasium
+    "agilerl": Peer(".peers-agilerl", "agilerl_peer.py", ("agilerl==2.58.0", TORCH)),
 }
 
 
@@ -72,5 +73,7 @@ def run(job: Job) -> dict[str, Any]:
         environ = measuring.ENVIRON
         if job["library"] == "rllib":
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # stops the metadata probes
-            command, environ = [*NO_NETWORK, *command], environ | NO_REPORTS | {"HOME": home}
+            environ = environ | NO_REPORTS | {"HOME": home}
+        if peer is not BASELINES:
+            command = [*NO_NETWORK, *command]
         return json.loads(subprocess.check_output(command, env=environ).splitlines()[-1])
