@@ -51,7 +51,7 @@ PEERS = {
     "stable_baselines3": BASELINES,
     "sbx": BASELINES,
     "rllib": Peer(".peers-rllib", "rllib_peer.py", ("ray[rllib]==2.61.*",)),  # pins Gymnasium
-    "agilerl": Peer(".peers-agilerl", "agilerl_peer.py", ("agilerl==2.58.0", TORCH)),
+    "agilerl": Peer(".peers-agilerl", "agilerl_peer.py", ("agilerl==2.58.0", "peft", TORCH)),
 }
 
 
