@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
-TEST_EXTRAS ?= ,grid,atari,mpe
+TEST_EXTRAS ?= ,grid,atari,mpe,cluster
 
 .PHONY: hopper install test quick lint compare learn footprint replay actors
 

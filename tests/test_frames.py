@@ -3,11 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from covey.acting.workers import Inline
 
 import covey
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.pool import Pool
-from covey.acting.workers import Inline
 
 import harness
 import probes

@@ -1,6 +1,6 @@
 """Covey turns a Gymnasium or PettingZoo environment into a trained policy.
 
-The names in `__all__` are the public interface. Submodules are private and may change.
+The names in `__all__` are the public interface. Other submodules are private and may change.
 """
 
 import importlib
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import CoveyError, RunError, UsageError
 
 if TYPE_CHECKING:
+    from covey import cluster
     from covey.acting.policy import Policy
     from covey.algorithms.apex import ApeX
     from covey.algorithms.dqn import DQN
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
     from covey.runs.run import Run, load
+    from covey.runs.series import Runs
     from covey.training.evaluation import Evaluation, evaluate
     from covey.training.launch import resume, train
 
@@ -38,7 +40,9 @@ __all__ = [
     "Policy",
     "Run",
     "RunError",
+    "Runs",
     "UsageError",
+    "cluster",
     "evaluate",
     "load",
     "resume",
@@ -59,6 +63,7 @@ _MODULES = {
     "Evaluation": "training.evaluation",
     "Policy": "acting.policy",
     "Run": "runs.run",
+    "Runs": "runs.series",
     "evaluate": "training.evaluation",
     "load": "runs.run",
     "resume": "training.launch",
@@ -68,6 +73,8 @@ _MODULES = {
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
 
     def __getattr__(name: str) -> Any:
+        if name == "cluster":
+            return importlib.import_module("covey.cluster")
         if name not in _MODULES:
             raise AttributeError(f"module 'covey' has no attribute {name!r}")
         return getattr(importlib.import_module(f"covey.{_MODULES[name]}"), name)

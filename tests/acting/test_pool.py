@@ -9,8 +9,9 @@ import pytest
 import covey
 from covey.acting import pool as pools
 from covey.acting.courier import Receiver, Sender, sharing
+from covey.acting.inline import Inline
 from covey.acting.pool import Pool
-from covey.acting.workers import Inline, Processes
+from covey.hosting.local import Processes
 
 import harness
 import probes
@@ -80,7 +81,7 @@ def test_arrival_order_needs_actors_of_one_size():
 def test_actors_run_ahead_of_a_slow_learner_by_the_lag_and_no_further():
     env_arg = {"shape": (200, 200, 3)}  # a rollout is far larger than a pipe
     prepared, snapshot = harness.started(probes.Spot, "impala", lag=2, actors=1, env_arg=env_arg)
-    crew = Processes(prepared.plan, 1)
+    crew = Processes("covey.acting.station", prepared.plan, 1)
     try:
         pool = Pool(prepared.plan, crew, [None] * 4, arrival_order=False)
         for round_ in range(3):

@@ -8,9 +8,9 @@ from covey import frames
 from covey.acting.actor import Experience, Plan
 from covey.acting.dispatch import Dispatcher, Job
 from covey.acting.station import Collect, Evaluate
-from covey.acting.workers import Crew
 from covey.envs.episodes import Episode
 from covey.envs.position import Position, advanced, stack_of
+from covey.hosting.crew import Crew
 from covey.networks.policies import PolicyNetwork
 from covey.rollout import Rollout, side_by_side
 

@@ -1,7 +1,10 @@
 """What a worker does: it keeps some actors, and answers the learner's requests in order."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
+
+import jax
 
 from covey.acting.actor import Actor, Experience, Plan
 from covey.acting.compiled import CompiledPolicy
@@ -11,6 +14,7 @@ from covey.envs import space_json
 from covey.envs.episodes import Episode, Tracked, tracked
 from covey.envs.position import Position
 from covey.errors import user_code
+from covey.hosting.channel import Channel
 
 
 class Collect(NamedTuple):
@@ -24,12 +28,24 @@ class Evaluate(NamedTuple):
     at_random: Sequence[str] = ()  # agents that do not use the policy
 
 
+class Dismiss(NamedTuple):
+    actor: int  # it has moved to another worker
+
+
 class Request(NamedTuple):
-    task: Collect | Evaluate
+    task: Collect | Evaluate | Dismiss
     policy: Parcel
 
 
-Reply = Experience | list[Episode]
+Reply = Experience | list[Episode] | None
+
+
+def serve(channel: Channel) -> None:
+    """The program of a worker process."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each action is needed at once
+    with closing(Station(channel.receive())) as station:
+        for request in channel:
+            channel.send(station.answer(request))
 
 
 class Station:
@@ -44,7 +60,11 @@ class Station:
         with user_code(self._plan.train_env.name):
             if isinstance(request.task, Collect):
                 return self._collect(request.task)
-            return self._evaluate(request.task)
+            if isinstance(request.task, Evaluate):
+                return self._evaluate(request.task)
+            if actor := self._actors.pop(request.task.actor, None):
+                actor.close()
+            return None
 
     def close(self) -> None:
         for actor in self._actors.values():

@@ -1,14 +1,13 @@
 """The commands. Each reads its flags, calls the library, and gives a result to print."""
 
-import json
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
 import covey
 from covey.algorithms import registry
 from covey.cli.flags import Parser
+from covey.cli.output import Result, report, table
 from covey.runs import yaml_text
 from covey.runs.settings import Call, Changes, Destination, EvalSettings, InspectSettings, Settings
 
@@ -21,32 +20,9 @@ ENV is one of:
   mpe2.simple_push_v3       a PettingZoo module"""
 
 
-class Result(NamedTuple):
-    data: dict[str, Any]  # printed with --json
-    text: str = ""  # printed without
-
-
 def run(command: str, summary: str, arguments: list[str]) -> None:
     parse, execute = _COMMANDS[command]
-    values = parse(summary.capitalize() + ".", arguments)
-    if values.pop("json", False):
-        with _take_stdout() as stdout:
-            print(json.dumps(execute(values).data), file=stdout)
-    elif text := execute(values).text:
-        print(text)
-
-
-def _take_stdout() -> TextIO:
-    """Send whatever else prints to standard error. For good, since C libraries flush at exit."""
-    stdout = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    return stdout
-
-
-def _parser(command: str, usage: str, summary: str, epilog: str = "") -> Parser:
-    parser = Parser(command, usage, summary, epilog)
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    return parser
+    report(execute, parse(summary.capitalize() + ".", arguments))
 
 
 def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
@@ -55,7 +31,7 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
         f"ALGORITHM is one of: {', '.join(registry.BUILT_IN)}."
         f" `covey train ALGORITHM --help` adds its hyperparameters.\n\n{_ENV_FORMS}"
     )
-    parser = _parser("train", usage, summary, epilog)
+    parser = Parser("train", usage, summary, epilog)
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help="see below")
     parser.add_argument("env", nargs="?", metavar="ENV", help="see below")
     parser.add_argument("--config", metavar="FILE", help="YAML with any options; flags override it")
@@ -84,7 +60,7 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = _parser("resume", "covey resume RUN [options]", summary)
+    parser = Parser("resume", "covey resume RUN [options]", summary)
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_options("the run", Changes)
     parser.add_options("this call only; none is inherited from earlier calls", Call)
@@ -92,22 +68,25 @@ def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = _parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
+    parser = Parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
     parser.add_argument("policy", metavar="RUN", help="a run folder")
     parser.add_options("evaluation", EvalSettings)
     return parser.values(arguments)
 
 
 def _parse_inspect(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = _parser("inspect", "covey inspect ENV [options]", summary, _ENV_FORMS)
+    parser = Parser("inspect", "covey inspect ENV [options]", summary, _ENV_FORMS)
     parser.add_argument("env", metavar="ENV", help="see below")
     parser.add_options("the environment", InspectSettings)
     return parser.values(arguments)
 
 
-def _trained(run: "covey.Run") -> Result:
-    data = {"run": str(run.path), "steps": run.steps, "seconds": run.seconds}
-    return Result(data | {"return": run.eval_return})
+def _trained(run: "covey.Run | covey.Runs") -> Result:
+    data: dict[str, Any] = {"run": str(run.path)}
+    if isinstance(run, covey.Runs):
+        data["runs"] = [_trained(each).data for each in run]
+        return Result(data | {"mean": run.mean, "interval": run.interval})
+    return Result(data | {"steps": run.steps, "seconds": run.seconds, "return": run.eval_return})
 
 
 def _eval(values: dict[str, Any]) -> Result:
@@ -121,7 +100,7 @@ def _eval(values: dict[str, Any]) -> Result:
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
     rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
     data = {key: value for key, value in vars(result).items() if key != "agents" or value}
-    return Result(data, _table(rows))
+    return Result(data, table(rows.items()))
 
 
 def _inspect(values: dict[str, Any]) -> Result:
@@ -147,12 +126,7 @@ def _inspect(values: dict[str, Any]) -> Result:
         "random return": at_random.format(**found),
         "algorithms": ", ".join(found["algorithms"]),
     }
-    return Result(found, _table(rows))
-
-
-def _table(rows: dict[str, str]) -> str:
-    width = max(map(len, rows))
-    return "\n".join(f"{name:{width}}  {' '.join(value.split())}" for name, value in rows.items())
+    return Result(found, table(rows.items()))
 
 
 _Parse = Callable[[str, list[str]], dict[str, Any]]

@@ -23,6 +23,9 @@ _METAVARS = {
     "log_info": "KEY",
     "opponent": "AGENT=random|RUN",
     "frozen": "AGENT",
+    "ship": "GLOB",
+    "cluster": "ADDRESS",
+    "host": "IP",
     "checkpoint": "WHICH",
     "time_limit": "SECONDS",
 }
@@ -42,6 +45,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is not a flag
+        self.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
     def add_options(self, title: str, *kinds: type[Options], skip: Sequence[str] = ()) -> None:
         group = self.add_argument_group(title)

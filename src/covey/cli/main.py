@@ -12,6 +12,7 @@ COMMANDS = {
     "resume": "continue a run from its latest checkpoint",
     "eval": "play episodes with a run's policy, and report their returns",
     "inspect": "show an environment's spaces, speed and random return",
+    "cluster": "start, join, show or stop a cluster of machines",
 }
 _EXAMPLES = """\
 examples:
@@ -35,6 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> None:
+    if arguments[:1] == ["cluster"]:  # it needs no JAX
+        from covey.cli import cluster, output
+
+        summary = COMMANDS["cluster"].capitalize() + "."
+        output.report(cluster.execute, cluster.parse(summary, arguments[1:]))
+        return
     if arguments and arguments[0] in COMMANDS:
         from covey.cli import commands
 

@@ -34,6 +34,7 @@ class RunFolder:
         self.checkpoints = root / "checkpoints"
         self.policies = root / "policies"
         self.replay = root / "replay"
+        self.seeds = root / "seeds.json"  # in a folder that holds a run for each seed
         self.root = root
 
     @classmethod
@@ -60,7 +61,7 @@ class RunFolder:
         return cls(path)
 
     def refuse_overwriting(self) -> None:
-        if self.config.exists() and self.origin.exists():
+        if self.seeds.exists() or (self.config.exists() and self.origin.exists()):
             raise UsageError(
                 f"{self.path} already holds a run. Continue it with `covey resume {self.path}`,"
                 " or choose another --out."

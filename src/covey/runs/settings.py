@@ -76,6 +76,11 @@ Opponent = Annotated[
 Reward = Annotated[
     Reference | None, Field(description="a function that replaces the rewards in training only")
 ]
+Ship = Annotated[
+    tuple[PathText, ...],
+    OneOrMore,
+    Field(description="send these files to a cluster too, beside the Python ones; repeatable"),
+]
 LogInfo = Annotated[
     tuple[str, ...],
     OneOrMore,
@@ -123,12 +128,14 @@ class Settings(Options):
     replay_from: Annotated[
         PathText | None, Field(description="fill replay from a run folder or a PARL .npz file")
     ] = None
+    ship: Ship = ()
     actors: Annotated[
         _Count | None,
         Field(description="groups that the environments are stepped in; by default one per CPU"),
     ] = None
     learner_threads: Annotated[
-        _Count | None, Field(description="threads for the updates; by default one per CPU")
+        _Count | None,
+        Field(description="threads for the updates; by default one per CPU, or 1 per seed"),
     ] = None
     eval_every: Annotated[
         Steps | None,
@@ -156,7 +163,10 @@ class Call(Options):
 
     workers: Annotated[
         Annotated[Whole, Field(ge=0)] | None,
-        Field(description="local worker processes; 0 is inline; by default one per actor and CPU"),
+        Field(description="worker processes; 0 is inline; by default one per actor and CPU"),
+    ] = None
+    cluster: Annotated[
+        str | None, Field(description="run the workers on the cluster whose head is there")
     ] = None
     device: Annotated[
         Literal["auto", "cpu", "gpu"], Field(description="where the learner runs")
@@ -172,6 +182,10 @@ class Destination(Options):
     out: Annotated[
         PathText | None, Field(description="the run folder; by default a new one under runs/")
     ] = None
+    seeds: Annotated[
+        Annotated[Whole, Field(ge=1, le=1000)] | None,
+        Field(description="train so many runs side by side, from --seed upward, in OUT/seed-S"),
+    ] = None
 
 
 class Changes(Options):
@@ -183,6 +197,7 @@ class Changes(Options):
     ] = None
     wrapper: Annotated[Wrapper, Field(description="likewise the wrappers; repeatable")] = ()
     reward: Annotated[Reward, Field(description="likewise the reward function")] = None
+    ship: Annotated[Ship, Field(description="replaces the run's patterns; repeatable")] = ()
 
 
 class EvalSettings(Options):

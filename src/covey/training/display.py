@@ -74,7 +74,7 @@ class Display:
             )
         else:
             self.say(
-                f"The best policy scored {_score(ledger.best_score)} at step {ledger.best_step:,},"
+                f"The best policy scored {score(ledger.best_score)} at step {ledger.best_step:,},"
                 f" and is in {folder.path / folder.best.name}"
             )
         more = f" --steps {2 * self._total}" if ledger.steps >= self._total else ""
@@ -95,9 +95,9 @@ class Display:
             left = _duration(max(self._total - ledger.steps, 0) / rate)
             facts["speed"] = f"{rate:,.{0 if rate >= 10 else 2}f} steps/s, {left} left"
         if self._train_return is not None:
-            facts["training return"] = _score(self._train_return)
+            facts["training return"] = score(self._train_return)
         if ledger.eval_score is not None and ledger.best_score is not None:
-            facts["evaluation"] = f"{_score(ledger.eval_score)} (best {_score(ledger.best_score)})"
+            facts["evaluation"] = f"{score(ledger.eval_score)} (best {score(ledger.best_score)})"
         if total := sum(self._clock.spent.values()):
             shares = (f"{spent / total:.0%} {name}" for name, spent in self._clock.spent.items())
             facts["time"] = ", ".join(shares)
@@ -114,7 +114,7 @@ class Display:
         )
 
 
-def _score(value: float) -> str:
+def score(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 

@@ -7,14 +7,11 @@ import jax
 from jax._src.xla_bridge import backends_are_initialized
 
 from covey.errors import UsageError, missing_extra
+from covey.hosting.local import cpus
 
 log = logging.getLogger("covey")
 
 _started_with: int | None = None
-
-
-def cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def start_jax(threads: int | None) -> int:

@@ -9,19 +9,22 @@ import numpy as np
 from covey import imports, seeds, storage
 from covey.acting.actor import Plan
 from covey.acting.opponents import Opponents
-from covey.acting.workers import pack
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm, Progress
+from covey.cluster.crew import Cluster
+from covey.cluster.shipping import within_project
 from covey.envs import space_json
 from covey.envs.probe import probe
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import View
 from covey.errors import UsageError
+from covey.hosting.crew import pack
+from covey.hosting.local import cpus
 from covey.runs.blueprint import Blueprint
 from covey.runs.config import Config
 from covey.runs.folder import RunFolder
 from covey.runs.run import latest_checkpoint, opponents_named
-from covey.runs.settings import Call
+from covey.runs.settings import Call, Settings
 from covey.runs.snapshot import Snapshot
 from covey.seeds import Purpose
 from covey.spec import Spec
@@ -36,19 +39,38 @@ class Prepared(NamedTuple):
     episode_limit: int | None
     workers: int
     device: jax.Device
+    cluster: Cluster | None
+
+    @property
+    def label(self) -> str:
+        return f"{registry.name_of(self.config.algorithm)} on {self.plan.train_env.name}"
+
+    @property
+    def settings_for_workers(self) -> Settings:
+        return _for_workers(self.config.settings, self.cluster)
 
 
-def prepare(config: Config, call: Call, opponents: Opponents | None = None) -> Prepared:
-    """A resumed run gives its `opponents`, as their own runs may have changed or gone."""
+def prepare(
+    config: Config,
+    call: Call,
+    opponents: Opponents | None = None,
+    cluster: Cluster | None = None,
+    seeds: int | None = None,
+) -> Prepared:
+    """A resumed run gives its `opponents`, as their own runs may have changed or gone.
+
+    With `seeds`, this stands for each of so many runs, which other processes will train.
+    """
     algorithm, settings = config
     for name in ("env", "wrapper", "reward"):
         refuse_unnamed(name, getattr(settings, name))
     if call.target_return is not None and settings.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
-    threads = machine.start_jax(settings.learner_threads)
+    threads = 1 if seeds else machine.start_jax(settings.learner_threads)
     device = machine.device(call.device)
 
-    train_env, eval_env = (config.env_factory(evaluation=e).portable() for e in (False, True))
+    travelling = Config(algorithm, _for_workers(settings, cluster))
+    train_env, eval_env = (travelling.env_factory(evaluation=e).portable() for e in (False, True))
     view = View(settings.frame_stack or 0, settings.image_channels)
     view = view._replace(opponents=tuple(settings.opponent), frozen=settings.frozen)
     reads_state = getattr(algorithm, "reads_state", False)
@@ -63,8 +85,11 @@ def prepare(config: Config, call: Call, opponents: Opponents | None = None) -> P
         RewardFunction(settings.reward)
     algorithm = _fitted(algorithm, spaces.spec)
     opponents = opponents or opponents_named(settings.opponent, spaces)
-    actors = _actors(settings.actors, algorithm)
-    workers = _workers(call.workers, actors, algorithm.envs)
+    available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
+    if seeds:
+        available = 1 if cluster else max(available // seeds, 1)
+    actors = _actors(settings.actors, algorithm, available)
+    workers = 1 if seeds else _workers(call.workers, actors, algorithm.envs, cluster)
 
     decay_steps = settings.decay_steps or settings.steps
     resolved = {
@@ -82,7 +107,7 @@ def prepare(config: Config, call: Call, opponents: Opponents | None = None) -> P
         train_env,
         eval_env,
         space_json.dump(spaces),
-        settings.reward,
+        travelling.settings.reward,
         bool(settings.clip_rewards),
         settings.log_info,
         settings.seed,
@@ -93,10 +118,9 @@ def prepare(config: Config, call: Call, opponents: Opponents | None = None) -> P
     )
     if workers:
         pack(plan)
+    blueprint = Blueprint(algorithm, spaces, opponents)
     config = Config(algorithm, settings)
-    return Prepared(
-        config, Blueprint(algorithm, spaces, opponents), plan, episode_limit, workers, device
-    )
+    return Prepared(config, blueprint, plan, episode_limit, workers, device, cluster)
 
 
 def first_snapshot(prepared: Prepared) -> Snapshot:
@@ -123,6 +147,17 @@ def refuse_unnamed(option: str, value: Any) -> None:
         )
 
 
+def _for_workers(settings: Settings, cluster: Cluster | None) -> Settings:
+    if cluster is None:
+        return settings
+    references = {
+        "env": within_project(settings.env),
+        "wrapper": tuple(map(within_project, settings.wrapper)),
+        "reward": settings.reward and within_project(settings.reward),
+    }
+    return settings.model_copy(update=references)
+
+
 def _fitted(algorithm: Algorithm, spec: Spec) -> Algorithm:
     try:
         return registry.fitted(algorithm, spec)
@@ -138,12 +173,12 @@ def _eval_episodes(asked: int | None, episode_limit: int | None) -> int:
     return min(max(1000 // (episode_limit or 1000), 5), 40) if asked is None else asked
 
 
-def _actors(asked: int | None, algorithm: Algorithm) -> int:
+def _actors(asked: int | None, algorithm: Algorithm, available: int) -> int:
     envs = algorithm.envs
     # In arrival order any actor's rollout can stand in for another's, so all must be alike.
     alike = algorithm.data().arrival_order
     if asked is None:
-        return max(n for n in range(1, min(machine.cpus(), envs) + 1) if not (alike and envs % n))
+        return max(n for n in range(1, min(available, envs) + 1) if not (alike and envs % n))
     if asked > envs:
         raise UsageError(f"--actors {asked} needs an environment each. Raise --envs to {asked}.")
     if alike and envs % asked:
@@ -154,9 +189,13 @@ def _actors(asked: int | None, algorithm: Algorithm) -> int:
     return asked
 
 
-def _workers(asked: int | None, actors: int, envs: int) -> int:
+def _workers(asked: int | None, actors: int, envs: int, cluster: Cluster | None) -> int:
+    if cluster and asked == 0:
+        raise UsageError("--workers 0 acts in this process, and --cluster elsewhere. Drop one.")
+    if cluster and asked is None:
+        return actors
     if asked is None:
-        usable = min(actors, machine.cpus())
+        usable = min(actors, cpus())
         return usable if usable > 1 else 0
     if asked > actors:
         raise UsageError(

@@ -1,0 +1,27 @@
+"""Acting in the learner's own process."""
+
+from collections import deque
+
+from covey.acting.actor import Plan
+from covey.acting.station import Reply, Request, Station
+from covey.hosting.crew import Worker
+
+
+class Inline:
+    """A crew whose one worker is this thread. It works only while it is waited for."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._station, self._requests = Station(plan), deque[Request]()
+        self.workers: list[Worker] = [self]
+
+    def send(self, request: Request) -> None:
+        self._requests.append(request)
+
+    def receive(self) -> tuple[Worker, Reply]:
+        return self, self._station.answer(self._requests.popleft())
+
+    def release(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+
+    def close(self) -> None:
+        self._station.close()

@@ -1,0 +1,44 @@
+"""What a learner and its relay say to each other. Workers are known by number."""
+
+from typing import NamedTuple
+
+
+class Connected(NamedTuple):
+    cpus: int
+    free_cpus: int
+
+
+class Hire(NamedTuple):
+    count: int
+    label: str  # for `covey cluster status`
+    program: str
+    paths: list[str]
+    check: bytes
+    setup: bytes
+
+
+class Placed(NamedTuple):
+    """It has a CPU, and is starting."""
+
+    worker: int
+    node: str
+
+
+class Ready(NamedTuple):
+    worker: int
+
+
+class Letter(NamedTuple):
+    """A request to a worker, or its reply."""
+
+    worker: int
+    content: bytes
+
+
+class Release(NamedTuple):
+    worker: int
+
+
+class Gone(NamedTuple):
+    worker: int
+    ending: str | None  # of its process; None if the node went away

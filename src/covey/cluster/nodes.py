@@ -1,0 +1,145 @@
+"""Starting and stopping Ray's nodes on this machine. `ray stop` would end other people's too."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from covey.cluster import switches
+from covey.cluster.head import Head
+from covey.errors import RunError, UsageError
+
+_PREFIX, _RECORD = "covey-", "node.json"
+_SECONDS_TO_START, _SECONDS_TO_STOP = 60, 5
+
+
+class Node(NamedTuple):
+    address: str  # of its cluster's head
+    logs: str  # a directory of its own
+    pid: int
+    born: float  # tells its process from a later one with that id
+    network: str
+
+    @property
+    def process(self) -> psutil.Process | None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            if process.create_time() == self.born and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+    def stop(self, seconds: float = _SECONDS_TO_STOP) -> None:
+        if process := self.process:
+            family = [process, *process.children(recursive=True)]
+            process.terminate()
+            deadline = time.monotonic() + seconds
+            while self.process and time.monotonic() < deadline:
+                time.sleep(0.05)
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        Path(self.logs, _RECORD).unlink(missing_ok=True)
+
+
+def start(host: str | None, port: int, cpus: int) -> Node:
+    """A new cluster's head."""
+    host = host or _own_address()
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        ours = any(node.address == f"{host}:{port}" for node in running())
+        raise UsageError(
+            f"A cluster already runs at {host}:{port}. `covey cluster stop` ends it."
+            if ours
+            else f"Cannot listen at {host}:{port}: {os.strerror(error.errno or 0)}."
+            " Choose another --port or --host."
+        ) from None
+    switches.make_token()
+    flags = ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor"]
+    return _recorded(ready(launch(f"{host}:{port}", host, cpus, flags)))
+
+
+def join(address: str, cpus: int) -> Node:
+    head = Head(address)
+    return _recorded(ready(launch(head.address, head.own_ip, cpus, [f"--address={head.address}"])))
+
+
+def running() -> list[Node]:
+    """Those that this user's `start` and `join` began here, oldest first."""
+    return sorted(_records(), key=lambda node: node.born)
+
+
+def launch(address: str, own_ip: str, cpus: int, flags: Sequence[str]) -> Node:
+    environ = os.environ | switches.for_ray()
+    directory = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
+    command += [f"--node-ip-address={own_ip}", f"--num-cpus={cpus}", f"--temp-dir={directory}"]
+    with (directory / "node.log").open("wb") as log:
+        process = psutil.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=directory,
+            env=environ | (switches.for_head(directory) if "--head" in flags else {}),
+            start_new_session=True,
+        )
+    return Node(address, str(directory), process.pid, process.create_time(), _network())
+
+
+def ready(node: Node, abandoned: Callable[[], bool] = bool) -> Node:
+    """Wait until it has joined its cluster, or else stop it."""
+    deadline = time.monotonic() + _SECONDS_TO_START
+    try:
+        while not Path(node.logs, "ray_current_cluster").exists():
+            if abandoned():
+                node.stop(seconds=0)
+            if node.process is None or time.monotonic() > deadline:
+                ending = Path(node.logs, "node.log").read_text(errors="replace").splitlines()[-5:]
+                lines = [f"Ray did not start. Its logs are in {node.logs}, and end with:", *ending]
+                raise RunError("\n  ".join(lines))
+            time.sleep(0.05)
+    except BaseException:
+        node.stop()
+        raise
+    return node
+
+
+def _recorded(node: Node) -> Node:
+    Path(node.logs, _RECORD).write_text(json.dumps(node._asdict()))
+    return node
+
+
+def _records() -> Iterator[Node]:
+    for directory in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if directory.lstat().st_uid == os.getuid():
+                node = Node(**json.loads((directory / _RECORD).read_text()))
+                if node.network == _network() and node.process:
+                    yield node
+
+
+def _network() -> str:
+    """Containers may share a machine's files, yet each is a machine of its own to a cluster."""
+    return str(Path("/proc/self/ns/net").readlink()) if sys.platform == "linux" else ""
+
+
+def _own_address() -> str:
+    """The first interface's that is up. Ray would look up the route to a public address."""
+    up = {name for name, facts in psutil.net_if_stats().items() if facts.isup}
+    addresses = (
+        each.address
+        for name, listed in psutil.net_if_addrs().items()
+        for each in listed
+        if name in up and each.family == socket.AF_INET and not each.address.startswith("127.")
+    )
+    return next(addresses, "127.0.0.1")

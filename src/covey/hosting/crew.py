@@ -1,0 +1,50 @@
+"""What the learner may expect of its workers, wherever they run."""
+
+import pickle
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+
+from covey.errors import UsageError
+
+MAX_LOSSES = 3  # of workers, on one piece of work
+
+
+class Lost(NamedTuple):
+    """A worker is gone, with whatever it had not yet sent."""
+
+    cause: str
+    crashed: bool = True  # its work may be the cause; otherwise its machine went away
+
+
+class Joined:
+    """The crew has more workers than before."""
+
+
+class Worker(Protocol):
+    def send(self, request: Any) -> None:
+        """Queue a request without waiting for it."""
+
+
+class Crew(Protocol):
+    @property
+    def workers(self) -> list[Worker]:
+        """Those that are alive now. One that is lost is replaced as soon as may be."""
+
+    def receive(self) -> tuple[Worker, Any]:
+        """Wait for `Lost`, `Joined`, or a worker's reply to its oldest request that has none."""
+
+    def release(self, worker: Worker) -> None:
+        """End an idle worker for good."""
+
+    def close(self) -> None: ...
+
+
+def pack(value: object) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(
+            "The environment, a wrapper or the reward function cannot be sent to a worker:"
+            f" {error}. Make that object inside the function, or use one process with workers=0."
+        ) from None

@@ -1,0 +1,171 @@
+"""`--seeds`: whole runs side by side, on this machine's cores or on a cluster."""
+
+import logging
+from collections import Counter, deque
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from covey.errors import RunError
+from covey.hosting.crew import MAX_LOSSES, Crew, Joined, Lost, Worker
+from covey.hosting.local import Processes, cpus
+from covey.hosting.process import ONE_THREAD
+from covey.runs import checkpoints, series
+from covey.runs.config import Config
+from covey.runs.folder import RunFolder
+from covey.runs.metrics import Record
+from covey.runs.mirror import Difference, Mirror
+from covey.runs.run import Run
+from covey.runs.series import Runs
+from covey.runs.settings import Call
+from covey.training.clock import Clock
+from covey.training.monitor import Callback
+from covey.training.preparation import Prepared, first_snapshot
+from covey.training.series_display import SeriesDisplay
+
+_PROGRAM = "covey.training.series_worker"
+_SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+log = logging.getLogger("covey")
+
+
+class Assignment(NamedTuple):
+    run: Path | Difference  # on another machine, its files
+    options: dict[str, Any]  # of `resume`
+
+
+class Report(NamedTuple):
+    run: Run | None
+    record: Record | None  # wants the callback's verdict; without one, the run has ended
+    files: Difference | None
+    failure: str | None = None
+
+
+def create(parent: RunFolder, prepared: Prepared, count: int) -> dict[int, RunFolder]:
+    """Every run's folder with its first checkpoint, so that a worker need only resume it."""
+    algorithm, settings = prepared.config
+    members = {s: series.member(parent, s) for s in range(settings.seed, settings.seed + count)}
+    for folder in members.values():
+        folder.refuse_overwriting()
+    for seed, folder in members.items():
+        config = Config(algorithm, settings.model_copy(update={"seed": seed}))
+        snapshot = first_snapshot(prepared._replace(config=config))
+        with folder.locked():
+            folder.create(config)
+            checkpoints.write(folder, snapshot, prepared.blueprint)
+    series.write_seeds(parent, list(members))
+    return members
+
+
+class Conductor:
+    def __init__(
+        self,
+        members: dict[int, RunFolder],
+        prepared: Prepared,
+        call: Call,
+        callback: Callback | None,
+        clock: Clock,
+    ) -> None:
+        self._members, self._prepared, self._call = members, prepared, call
+        self._callback, self._clock, self._cluster = callback, clock, prepared.cluster
+        self._runs = {seed: series.standing(folder) for seed, folder in members.items()}
+        totals = {seed: folder.read_config().settings.steps for seed, folder in members.items()}
+        self._todo = deque(s for s in members if self._runs[s].steps < totals[s])
+        self._busy: dict[Worker, int] = {}
+        self._losses, self._failures = Counter[int](), dict[int, str]()
+        self._display = SeriesDisplay(totals, self._runs, clock, call.quiet)
+        most = len(self._todo) if self._cluster else cpus()
+        self._count = min(most if call.workers is None else max(call.workers, 1), len(self._todo))
+
+    def run(self, parent: RunFolder) -> Runs:
+        self._display.open(self._prepared, parent, self._count)
+        try:
+            with ExitStack() as stack:
+                crew = self._crew(parent, stack)
+                stack.enter_context(self._display)
+                while self._assign(crew):
+                    self._handle(*crew.receive())
+        except BaseException:
+            self._display.say_how_to_resume(parent)
+            raise
+        runs = Runs(parent.path, tuple(r for s, r in self._runs.items() if s not in self._failures))
+        self._display.conclude(runs, parent)
+        if self._failures:
+            seeds = sorted(self._failures)
+            raise RunError(
+                f"{len(seeds)} of {len(self._members)} seeds failed: {', '.join(map(str, seeds))}."
+                f" Seed {seeds[0]}: {self._failures[seeds[0]]}"
+            )
+        return runs
+
+    def _crew(self, parent: RunFolder, stack: ExitStack) -> Crew:
+        factory = self._prepared.plan.train_env
+        if self._cluster is None:
+            crew = Processes(_PROGRAM, factory.source, self._count, ONE_THREAD | _SHARED_GPU)
+            return stack.enter_context(closing(crew))
+        for folder in self._members.values():  # here they are written to from afar
+            stack.enter_context(folder.locked())
+        label = f"{self._prepared.label} ({parent.path})"
+        self._cluster.hire(_PROGRAM, factory.source, self._count, label, factory)
+        return self._cluster
+
+    def _assign(self, crew: Crew) -> bool:
+        """Give each idle worker a run, and say whether there is anything left to wait for."""
+        limit = self._call.time_limit
+        if limit is not None and self._clock.elapsed >= limit:
+            self._todo.clear()
+        for worker in [worker for worker in crew.workers if worker not in self._busy]:
+            if self._todo:
+                self._busy[worker] = self._todo.popleft()
+                worker.send(self._assignment(self._members[self._busy[worker]]))
+            elif self._busy:
+                crew.release(worker)
+        return bool(self._todo or self._busy)
+
+    def _assignment(self, folder: RunFolder) -> Assignment:
+        call, plan, limit = self._call, self._prepared.plan, self._call.time_limit
+        settings = self._prepared.settings_for_workers
+        share = 0 if self._cluster else min(plan.actors, cpus() // self._count)
+        options = {
+            "workers": share if share > 1 else 0,
+            "device": call.device,
+            "target_return": call.target_return,
+            "time_limit": limit and max(limit - self._clock.elapsed, 1e-3),
+            "quiet": True,
+        } | {name: getattr(settings, name) for name in ("env", "wrapper", "reward")}
+        return Assignment(Mirror(folder).difference() if self._cluster else folder.root, options)
+
+    def _handle(self, worker: Worker, reply: Report | Lost | Joined) -> None:
+        if isinstance(reply, Joined) or worker not in self._busy:
+            return
+        seed = self._busy[worker]
+        if isinstance(reply, Lost):
+            self._retry(self._busy.pop(worker), reply)
+            return
+        folder = self._members[seed]
+        if reply.files:
+            reply.files.apply(folder)
+        if reply.run:
+            self._runs[seed] = replace(reply.run, path=folder.path)
+        if reply.record:
+            self._display.show(seed, reply.record)
+            verdict = self._callback(reply.record, self._runs[seed]) if self._callback else None
+            worker.send(verdict is None or bool(verdict))
+            return
+        del self._busy[worker]
+        if reply.failure:
+            self._fail(seed, reply.failure, getattr(worker, "node", None))
+
+    def _retry(self, seed: int, how: Lost) -> None:
+        self._losses[seed] += how.crashed
+        if self._losses[seed] == MAX_LOSSES:
+            self._fail(seed, f"Its process died {MAX_LOSSES} times, last with {how.cause}.")
+            return
+        if how.crashed:
+            log.warning("Seed %d's process ended with %s. It resumes.", seed, how.cause)
+        self._todo.appendleft(seed)
+
+    def _fail(self, seed: int, failure: str, node: str | None = None) -> None:
+        self._failures[seed] = f"On {node}: {failure}" if node else failure
+        log.warning("Seed %d failed, and the others go on: %s", seed, failure.splitlines()[-1])

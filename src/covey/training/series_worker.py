@@ -1,0 +1,64 @@
+"""The program of a worker that trains whole runs of a series, one after another."""
+
+import os
+import signal
+import tempfile
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from covey.errors import CoveyError
+from covey.hosting.channel import Channel
+from covey.runs.folder import RunFolder
+from covey.runs.metrics import Record
+from covey.runs.mirror import Difference, Mirror
+from covey.runs.run import Run
+from covey.training.launch import resume
+from covey.training.series import Assignment, Report
+
+
+def serve(channel: Channel) -> None:
+    threading.Thread(target=_stop_on_hang_up, args=(channel,), daemon=True).start()
+    if isinstance(source := channel.receive(), EnvSpec):  # the user's script may have made it
+        gym.registry[source.id] = source
+    for assignment in channel:
+        channel.send(_train(assignment, channel))
+
+
+def _stop_on_hang_up(channel: Channel) -> None:
+    channel.hung_up.wait()
+    os.kill(os.getpid(), signal.SIGTERM)  # which a run answers with a checkpoint
+
+
+def _train(assignment: Assignment, channel: Channel) -> Report:
+    with ExitStack() as stack:
+        mirror = None
+        if isinstance(assignment.run, Path):
+            folder = RunFolder(assignment.run)
+        else:
+            folder = RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
+            assignment.run.apply(folder)
+            mirror = Mirror(folder)
+            mirror.assume_copied()
+
+        def files() -> Difference | None:
+            difference = mirror.difference() if mirror else None
+            if difference:  # the asker keeps the settings, in which paths may differ
+                difference.written.pop(folder.config.name, None)
+            return difference
+
+        def report(record: Record, run: Run) -> Any:
+            due = mirror is not None and mirror.has_new_checkpoint()
+            channel.send(Report(run, record, files() if due else None))
+            return channel.receive()
+
+        try:
+            run = resume(folder.path, callback=report, **assignment.options)
+        except CoveyError as error:
+            return Report(None, None, files(), str(error))
+        assert isinstance(run, Run)
+        return Report(run, None, files())
