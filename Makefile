@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster
 
-.PHONY: hopper install test quick lint compare learn footprint replay actors
+.PHONY: hopper install test quick lint compare learn footprint replay actors cluster
 
 hopper: install  ## Teach Hopper to hop
 	$(BIN)/covey train ppo Hopper-v5 --target-return 2500 $(ARGS)
@@ -23,7 +23,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-compare learn footprint replay actors: $(VENV)/installed-benchmarks
+compare learn footprint replay actors cluster: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/$@.py $(ARGS)
 
 $(VENV)/installed: pyproject.toml

@@ -1,27 +1,20 @@
 """How the rate grows with the workers when an environment waits. Run nothing else."""
 
 import functools
-import time
 from typing import Any
-
-import gymnasium as gym
 
 import measuring
 
 SLEEP, WORKERS, SECONDS = 0.01, 16, 12
 
 
-class Sleepy(gym.Wrapper):
-    def step(self, action: Any) -> Any:
-        time.sleep(SLEEP)
-        return self.env.step(action)
-
-
 def scaling(algorithm: str) -> dict[str, Any]:
     """With the defaults, but for one environment on each worker and a short warm-up."""
     rates = {}
     for count in (1, WORKERS):
-        line = f"{algorithm} CartPole-v1 --wrapper {__file__}:Sleepy --log-every 1"
+        line = (
+            f"{algorithm} CartPole-v1 --wrapper {measuring.HERE}/stand_ins.py:Sleepy --log-every 1"
+        )
         line += f" --envs {count} --actors {count} --workers {count}"
         line += " --warmup-steps 100" * (algorithm == "apex")
         rates[count] = measuring.throughput(line, 300 * count, round(SECONDS / SLEEP) * count)

@@ -17,7 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["tutorial", "own-environment", "reference", "pixels-and-memory", "several-agents"]
+    "page",
+    ["tutorial", "own-environment", "reference", "pixels-and-memory", "several-agents", "seeds"],
 )
 def test_a_page_can_be_followed_from_top_to_bottom(page):
     blocks = re.findall(
