@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import CoveyError, RunError, UsageError
 
 if TYPE_CHECKING:
-    from covey import cluster
+    from covey import cluster, parts, testing
     from covey.acting.policy import Policy
     from covey.algorithms.apex import ApeX
     from covey.algorithms.dqn import DQN
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from covey.algorithms.ppo import PPO
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
+    from covey.results.exporting import export
+    from covey.results.playing import play
+    from covey.results.reporting import report
+    from covey.runs.q_function import QFunction, load_q
     from covey.runs.run import Run, load
     from covey.runs.series import Runs
     from covey.training.evaluation import Evaluation, evaluate
@@ -38,14 +42,21 @@ __all__ = [
     "CoveyError",
     "Evaluation",
     "Policy",
+    "QFunction",
     "Run",
     "RunError",
     "Runs",
     "UsageError",
     "cluster",
     "evaluate",
+    "export",
     "load",
+    "load_q",
+    "parts",
+    "play",
+    "report",
     "resume",
+    "testing",
     "train",
 ]
 
@@ -62,10 +73,15 @@ _MODULES = {
     "TD3": "algorithms.td3",
     "Evaluation": "training.evaluation",
     "Policy": "acting.policy",
+    "QFunction": "runs.q_function",
     "Run": "runs.run",
     "Runs": "runs.series",
     "evaluate": "training.evaluation",
+    "export": "results.exporting",
     "load": "runs.run",
+    "load_q": "runs.q_function",
+    "play": "results.playing",
+    "report": "results.reporting",
     "resume": "training.launch",
     "train": "training.launch",
 }
@@ -73,8 +89,8 @@ _MODULES = {
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name == "cluster":
-            return importlib.import_module("covey.cluster")
+        if name in ("cluster", "parts", "testing"):
+            return importlib.import_module(f"covey.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'covey' has no attribute {name!r}")
         return getattr(importlib.import_module(f"covey.{_MODULES[name]}"), name)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from covey.errors import UsageError, missing_extra, suggestion, user_code
 
@@ -25,6 +25,32 @@ EXTRAS = {  # the extra that installs each optional package
 }
 _UNNAMED = "<no import path: "
 _files: dict[str, str] = {}  # the module name of each file imported by path, to that path
+_kept: dict[str, Callable[..., Any]] = {}  # algorithms and networks with no path, by their markers
+
+
+class Code(NamedTuple):
+    """What another process needs in order to find an algorithm or a network as this one does."""
+
+    files: dict[str, str]
+    kept: dict[str, Callable[..., Any]]
+
+    @classmethod
+    def of(cls, *names: str | None) -> "Code":
+        modules = [name.rpartition(":")[0] for name in names if name]
+        files = {unique: file for unique, file in _files.items() if file in modules}
+        return cls(files, {name: kept for name, kept in _kept.items() if name in names})
+
+    def install(self) -> None:
+        _kept.update(self.kept)
+        for unique, file in self.files.items():  # a pickle names the module as it was there
+            sys.modules[unique] = import_module(file)
+
+
+def keep(reference: Reference) -> str:
+    """As `name_of`, but `resolve` will find even a marker, for as long as this process lasts."""
+    if is_unnamed(name := name_of(reference)) and callable(reference):
+        _kept[name] = reference
+    return name
 
 
 def import_module(name: str) -> ModuleType:
@@ -52,6 +78,14 @@ def resolve(reference: Reference) -> Callable[..., Any]:
     """The function or class that a reference names."""
     if callable(reference):
         return reference
+    if is_unnamed(reference):
+        if reference not in _kept:
+            raise UsageError(
+                f"This run's {reference[len(_UNNAMED) : -1]} has no import path, as with a script's"
+                " own class, so it was not stored. Pass it again to covey.load or covey.resume, as"
+                " algorithm=... or network=...."
+            )
+        return _kept[reference]
     module_name, _, name = reference.rpartition(":")
     if not module_name or not name:
         raise UsageError(f"{reference} should have the form module:name or file.py:name.")

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 from enum import IntEnum
 
 import numpy as np
@@ -62,23 +63,32 @@ class Choices:
 
 
 @dataclass(frozen=True)
+class Network:
+    """The user's own, by its import path."""
+
+    name: str
+    nesting: Any = field(hash=False)  # an observation, with each field's number in its place
+
+
+@dataclass(frozen=True)
 class Spec:
     observation: tuple[Field, ...]  # one frame, as the environment gives it
     action: Continuous | Choices
     frames: int = 1  # how many of the latest frames the policy sees
     team: "Team | None" = None
+    network: Network | None = None
 
     @property
     def seen(self) -> tuple[Field, ...]:
         """The fields as algorithms get them. Several frames make a first axis, oldest first."""
         if self.frames == 1:
             return self.observation
-        return tuple(field.repeated(self.frames) for field in self.observation)
+        return tuple(each.repeated(self.frames) for each in self.observation)
 
     @property
     def has_screens(self) -> bool:
         """Whether it has an image so large that convolutions take most of an update."""
-        images = [field.image for field in self.observation if field.image]
+        images = [each.image for each in self.observation if each.image]
         return any(image.height * image.width >= 32 * 32 for image in images)
 
     @property
@@ -88,7 +98,7 @@ class Spec:
     @property
     def row_bytes(self) -> int:
         """The size of one frame, one action and its reward."""
-        fields = sum(field.size * np.dtype(field.dtype).itemsize for field in self.observation)
+        fields = sum(each.size * np.dtype(each.dtype).itemsize for each in self.observation)
         return fields + 4 * (self.action.size + math.prod(self.reward_shape))
 
 

@@ -31,7 +31,7 @@ class Stored(NamedTuple):
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
     """Name the file when the disk refuses it."""
     try:
         yield

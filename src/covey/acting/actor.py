@@ -17,7 +17,7 @@ from covey.envs.position import Position, memory_of, stack_of
 from covey.envs.reward import RewardFunction
 from covey.envs.stepper import Stepper
 from covey.errors import RunError
-from covey.imports import Reference
+from covey.imports import Code, Reference
 from covey.networks.torso import Memory
 from covey.rollout import Observation, Rollout
 from covey.seeds import Purpose
@@ -38,6 +38,7 @@ class Plan:
     actors: int
     rollout_length: int
     opponents: Opponents
+    code: Code
 
     @property
     def frames(self) -> int:

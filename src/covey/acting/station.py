@@ -43,7 +43,9 @@ Reply = Experience | list[Episode] | None
 def serve(channel: Channel) -> None:
     """The program of a worker process."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each action is needed at once
-    with closing(Station(channel.receive())) as station:
+    plan = channel.receive()
+    plan.code.install()
+    with closing(Station(plan)) as station:
         for request in channel:
             channel.send(station.answer(request))
 

@@ -23,7 +23,7 @@ from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 from covey.options import Fraction, Positive
-from covey.rollout import TD_ERROR, Rollout, Transitions
+from covey.rollout import TD_ERROR, Observation, Rollout, Transitions
 from covey.spec import Choices, Spec
 
 FOR_SCREENS = {"hidden": (), "batch_size": 32, "learning_rate": 1e-4, "learning_rate_floor": 0.3}
@@ -122,6 +122,10 @@ class QLearning(ReplayOptions):
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return off_policy.observed(state, rollout)
+
+    def q(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
+        q = at(model.online(model.encoder(observation)), action[:, 0])
+        return q / off_policy.reward_factor(model.reward_moments, self.reward_scale)
 
 
 class DQN(QLearning):

@@ -19,7 +19,7 @@ from covey.networks.optimizer import AdamState, descend
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 from covey.options import Fraction, NonNegative, Options, Positive, Steps, Whole, flag
-from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
+from covey.rollout import TD_ERROR, Observation, Replayed, Rollout, Transitions
 from covey.spec import Continuous, Spec
 
 Tree = TypeVar("Tree")
@@ -197,6 +197,12 @@ def observed(state: Any, rollout: Rollout) -> Any:
         moments = model.reward_moments.including(rollout.reward[..., None], rollout.valid)
         model = replace(model, reward_moments=moments)
     return replace(state, model=model)
+
+
+def least_q(model: Any, observation: Observation, action: jax.Array, scale: float) -> jax.Array:
+    """In the units of the environment's rewards, [N]."""
+    q = model.critics(model.torso(model.encoder(observation)), action).min(0)
+    return q / reward_factor(model.reward_moments, scale)
 
 
 def critics_loss(

@@ -1,6 +1,6 @@
 """What the training loop asks of an algorithm."""
 
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -25,7 +25,6 @@ class Progress(NamedTuple):
         return start + (end - start) * self.fraction
 
 
-@runtime_checkable
 class Algorithm(Protocol):
     """A frozen `Options` with these members.
 

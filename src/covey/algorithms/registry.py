@@ -36,15 +36,19 @@ def find(name: str) -> Any:
             f" Choose from: {', '.join(BUILT_IN)}."
         )
     found: Any = imports.resolve(name)
-    if not (
-        isinstance(found, type) and issubclass(found, Options) and isinstance(found(), Algorithm)
-    ):
-        raise UsageError(f"{name} is not an algorithm. Choose from: {', '.join(BUILT_IN)}.")
+    if not (isinstance(found, type) and issubclass(found, Options)):
+        raise UsageError(
+            f"{name} is not an algorithm, which derives from covey.parts.Options."
+            f" Covey's own are: {', '.join(BUILT_IN)}."
+        )
+    members = [member for member in vars(Algorithm) if not member.startswith("_")]
+    if missing := [m for m in members if not (hasattr(found, m) or m in found.model_fields)]:
+        raise UsageError(f"{name} is not an algorithm: it has no {', '.join(missing)}.")
     return found
 
 
 def name_of(algorithm: "Algorithm") -> str:
-    path = imports.name_of(type(algorithm))
+    path = imports.keep(type(algorithm))
     return next((name for name, built_in in BUILT_IN.items() if built_in == path), path)
 
 

@@ -24,7 +24,7 @@ from covey.networks.policies import PolicyNetwork, SquashedHead
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 from covey.options import Positive, Whole
-from covey.rollout import Array, Rollout, Transitions
+from covey.rollout import Array, Observation, Rollout, Transitions
 from covey.spec import Spec
 
 _ENTROPY_STEPS = 500_000
@@ -160,6 +160,9 @@ class SAC(CriticOptions):
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return off_policy.observed(state, rollout)
+
+    def q(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
+        return off_policy.least_q(model, observation, action, self.reward_scale)
 
     def _actor_step(
         self, state: State, features: jax.Array, noise: jax.Array, progress: Progress

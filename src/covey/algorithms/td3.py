@@ -20,7 +20,7 @@ from covey.networks.policies import DeterministicHead, PolicyNetwork
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 from covey.options import NonNegative, Positive
-from covey.rollout import Rollout, Transitions
+from covey.rollout import Observation, Rollout, Transitions
 from covey.spec import Spec
 
 TargetNoise = Annotated[
@@ -109,6 +109,9 @@ class TD3(CriticOptions):
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return off_policy.observed(state, rollout)
+
+    def q(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
+        return off_policy.least_q(model, observation, action, self.reward_scale)
 
     def _actor_step(
         self, state: State, features: jax.Array, decay: jax.Array

@@ -9,7 +9,7 @@ from covey.algorithms import registry
 from covey.cli.flags import Parser
 from covey.cli.output import Result, report, table
 from covey.runs import yaml_text
-from covey.runs.settings import Call, Changes, Destination, EvalSettings, InspectSettings, Settings
+from covey.runs.settings import Call, Changes, Destination, EvalSettings, ExportSettings, InspectSettings, PlaySettings, Settings
 
 _ENV_FORMS = """\
 ENV is one of:
@@ -74,6 +74,28 @@ def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
     return parser.values(arguments)
 
 
+def _parse_play(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("play", "covey play RUN [--video FILE] [options]", summary, _ENV_FORMS)
+    parser.add_argument("policy", metavar="RUN", help="a run folder")
+    parser.add_options("playing", PlaySettings)
+    return parser.values(arguments)
+
+
+def _parse_export(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("export", "covey export RUN --onnx FILE [options]", summary)
+    parser.add_argument("policy", metavar="RUN", help="a run folder")
+    parser.add_options("the export", ExportSettings)
+    return parser.values(arguments)
+
+
+def _parse_report(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("report", "covey report RUN... [--out FILE]", summary)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    advice = "a .html page, or a .png with only the curves (default: %(default)s)"
+    parser.add_argument("--out", metavar="FILE", default="report.html", help=advice)
+    return parser.values(arguments)
+
+
 def _parse_inspect(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("inspect", "covey inspect ENV [options]", summary, _ENV_FORMS)
     parser.add_argument("env", metavar="ENV", help="see below")
@@ -89,8 +111,7 @@ def _trained(run: "covey.Run | covey.Runs") -> Result:
     return Result(data | {"steps": run.steps, "seconds": run.seconds, "return": run.eval_return})
 
 
-def _eval(values: dict[str, Any]) -> Result:
-    result = covey.evaluate(**values)
+def _evaluated(result: "covey.Evaluation", video: str | None = None) -> Result:
     returns = result.returns
     rows = {
         "episodes": str(len(returns)),
@@ -100,7 +121,31 @@ def _eval(values: dict[str, Any]) -> Result:
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
     rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
     data = {key: value for key, value in vars(result).items() if key != "agents" or value}
-    return Result(data, table(rows.items()))
+    written = {"video": video} if video else {}
+    return Result(data | written, table((rows | written).items()))
+
+
+def _export(values: dict[str, Any]) -> Result:
+    sides = covey.export(**values)
+    rows = [
+        (side[:-1], f"{port['name']}: {port['dtype']} [{shape}]")
+        for side, ports in sides.items()
+        for port in ports
+        for shape in [", ".join(map(str, ["batch", *port["shape"]]))]
+    ]
+    return Result({"onnx": values["onnx"]} | sides, table([("wrote", values["onnx"]), *rows]))
+
+
+def _report(values: dict[str, Any]) -> Result:
+    groups = covey.report(*values["runs"], out=values["out"])
+    lines = []
+    for group in groups:
+        count, (low, high) = len(group["runs"]), group["interval"] or (None, None)
+        line = f"{group['label']} on {group['env']}, {count} run{'s' * (count > 1)}"
+        line += "" if group["iqm"] is None else f": interquartile mean {group['iqm']:.5g}"
+        lines.append(line + ("" if low is None else f", 95% interval {low:.5g} to {high:.5g}"))
+    text = "\n".join([*lines, f"Wrote {values['out']}"])
+    return Result({"out": values["out"], "groups": groups}, text)
 
 
 def _inspect(values: dict[str, Any]) -> Result:
@@ -133,6 +178,9 @@ _Parse = Callable[[str, list[str]], dict[str, Any]]
 _COMMANDS: dict[str, tuple[_Parse, Callable[[dict[str, Any]], Result]]] = {
     "train": (_parse_train, lambda values: _trained(covey.train(**values))),
     "resume": (_parse_resume, lambda values: _trained(covey.resume(**values))),
-    "eval": (_parse_eval, _eval),
+    "eval": (_parse_eval, lambda values: _evaluated(covey.evaluate(**values))),
+    "play": (_parse_play, lambda values: _evaluated(covey.play(**values), values.get("video"))),
+    "export": (_parse_export, _export),
+    "report": (_parse_report, _report),
     "inspect": (_parse_inspect, _inspect),
 }

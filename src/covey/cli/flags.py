@@ -26,6 +26,10 @@ _METAVARS = {
     "ship": "GLOB",
     "cluster": "ADDRESS",
     "host": "IP",
+    "network": "MODULE:NAME",
+    "video": "FILE",
+    "onnx": "FILE",
+    "agent": "AGENT",
     "checkpoint": "WHICH",
     "time_limit": "SECONDS",
 }
@@ -51,7 +55,8 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(title)
         for name, field in (item for kind in kinds for item in kind.model_fields.items()):
             if name not in skip:
-                group.add_argument(flag(name), help=_help(field), **_form(name, field))
+                form = _form(name, field) | {"required": field.is_required()}
+                group.add_argument(flag(name), help=_help(field), **form)
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         found, unknown = self.parse_known_intermixed_args(arguments)
@@ -112,7 +117,7 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 def _help(field: FieldInfo) -> str:
     text, default = (field.description or "").replace("%", "%%"), field.default
-    if default is None or default is False or default in ((), {}):
+    if field.is_required() or default is None or default is False or default in ((), {}):
         return text
     shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
     return f"{text} (default: {'on' if default is True else shown})"

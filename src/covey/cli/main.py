@@ -11,6 +11,9 @@ COMMANDS = {
     "train": "train a policy in a new run folder",
     "resume": "continue a run from its latest checkpoint",
     "eval": "play episodes with a run's policy, and report their returns",
+    "play": "watch a run's policy in a window, or film it",
+    "export": "write a run's policy as an ONNX file",
+    "report": "compare runs on one HTML page",
     "inspect": "show an environment's spaces, speed and random return",
     "cluster": "start, join, show or stop a cluster of machines",
 }

@@ -43,6 +43,7 @@ class Preprocessed(gym.Wrapper):
         super().__init__(game)
         self.screen_size, self._skip, self._stickiness = screen_size, skip, stickiness
         self.observation_space = gym.spaces.Box(0, 255, (screen_size, screen_size), np.uint8)
+        self.metadata = game.metadata | {"render_fps": 60 / skip}
         game.reset(seed=0)
         self._ale, self._buttons = game.ale, game._action_set
         self._start = self._ale.cloneState(include_rng=True)

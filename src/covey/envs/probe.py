@@ -42,6 +42,8 @@ def describe(env: gym.Env, name: str, wishes: View, reads_state: bool = False) -
             frames=wishes.frames or atari.FRAME_STACK, screen_size=game.screen_size
         )
     if isinstance(inner, Joint):
+        if view.network:
+            raise UsageError(f"--network applies to one agent, and {name} has several.")
         state = inner.state_space if reads_state else None
         spaces: Spaces = TeamSpaces(env.observation_space, env.action_space, state, view)
     elif view.opponents or view.frozen:

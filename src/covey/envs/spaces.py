@@ -1,5 +1,7 @@
 """Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from covey.envs.images import Channels, image_of
 from covey.errors import UsageError
-from covey.spec import Choices, Continuous, Field, Spec
+from covey.spec import Choices, Continuous, Field, Network, Spec
 
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 Route = tuple[Any, ...]  # the keys that lead to a leaf
@@ -24,6 +26,7 @@ class View(NamedTuple):
     screen_size: int = 0  # not 0 if they are an Atari game's screens, shrunk to this
     opponents: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
+    network: str | None = None  # the user's own
 
 
 class Spaces:
@@ -31,8 +34,10 @@ class Spaces:
 
     def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
         self.observation, self.action, self.view = observation, action, view
-        self._routes, leaves = _leaves(observation, "observation")
-        self._parts = [_ActionPart(leaf) for leaf in _leaves(action, "action")[1]]
+        self.routes, leaves = _leaves(observation, "observation")
+        self.action_routes, action_leaves = _leaves(action, "action")
+        self.action_fields = [_field(leaf) for leaf in action_leaves]
+        self._parts = [_ActionPart(leaf) for leaf in action_leaves]
         self._cuts = np.cumsum([part.size for part in self._parts])[:-1]
         fields = tuple(
             replace(_field(leaf), image=image_of(leaf, view.channels, self.field_name(index)))
@@ -40,12 +45,14 @@ class Spaces:
             else _field(leaf)
             for index, leaf in enumerate(leaves)
         )
-        self.spec = Spec(fields, _action_spec(self._parts), view.frames)
+        nesting = _assemble(observation, iter(range(len(fields))))
+        network = Network(view.network, nesting) if view.network else None
+        self.spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
 
     def split(self, observation: Any) -> list[Any]:
         """An observation's arrays, in the space's order. They are not copies."""
         arrays = []
-        for route in self._routes:
+        for route in self.routes:
             value = observation
             for key in route:
                 value = value[key]
@@ -70,7 +77,7 @@ class Spaces:
         return arrays
 
     def field_name(self, index: int) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self._routes[index])
+        return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
 
     def to_env(self, actions: np.ndarray) -> Sequence[Any]:
         """From the policy's actions, [B, A], to B new values that the action space contains."""
@@ -79,6 +86,18 @@ class Spaces:
         columns = zip(self._parts, np.split(actions, self._cuts, axis=1), strict=True)
         values = zip(*(part.to_env(column) for part, column in columns), strict=True)
         return [_assemble(self.action, iter(leaves)) for leaves in values]
+
+    def action_arrays(self, actions: Any) -> list[Any]:
+        """As `to_env`, but an array for each leaf of the space, and for JAX's arrays too."""
+        bounds = zip(self._parts, [0, *self._cuts], strict=True)
+        return [part.scaled(actions[:, start : start + part.size]) for part, start in bounds]
+
+    def from_env(self, action: Any) -> np.ndarray:
+        """One of the environment's actions in the policy's space, [A]."""
+        values = [functools.reduce(operator.getitem, route, action) for route in self.action_routes]
+        pairs = zip(values, self._parts, strict=True)
+        parts = [(np.ravel(value) - part.offset) / part.scale for value, part in pairs]
+        return np.concatenate(parts).astype(self.spec.action.dtype)
 
     def mismatch(self, other: "Spaces") -> str | None:
         """Why a policy made for these spaces cannot act in the other ones, if it cannot."""
@@ -91,7 +110,7 @@ class Spaces:
         return None
 
     def _layout(self) -> list[tuple[Any, ...]]:
-        fields = zip(self._routes, self.spec.observation, strict=True)
+        fields = zip(self.routes, self.spec.observation, strict=True)
         return [(route, field.shape, field.choices, field.starts) for route, field in fields]
 
 
@@ -103,7 +122,7 @@ class _ActionPart:
         field = _field(space)
         self.shape, self.size = field.shape, field.size
         self.counts = (2,) * self.size if isinstance(space, MultiBinary) else field.choices
-        self.offset, self.scale = np.array(field.starts or 0), np.array(1)
+        self.offset, self.scale = np.array(field.starts or [0]), np.array([1])
         if isinstance(space, Box):
             self.low, self.high = (b.ravel().astype(np.float64) for b in (space.low, space.high))
             self.integer = space.dtype is not None and space.dtype.kind != "f"
@@ -120,12 +139,16 @@ class _ActionPart:
     def to_env(self, actions: np.ndarray) -> Any:
         if isinstance(self.space, Discrete):
             return (actions[:, 0] + self.offset).tolist()
-        values = actions * self.scale + self.offset
-        if isinstance(self.space, Box):
-            values = values.round() if self.integer else values
-            values = np.minimum(np.maximum(values, self.low), self.high)
-        values = values.astype(self.space.dtype).reshape(-1, *self.shape)
+        values = self.scaled(actions).astype(self.space.dtype)
         return [values[index, ...] for index in range(len(values))]
+
+    def scaled(self, actions: Any) -> Any:
+        """[B, size] to [B, *shape], with the values that the space has."""
+        values = actions * self.scale[None] + self.offset[None]
+        if isinstance(self.space, Box):
+            xp, values = values.__array_namespace__(), values.round() if self.integer else values
+            values = xp.minimum(xp.maximum(values, self.low[None]), self.high[None])
+        return values.reshape(-1, *self.shape)
 
 
 def _leaves(space: Space, role: str) -> tuple[list[Route], list[Leaf]]:

@@ -22,12 +22,12 @@ class TeamSpaces(Spaces):
         self.agents = list(observation)
         self._index = {agent: index for index, agent in enumerate(self.agents)}
         flat = View(view.frames, "none")
-        self._members: list[tuple[list[Any], Spaces]] = []
+        self.members: list[tuple[list[Any], Spaces]] = []
         for spaces, agents in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
-            self._members.append((list(agents), Spaces(*spaces, flat)))
+            self.members.append((list(agents), Spaces(*spaces, flat)))
         self._state = None if state is None else Spaces(state, action[self.agents[0]], flat)
 
-        groups = tuple(Group(tuple(map(str, agents)), own.spec) for agents, own in self._members)
+        groups = tuple(Group(tuple(map(str, agents)), own.spec) for agents, own in self.members)
         team = Team(groups, self._state.spec if self._state else None, view.opponents, view.frozen)
         for name in (*view.opponents, *view.frozen):
             refuse_unknown_agent(name, team.names)
@@ -53,7 +53,7 @@ class TeamSpaces(Spaces):
 
     def field_name(self, index: int) -> str:
         names = ["status"]
-        for agents, own in self._members:
+        for agents, own in self.members:
             count = len(own.spec.observation)
             names += [f"{own.field_name(i)} of {agents[0]} or a like agent" for i in range(count)]
         return names[index] if index < len(names) else "state"
@@ -61,7 +61,7 @@ class TeamSpaces(Spaces):
     def to_env(self, actions: np.ndarray) -> Sequence[Any]:
         values: list[dict[Any, Any]] = [{} for _ in actions]
         start = 0
-        for agents, own in self._members:
+        for agents, own in self.members:
             kind = own.spec.action
             block = actions[:, start : (start := start + len(agents) * kind.size)]
             each = iter(own.to_env(block.reshape(-1, kind.size).astype(kind.dtype)))
@@ -75,7 +75,7 @@ class TeamSpaces(Spaces):
         if self.agents != other.agents:
             return f"its agents are {self.agents}, not {other.agents}"
         ours, theirs = (
-            [own for agents, own in spaces._members for _ in agents] for spaces in (self, other)
+            [own for agents, own in spaces.members for _ in agents] for spaces in (self, other)
         )
         for agent, own, others in zip(self.agents, ours, theirs, strict=True):
             if difference := own.mismatch(others):
@@ -89,7 +89,7 @@ class TeamSpaces(Spaces):
                 raise UsageError(f"{agent!r} is not among the possible agents, {self.agents}.")
             status[self._index[agent]] = value
         start = 0
-        for agents, own in self._members:
+        for agents, own in self.members:
             fields = arrays[start : (start := start + len(own.spec.observation))]
             for row, agent in enumerate(agents):
                 if scene.status.get(agent) in _SHOWN:

@@ -10,7 +10,7 @@ import numpy as np
 
 from covey.networks.statistics import Moments
 from covey.rollout import Observation, Rollout
-from covey.spec import Field, Spec
+from covey.spec import Field, Network, Spec
 
 CLIP = 10.0  # standard deviations
 
@@ -30,18 +30,19 @@ class Encoder(eqx.Module):
     fields: tuple[Field, ...] = eqx.field(static=True)
     moments: Moments | None
     pixel_moments: tuple[Moments, ...] = ()
+    network: Network | None = eqx.field(static=True, default=None)  # that takes its inputs
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
         if not normalize:
-            return cls(spec.seen, None)
+            return cls(spec.seen, None, (), spec.network)
         numbers = sum(field.size for field in spec.seen if not (field.choices or field.image))
         pixels = tuple(
             Moments.create(field.size, field.image.low, field.image.high - field.image.low)
             for field in spec.seen
             if field.image
         )
-        return cls(spec.seen, Moments.create(numbers) if numbers else None, pixels)
+        return cls(spec.seen, Moments.create(numbers) if numbers else None, pixels, spec.network)
 
     @property
     def size(self) -> int:
@@ -88,9 +89,8 @@ class Encoder(eqx.Module):
             each.including(image.reshape(*valid.shape, -1).astype(jnp.float32), valid)
             for each, image in zip(self.pixel_moments, images, strict=False)
         )
-        return Encoder(
-            self.fields, moments and moments.including(jnp.concatenate(numbers, -1), valid), pixels
-        )
+        moments = moments and moments.including(jnp.concatenate(numbers, -1), valid)
+        return replace(self, moments=moments, pixel_moments=pixels)
 
     def _split(self, observation: Observation) -> tuple[list[jax.Array], ...]:
         numbers, one_hots, images = [], [], []

@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.networks.convolution import ConvNet
 from covey.networks.encoder import Encoder, Inputs
+from covey.networks.own import OwnNetwork
 from covey.networks.recurrent import GRU
 from covey.rollout import Array
 
@@ -24,22 +25,30 @@ class Torso(eqx.Module):
     convolutions: tuple[ConvNet, ...]
     gru: GRU | None
     size: int = eqx.field(static=True)
+    own: OwnNetwork | None = None  # takes the place of the vector and the convolutions
 
     @classmethod
     def create(
         cls, encoder: Encoder, rng: np.random.Generator, memory_size: int | None = None
     ) -> Self:
-        convolutions = tuple(ConvNet.create(field, rng) for field in encoder.images)
-        size = encoder.size + sum(network.size for network in convolutions)
+        own = OwnNetwork.create(encoder.network, encoder, rng) if encoder.network else None
+        convolutions = () if own else tuple(ConvNet.create(f, rng) for f in encoder.images)
+        size = own.size if own else encoder.size + sum(each.size for each in convolutions)
         if memory_size is None:
-            return cls(convolutions, None, size)
-        return cls(convolutions, GRU.create(size, memory_size, rng), size + memory_size)
+            return cls(convolutions, None, size, own)
+        return cls(convolutions, GRU.create(size, memory_size, rng), size + memory_size, own)
+
+    @property
+    def memory_size(self) -> int:
+        return 0 if self.gru is None else self.gru.size
 
     def empty_memory(self, envs: int) -> Memory:
         return None if self.gru is None else np.zeros((envs, self.gru.size), np.float32)
 
     def __call__(self, inputs: Inputs) -> jax.Array:
         """The features that need no memory, [..., F]."""
+        if self.own is not None:
+            return self.own(inputs)
         pairs = zip(self.convolutions, inputs.images, strict=True)
         return jnp.concatenate([inputs.vector, *(net(image) for net, image in pairs)], axis=-1)
 

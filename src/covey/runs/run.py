@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from covey import storage
+from covey import imports, storage
 from covey.acting.opponents import Opponents, Player
 from covey.acting.policy import Policy
 from covey.envs.spaces import Spaces
 from covey.envs.team_spaces import refuse_unknown_agent
 from covey.errors import UsageError, suggestion
+from covey.options import Options
 from covey.runs import checkpoints, metrics
 from covey.runs.blueprint import Blueprint, player_from, policy_from
 from covey.runs.folder import RunFolder, step_files
@@ -41,12 +42,25 @@ class Run:
         return str(self.path)
 
 
-def load(run: str | os.PathLike[str], checkpoint: str | int = "best") -> Policy:
+def load(
+    run: str | os.PathLike[str],
+    checkpoint: str | int = "best",
+    *,
+    algorithm: Any = None,
+    network: Any = None,
+) -> Policy:
     """A policy from a run folder: "best", "latest", or the one kept at a step.
 
-    `run` may also be one `.safetensors` policy file. No environment is built or imported.
+    `run` may also be one `.safetensors` policy file. No environment is built or imported. Pass the
+    class of your own `algorithm` or `network` again if it had no import path.
     """
+    given_again(algorithm, network)
     return policy_from(_stored_policy(run, checkpoint))
+
+
+def given_again(*classes: Any) -> None:
+    for each in filter(None, classes):
+        imports.keep(type(each) if isinstance(each, Options) else each)
 
 
 def opponents_named(choices: Mapping[str, str], spaces: Spaces) -> Opponents:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from covey.imports import Reference
+from covey.imports import Reference, keep
 from covey.options import OneOrMore, Options, Positive, Steps, Whole
 
 _MAX_VALUES, _MAX_DEPTH = 100_000, 20
@@ -81,6 +81,10 @@ Ship = Annotated[
     OneOrMore,
     Field(description="send these files to a cluster too, beside the Python ones; repeatable"),
 ]
+Episodes = Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")]
+Checkpoint = Annotated[
+    str | Whole | None, Field(description="best (the default), latest, or a kept step")
+]
 LogInfo = Annotated[
     tuple[str, ...],
     OneOrMore,
@@ -104,6 +108,10 @@ class Settings(Options):
     max_episode_steps: MaxEpisodeSteps = None
     wrapper: Wrapper = ()
     reward: Reward = None
+    network: Annotated[
+        Annotated[Reference, AfterValidator(keep)] | None,
+        Field(description="your own Equinox module, from an observation to the features"),
+    ] = None
     clip_rewards: Annotated[
         bool | None, Field(description="learn from rewards within ±1; by default only in Atari")
     ] = None
@@ -201,11 +209,9 @@ class Changes(Options):
 
 
 class EvalSettings(Options):
-    episodes: Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")] = 10
+    episodes: Episodes = 10
     seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
-    checkpoint: Annotated[
-        str | Whole | None, Field(description="best (the default), latest, or a kept step")
-    ] = None
+    checkpoint: Checkpoint = None
     stochastic: Annotated[bool, Field(description="sample actions, as in training")] = False
     env: Annotated[Env | None, Field(description="by default the run's own")] = None
     env_arg: EnvArg = {}
@@ -213,6 +219,19 @@ class EvalSettings(Options):
     wrapper: Wrapper = ()
     log_info: LogInfo = ()
     opponent: Opponent = {}
+
+
+class PlaySettings(EvalSettings):
+    video: Annotated[
+        PathText | None, Field(description="write this .mp4 or .gif, and open no window")
+    ] = None
+    episodes: Episodes = 1
+
+
+class ExportSettings(Options):
+    onnx: Annotated[PathText, Field(description="the file to write")]
+    checkpoint: Checkpoint = None
+    agent: Annotated[str | None, Field(description="only this one of a team")] = None
 
 
 class InspectSettings(Options):

@@ -4,10 +4,11 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from covey.acting.policy import Policy
@@ -47,46 +48,62 @@ def evaluate(
     `episodes`, `seed`, `stochastic`, `checkpoint`, `env_arg`, `max_episode_steps`, `wrapper`,
     `log_info` and `opponent`.
     """
-    settings = EvalSettings(env=env, **options)
-    folder = None
-    if isinstance(policy, str | os.PathLike):
-        folder = RunFolder.existing(policy)
-        settings = _with_run_defaults(settings, folder)
-        policy = load(policy, "best" if settings.checkpoint is None else settings.checkpoint)
-    elif settings.checkpoint is not None:
-        raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
-    if settings.env is None:
-        raise UsageError(
-            "Name the environment to evaluate on, as in evaluate(policy, 'Hopper-v5')."
+    trial = Trial.of(policy, EvalSettings(env=env, **options))
+    return trial.run(trial.factory)
+
+
+class Trial(NamedTuple):
+    """A policy, with the environment and the settings that it is to be tried with."""
+
+    policy: Policy | Callable[[Any], Any]
+    factory: EnvFactory
+    settings: EvalSettings
+    folder: RunFolder | None
+
+    @classmethod
+    def of(cls, policy: Any, settings: EvalSettings) -> "Trial":
+        folder = None
+        if isinstance(policy, str | os.PathLike):
+            folder = RunFolder.existing(policy)
+            settings = _with_run_defaults(settings, folder)
+            policy = load(policy, "best" if settings.checkpoint is None else settings.checkpoint)
+        elif settings.checkpoint is not None:
+            raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
+        if settings.env is None:
+            raise UsageError("Name the environment, as in evaluate(policy, 'Hopper-v5').")
+        if settings.opponent:
+            if not isinstance(policy, Policy):
+                raise UsageError("opponent applies to a trained policy, not to a plain function.")
+            opponents = {**policy._opponents, **opponents_named(settings.opponent, policy._spaces)}
+            policy = Policy(policy._network, policy._spaces, policy.step, opponents)
+        screen_size = policy._spaces.view.screen_size if isinstance(policy, Policy) else 0
+        factory = EnvFactory(
+            settings.env,
+            settings.env_arg,
+            settings.max_episode_steps,
+            settings.wrapper,
+            screen_size if folder is None else folder.read_config().env_factory().screen_size,
         )
-    if settings.opponent:
-        if not isinstance(policy, Policy):
-            raise UsageError("opponent applies to a trained policy, not to a plain function.")
-        opponents = {**policy._opponents, **opponents_named(settings.opponent, policy._spaces)}
-        policy = Policy(policy._network, policy._spaces, policy.step, opponents)
-    screen_size = policy._spaces.view.screen_size if isinstance(policy, Policy) else 0
-    factory = EnvFactory(
-        settings.env,
-        settings.env_arg,
-        settings.max_episode_steps,
-        settings.wrapper,
-        screen_size if folder is None else folder.read_config().env_factory().screen_size,
-    )
-    with folder.finding_user_code() if folder else nullcontext():
-        episodes = _play(policy, factory, settings)
-    for notice in notices(episodes, settings.log_info):
-        log.warning(notice)
-    returns, averages = [episode.total_reward for episode in episodes], means(tally(episodes))
-    return Evaluation(
-        mean=averages["return"],
-        std=float(np.std(returns)),
-        returns=returns,
-        lengths=[episode.length for episode in episodes],
-        info={
-            key: averages[f"info/{key}"] for key in settings.log_info if f"info/{key}" in averages
-        },
-        agents={name: averages[f"{name}/return"] for name in episodes[0].agents or ()},
-    )
+        return cls(policy, factory, settings, folder)
+
+    def building(self) -> AbstractContextManager[None]:
+        return self.folder.finding_user_code() if self.folder else nullcontext()
+
+    def run(self, build: Callable[[], gym.Env]) -> Evaluation:
+        with self.building(), closing(build()) as env:
+            episodes = _play(self.policy, env, self.factory.name, self.settings)
+        keys = self.settings.log_info
+        for notice in notices(episodes, keys):
+            log.warning(notice)
+        returns, averages = [episode.total_reward for episode in episodes], means(tally(episodes))
+        return Evaluation(
+            mean=averages["return"],
+            std=float(np.std(returns)),
+            returns=returns,
+            lengths=[episode.length for episode in episodes],
+            info={key: averages[f"info/{key}"] for key in keys if f"info/{key}" in averages},
+            agents={name: averages[f"{name}/return"] for name in episodes[0].agents or ()},
+        )
 
 
 def _with_run_defaults(given: EvalSettings, folder: RunFolder) -> EvalSettings:
@@ -109,13 +126,13 @@ def _with_run_defaults(given: EvalSettings, folder: RunFolder) -> EvalSettings:
 
 
 def _play(
-    policy: Policy | Callable[[Any], Any], factory: EnvFactory, settings: EvalSettings
+    policy: Policy | Callable[[Any], Any], env: gym.Env, name: str, settings: EvalSettings
 ) -> list[Episode]:
-    with closing(factory()) as env, user_code(f"Evaluating on {factory.name}"):
-        spaces = describe(env, factory.name, View(channels="none")).spaces
+    with user_code(f"Evaluating on {name}"):
+        spaces = describe(env, name, View(channels="none")).spaces
         if isinstance(policy, Policy):
             if difference := policy._spaces.mismatch(spaces):
-                raise UsageError(f"The policy does not fit {factory.name}: {difference}.")
+                raise UsageError(f"The policy does not fit {name}: {difference}.")
             act = functools.partial(policy.act, deterministic=not settings.stochastic)
         elif settings.stochastic:
             raise UsageError("stochastic applies to a trained policy, not to a plain function.")

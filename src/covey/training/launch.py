@@ -16,7 +16,7 @@ from covey.runs import checkpoints
 from covey.runs.blueprint import Blueprint, opponents_from
 from covey.runs.config import Config, pick
 from covey.runs.folder import RunFolder, versions
-from covey.runs.run import Run
+from covey.runs.run import Run, given_again
 from covey.runs.series import Runs, read_members, standing
 from covey.runs.settings import Call, Changes, Destination, Settings
 from covey.runs.snapshot import Snapshot
@@ -71,9 +71,11 @@ def resume(
 
     Given a folder of seeds, it continues those that are unfinished. `steps` is the new total.
     `workers`, `cluster`, `device`, `target_return`, `time_limit` and `quiet` are as in `train`,
-    and are not inherited. Pass `env`, `wrapper` or `reward` again if it had no import path.
+    and are not inherited. Pass `env`, `wrapper`, `reward`, `algorithm` or `network` again if it
+    had no import path.
     """
     clock = Clock()
+    given_again(options.pop("algorithm", None), options.pop("network", None))
     refuse_unknown(options, [*Changes.model_fields, *Call.model_fields])
     changes, call = pick(Changes, options), pick(Call, options)
     if RunFolder(run).seeds.is_file():

@@ -73,6 +73,7 @@ def prepare(
     train_env, eval_env = (travelling.env_factory(evaluation=e).portable() for e in (False, True))
     view = View(settings.frame_stack or 0, settings.image_channels)
     view = view._replace(opponents=tuple(settings.opponent), frozen=settings.frozen)
+    view = view._replace(network=settings.network and imports.name_of(settings.network))
     reads_state = getattr(algorithm, "reads_state", False)
     spaces, episode_limit, is_atari = probe(train_env, view, reads_state)
     if settings.screen_size and not is_atari:
@@ -115,6 +116,7 @@ def prepare(
         actors,
         algorithm.rollout_length,
         opponents,
+        _code(registry.name_of(algorithm), view.network, cluster),
     )
     if workers:
         pack(plan)
@@ -156,6 +158,15 @@ def _for_workers(settings: Settings, cluster: Cluster | None) -> Settings:
         "reward": settings.reward and within_project(settings.reward),
     }
     return settings.model_copy(update=references)
+
+
+def _code(algorithm: str, network: str | None, cluster: Cluster | None) -> imports.Code:
+    if network:
+        imports.resolve(network)
+    code = imports.Code.of(algorithm, network)
+    if cluster:
+        code.files.update({k: str(within_project(f"{v}:"))[:-1] for k, v in code.files.items()})
+    return code
 
 
 def _fitted(algorithm: Algorithm, spec: Spec) -> Algorithm:

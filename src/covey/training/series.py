@@ -101,13 +101,14 @@ class Conductor:
 
     def _crew(self, parent: RunFolder, stack: ExitStack) -> Crew:
         factory = self._prepared.plan.train_env
+        setup = factory.source, self._prepared.plan.code
         if self._cluster is None:
-            crew = Processes(_PROGRAM, factory.source, self._count, ONE_THREAD | _SHARED_GPU)
+            crew = Processes(_PROGRAM, setup, self._count, ONE_THREAD | _SHARED_GPU)
             return stack.enter_context(closing(crew))
         for folder in self._members.values():  # here they are written to from afar
             stack.enter_context(folder.locked())
         label = f"{self._prepared.label} ({parent.path})"
-        self._cluster.hire(_PROGRAM, factory.source, self._count, label, factory)
+        self._cluster.hire(_PROGRAM, setup, self._count, label, factory)
         return self._cluster
 
     def _assign(self, crew: Crew) -> bool:

@@ -23,7 +23,9 @@ from covey.training.series import Assignment, Report
 
 def serve(channel: Channel) -> None:
     threading.Thread(target=_stop_on_hang_up, args=(channel,), daemon=True).start()
-    if isinstance(source := channel.receive(), EnvSpec):  # the user's script may have made it
+    source, code = channel.receive()
+    code.install()
+    if isinstance(source, EnvSpec):  # the user's script may have made it
         gym.registry[source.id] = source
     for assignment in channel:
         channel.send(_train(assignment, channel))

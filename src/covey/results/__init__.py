@@ -1,0 +1,1 @@
+"""From a run to a result: videos, reports and exported policies."""

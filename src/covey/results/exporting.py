@@ -1,0 +1,103 @@
+"""`export`: a policy as one ONNX file, which needs neither JAX nor Covey."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey import storage
+from covey.acting.policy import Policy
+from covey.errors import UsageError
+from covey.results.output import require, whole
+from covey.results.signature import Port, Signature, signature
+from covey.runs.run import load
+from covey.runs.settings import ExportSettings
+
+_OPSET = 21
+_CHECKED_ROWS = 16
+
+
+def export(
+    policy: Policy | str | os.PathLike[str], onnx: str | os.PathLike[str], **options: Any
+) -> dict[str, list[dict[str, Any]]]:
+    """Write a policy's deterministic actions as a function of a batch of raw observations.
+
+    `policy` is a loaded policy or a run. `options` are `checkpoint`, and `agent` for only one of
+    a team. Gives the file's `inputs` and `outputs`, each with its `name`, `dtype` and row `shape`.
+    """
+    settings = ExportSettings(onnx=onnx, **options)
+    require("Exporting", "onnx", "jax2onnx", "onnxruntime")
+    if not isinstance(policy, Policy):
+        policy = load(policy, "best" if settings.checkpoint is None else settings.checkpoint)
+    elif settings.checkpoint is not None:
+        raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
+    wanted = signature(policy, settings.agent)
+    with whole(onnx, [".onnx"]) as path:
+        try:
+            content = _converted(wanted).SerializeToString()
+            _check(content, wanted)
+        except Exception as error:
+            cause = next(iter(str(error).splitlines()), "") or type(error).__name__
+            raise UsageError(
+                f"This policy's network cannot be exported: {cause[:300]}\nBuild it from operations"
+                " that jax2onnx supports, or act through covey.load."
+            ) from error
+        with storage.writing(onnx):
+            path.write_bytes(content)
+    sides = {"inputs": wanted.inputs, "outputs": wanted.outputs}
+    return {side: [port._asdict() for port in ports] for side, ports in sides.items()}
+
+
+def _converted(wanted: Signature) -> Any:
+    from jax2onnx import to_onnx
+
+    rows = [jax.ShapeDtypeStruct(port.shape, _narrow(port)) for port in wanted.inputs]
+    # Traced before the converter patches JAX, so that it meets only JAX's own primitives.
+    act = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(wanted.act)(*rows))
+    (batch,) = jax.export.symbolic_shape("batch")
+    inputs = [jax.ShapeDtypeStruct((batch, *row.shape), row.dtype) for row in rows]
+    model = to_onnx(jax.vmap(act), inputs, model_name="policy", opset=_OPSET)
+    _give_ports(model.graph, wanted)
+    return model
+
+
+def _give_ports(graph: Any, wanted: Signature) -> None:
+    """The environment's own names and dtypes, around a graph that computes in 32 bits."""
+    from onnx import helper
+
+    def declared(port: Port) -> Any:
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+        return helper.make_tensor_value_info(port.name, kind, ["batch", *port.shape])
+
+    def cast(source: Any, target: Any) -> Any:
+        kind = target.type.tensor_type.elem_type
+        return helper.make_node("Cast", [source.name], [target.name], to=kind)
+
+    inputs, outputs = (list(map(declared, ports)) for ports in (wanted.inputs, wanted.outputs))
+    nodes = [cast(*pair) for pair in zip(inputs, graph.input, strict=True)]
+    nodes += [*graph.node, *(cast(*pair) for pair in zip(graph.output, outputs, strict=True))]
+    for field, values in [("node", nodes), ("input", inputs), ("output", outputs)]:
+        graph.ClearField(field)
+        getattr(graph, field).extend(values)
+
+
+def _check(content: bytes, wanted: Signature) -> None:
+    """A converter's mistake would otherwise show only where the policy is deployed."""
+    from onnxruntime import InferenceSession
+
+    rng = np.random.default_rng(0)
+    arrays = {
+        port.name: (2 * rng.random((_CHECKED_ROWS, *port.shape))).astype(port.dtype)
+        for port in wanted.inputs
+    }
+    theirs = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, arrays)
+    ours = jax.jit(jax.vmap(wanted.act))(*arrays.values())
+    for port, got, right in zip(wanted.outputs, theirs, ours, strict=True):
+        agree = np.isclose(got, right, 1e-3, 1e-3).reshape(_CHECKED_ROWS, -1).all(1)
+        if agree.mean() < 0.8:  # rounding may settle a near tie between choices either way
+            raise ValueError(f"ONNX Runtime gives another {port.name} than JAX does.")
+
+
+def _narrow(port: Port) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(port.dtype)

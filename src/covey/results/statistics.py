@@ -1,0 +1,53 @@
+"""Summaries of a few runs' scores and curves."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+POINTS = 200  # of a drawn curve
+_RESAMPLES = 10_000
+
+Series = tuple[np.ndarray, np.ndarray]  # rising x, and y
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    half_width: np.ndarray  # NaN where there is one run
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Over the last axis, without the lowest and the highest quarter, rounded down."""
+    cut = (count := scores.shape[-1]) // 4
+    return np.sort(scores)[..., cut : count - cut].mean(-1)
+
+
+def bootstrap_interval(scores: np.ndarray) -> tuple[float, float]:
+    """The interquartile mean's 95% percentile interval (Agarwal et al. 2021)."""
+    resampled = np.random.default_rng(0).choice(np.sort(scores), (_RESAMPLES, len(scores)))
+    low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
+    return float(low), float(high)
+
+
+def band(runs: Sequence[Series]) -> Band:
+    """At each x, the mean of the runs that span it, and its 95% interval by Student's t."""
+    thinned = [_thinned(*run) for run in runs]
+    x = np.unique(np.concatenate([x for x, _ in thinned]))
+    # Runs begin within a record of each other, and a mean of the earliest alone would mislead.
+    x = x[x >= min(max(x[0] for x, _ in thinned), min(x[-1] for x, _ in thinned))]
+    x = x if len(x) <= POINTS else np.linspace(x[0], x[-1], POINTS)
+    y = np.ma.masked_invalid([np.interp(x, *run, left=np.nan, right=np.nan) for run in thinned])
+    count = y.count(0)
+    error = y.std(0, ddof=1).filled(np.nan) / np.sqrt(np.maximum(count, 1))
+    return Band(x, y.mean(0).filled(np.nan), stdtrit(count - 1, 0.975) * error)
+
+
+def _thinned(x: np.ndarray, y: np.ndarray) -> Series:
+    """The means of consecutive records, if there are too many to draw."""
+    if len(x) <= POINTS:
+        return x, y
+    starts = np.arange(POINTS) * len(x) // POINTS
+    sizes = np.diff(starts, append=len(x))
+    return np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes

@@ -1,0 +1,94 @@
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import covey
+from covey.results.statistics import band, bootstrap_interval, interquartile_mean
+
+pytest.importorskip("matplotlib")
+
+
+def written(name, scores, tail="", more=(), **settings):
+    (run := Path(name)).mkdir(parents=True)
+    (run / "run.json").write_text('{"format": 1}')
+    settings = {"algorithm": "ppo", "env": "Own-v0", "steps": 300, "seed": 0} | settings
+    (run / "config.yaml").write_text(json.dumps(settings))
+    records = (
+        {"step": 100 * t, "time": t, "learn/loss": 1 / t, "eval/return": score} | dict(more)
+        for t, score in enumerate(scores, 1)
+    )
+    (run / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records) + tail)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.links = set(), [], set()
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links |= {value for name, value in attributes if name.endswith(("href", "src"))}
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_the_interquartile_mean_drops_a_quarter_at_each_end():
+    assert interquartile_mean(np.array([100, 1, 2, 3, 4, 5, 9, -50])) == 3.5
+    assert interquartile_mean(np.array([1, 2, 9])) == 4
+    assert interquartile_mean(np.array([0, 1, 2, 6, 100])) == 3
+
+
+def test_the_bootstrap_matches_a_count_by_hand():
+    # A resample of these has k ones with the chances 81, 108, 54, 12 and 1 in 256, and its middle
+    # two average 0, 0, ½, 1 and 1. That 1 has 5.1%; with three zeros more, 1 in 7 gives 1.0% for
+    # four ones or more, and 6.5% for three or more, where the middle five average 2/5.
+    assert bootstrap_interval(np.array([0, 0, 0, 1])) == (0, 1)
+    assert bootstrap_interval(np.array([0, 0, 0, 0, 0, 0, 1])) == (0, 0.4)
+
+
+def test_a_band_is_students_interval_of_the_runs_that_reach_so_far():
+    runs = [([0, 10, 20], [1, 2, 7]), ([0, 20], [2, 6]), ([0, 10], [3, 6])]
+    x, mean, half = band([tuple(map(np.array, run)) for run in runs])
+    assert x.tolist() == [0, 10, 20]
+    assert mean.tolist() == [2, 4, 6.5]
+    assert half == pytest.approx([4.303 / 3**0.5, 4.303 * 2 / 3**0.5, 12.706 / 2], rel=1e-3)
+
+
+def test_runs_are_grouped_by_all_but_their_seeds_even_in_progress():
+    for seed, last in enumerate([1, 2, 3, 10]):
+        written(f"runs/a/seed-{seed}", [50, 0, last], seed=seed, gamma=0.9, log_every=seed)
+    written("runs/b", [7], tail='{"step": 2', gamma=0.5, more={"eval/dog/return": 3})
+    written("runs/c", [], env="Other-v0", gamma=0.9)
+    first, second, third = covey.report("runs", "runs/b")
+    assert (first["label"], first["iqm"], first["mean"]) == ("ppo, gamma 0.9", 2.5, 4)
+    assert (second["scores"], second["interval"], third["iqm"]) == ([7], None, None)
+    page = Page("report.html")
+    assert {"gamma", "100 of 300", "eval/dog/return", "loss", "Other-v0"} < set(page.texts)
+    assert "log_every" not in page.texts
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+
+
+def test_names_and_settings_stay_text():
+    attack = r"<script>alert(1)<\script> $\frac$ & ü"
+    written(attack, [1, 2], env=attack, env_arg={attack: 1}, more={f"learn/{attack}": 1})
+    written("other", [1, 2], env=attack, env_arg={})
+    covey.report(attack, "other")
+    page = Page("report.html")
+    assert "script" not in page.tags
+    assert page.texts.count(attack) == 3  # the environment, the loss and the run
+    covey.report(attack, "other", out="curves.png")
+    assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_folder_that_is_no_run_is_refused_before_anything_is_written():
+    written("run", [1])
+    with pytest.raises(covey.UsageError, match="nowhere is not a run folder"):
+        covey.report("run", "nowhere")
+    with pytest.raises(covey.UsageError, match=r"should end in \.html"):
+        covey.report("run", out="run/config.yaml")
+    assert [path.name for path in Path().iterdir()] == ["run"]

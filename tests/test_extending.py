@@ -1,0 +1,140 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+
+import covey
+from covey import imports
+from covey.envs.spaces import Spaces, View
+from covey.parts import Encoder, Torso
+
+import harness
+import probes
+import teams
+
+EXAMPLES = harness.TESTS.parent / "examples"
+A2C = f"{EXAMPLES}/own_algorithm/a2c.py:A2C"
+
+
+def test_a_network_sees_one_observation_in_the_structure_of_its_space():
+    def echo(example, key):
+        assert example["parts"][1].shape == (2, 2)
+        return lambda x: jnp.hstack([x["parts"][0], x["parts"][1][1], x["camera"][0, :2], x["level"]])
+
+    parts = Tuple([Discrete(3, start=4), Box(-9, 9, (2, 2))])
+    space = Dict([("parts", parts), ("camera", Box(0, 255, (5, 5), np.uint8)), ("level", Box(0, 9))])
+    spaces = Spaces(space, Discrete(2), View(network=imports.keep(echo)))
+    encoder = Encoder.create(spaces.spec, normalize=False)
+    seen = {"parts": (5, [[1, 2], [3, 4]]), "camera": np.eye(5) * 51, "level": [7]}
+    batch = tuple(part[None, None] for part in spaces.checked(seen))
+    features = Torso.create(encoder, np.random.default_rng(0))(encoder(batch))
+    np.testing.assert_allclose(features, [[[0, 1, 0, 3, 4, 0.2, 0, 7]]], rtol=1e-6)
+
+
+def linear(example, key):
+    return eqx.nn.MLP(len(example), 4, 4, 1, jax.nn.tanh, key=key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_a_networks_weights_are_trained(algorithm):
+    _, start = harness.started("Pendulum-v1", algorithm, network=linear)
+    run = harness.train("Pendulum-v1", "run", algorithm, network=linear)
+    before, after = (state.model.torso.own.weights for state in (start.state, harness.state(run)))
+    assert len(before) == 4
+    assert not any(np.array_equal(before[name], after[name]) for name in before)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "network", "message"),
+    [
+        ("ppo", probes.Match, lambda x, key: lambda x: jnp.eye(2), r"vector.*gave \(2, 2\)"),
+        ("ppo", probes.Match, lambda x, key: 1 / 0, "(?s)The network.*ZeroDivisionError"),
+        ("ppo", probes.Match, "nets.py:Net", "There is no file"),
+        ("mappo", teams.Mixed, linear, "applies to one agent"),
+        ("covey.parts:Options", probes.Match, None, "it has no envs, rollout_length, fitted"),
+    ],
+)
+def test_a_misfit_is_refused_before_a_run_is_made(algorithm, env, network, message):
+    with pytest.raises(covey.CoveyError, match=message):
+        covey.train(algorithm, env, network=network, out="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_the_examples_from_files_resume_exactly_on_workers():
+    beacons = f"{EXAMPLES}/own_network/beacons.py"
+    a2c = imports.resolve(A2C)()
+    covey.testing.check_repeatable(a2c, f"{beacons}:Beacons", network=f"{beacons}:SetNetwork")
+
+
+@pytest.mark.slow
+def test_a_scripts_own_classes_train_on_workers_and_must_be_passed_again():
+    training = """
+class Net(eqx.Module):
+    layer: eqx.nn.Linear
+    def __init__(self, x, key): self.layer = eqx.nn.Linear(4, 4, key=key)
+    def __call__(self, x): return self.layer(x)
+
+import covey
+run = covey.train(A2C(), "CartPole-v1", network=Net, steps=300, actors=2, workers=2, out="run")
+assert run.policy.act(np.zeros(4)) in (0, 1)
+"""
+    Path("script.py").write_text(Path(A2C.rpartition(":")[0]).read_text() + training)
+    subprocess.run([sys.executable, "script.py"], check=True, env=harness.CHILD_ENV)
+    with pytest.raises(covey.UsageError, match="A2C has no import path.*algorithm="):
+        covey.load("run")
+    Path("classes.py").write_text(Path("script.py").read_text().partition("import covey\n")[0])
+    again = runpy.run_path("classes.py", run_name="__main__")
+    assert covey.load("run", algorithm=again["A2C"], network=again["Net"]).step >= 300
+
+
+FAST = {"hidden": [32], "learning_rate": 0.01, "gamma": 0.9}
+REPLAY = FAST | {"warmup_steps": 300, "batch_size": 32, "updates_per_step": 0.5, "n_step": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "steps"),
+    [
+        (A2C, FAST, 8000),
+        ("covey:PPO", FAST | {"rollout_length": 16, "epochs": 4}, 6000),
+        ("covey:IMPALA", FAST | {"rollout_length": 8}, 8000),
+        ("covey:SAC", REPLAY, 2000),
+        ("covey:TD3", REPLAY, 2000),
+        ("covey:DDPG", REPLAY, 2000),
+        ("covey:DQN", REPLAY | {"target_every": 50}, 2000),
+        ("covey:ApeX", REPLAY | {"target_every": 50, "envs": 4}, 2000),
+    ],
+    ids=lambda value: value.rpartition(":")[2] if isinstance(value, str) else "",
+)
+def test_every_algorithm_passes_the_probes(name, options, steps):
+    covey.testing.check_learns(imports.resolve(name)(**options), steps)
+
+
+@pytest.mark.slow
+def test_the_probes_catch_a_time_limit_taken_for_an_end():
+    class Careless(imports.resolve(A2C)):
+        def prepare(self, state, rollout, progress):
+            return super().prepare(state, rollout._replace(terminal=rollout.last), progress)
+
+    with pytest.raises(AssertionError, match="does not tell a time limit"):
+        covey.testing.check_learns(Careless(**FAST), 8000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "env"), [("sac", probes.Aim), ("dqn", probes.Match)])
+def test_q_values_are_in_the_environments_own_units(algorithm, env):
+    options = REPLAY | {"steps": 2000, "replay_capacity": 2000, "warmup_steps": 1500}
+    q = covey.load_q(harness.train(env, "run", algorithm, reward_scale=3, **options))
+    if algorithm == "sac":
+        assert q([0, 1], [[0.75, 18]] * 2) == pytest.approx([-1.1, 0], abs=0.15)
+    else:
+        assert q([[1], [1]], [1, -1]) == pytest.approx([1, 0], abs=0.15)
