@@ -9,6 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from covey.testing import Aim, Delayed, Match  # noqa: F401
+
 
 def vector(*values):
     return np.array(values, np.float32)
@@ -50,51 +52,6 @@ class Counting(gym.Env):
         return self.shown, count, count == self.end, False, {"count": count, "text": "hello"}
 
 
-class Match(gym.Env):
-    """One step: see a cue, and score 1 for the action that it names. Chance scores 1/3."""
-
-    action_space = Discrete(3, start=-1)
-
-    def __init__(self, offset=0.0):
-        self.offset = offset
-        self.observation_space = Box(-np.inf, np.inf, (1,), np.float64)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.cue = int(self.np_random.integers(-1, 2))
-        return np.array([self.cue + self.offset]), {}
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        return np.array([self.offset]), float(action == self.cue), True, False, {}
-
-
-class Aim(gym.Env):
-    """One step: the best action is (0.25, 12) or (0.75, 18), by the cue, and scores 0."""
-
-    observation_space = Discrete(2)
-
-    def __init__(self, bounded=True):
-        low, high = (vector(0, 10), vector(1, 20)) if bounded else (-np.inf, np.inf)
-        self.action_space, self.bounded = Box(low, high, (2,)), bounded
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.cue = int(self.np_random.integers(2))
-        return self.cue, {}
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        share = (action - [0, 10]) / [1, 10] if self.bounded else action
-        return (
-            0,
-            -float(np.abs(share - [[0.25, 0.2], [0.75, 0.8]][self.cue]).sum()),
-            True,
-            False,
-            {},
-        )
-
-
 class Nested(gym.Env):
     """One step, with every kind of space: a point for each of 4 parts copied from the cue."""
 
@@ -127,26 +84,6 @@ class Switches(Match):
         assert self.action_space.contains(action)
         wanted = [self.cue > 0, self.cue < 0]
         return np.zeros(1), float((action == wanted).sum()), True, False, {}
-
-
-class Delayed(gym.Env):
-    """The first of `length` actions decides the only reward, which comes on the last step."""
-
-    observation_space = Box(0, 10, (2,))
-    action_space = Discrete(2)
-
-    def __init__(self, length=4):
-        self.length = length
-
-    def reset(self, *, seed=None, options=None):
-        self.t, self.choice = 0, 0
-        return vector(0, 0), {}
-
-    def step(self, action):
-        self.choice = self.choice if self.t else action
-        self.t += 1
-        done = self.t == self.length
-        return vector(self.t, self.choice), float(done and self.choice), done, False, {}
 
 
 class Periodic(gym.Env):

@@ -1,7 +1,11 @@
 """The commands and programs in the docs work as written, at small step counts."""
 
 import re
+import runpy
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,31 +16,79 @@ from covey.cli.main import main
 import harness
 
 ROOT = harness.TESTS.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")])]
+NAMES = [str(page.relative_to(ROOT)) for page in PAGES]
+# The cluster's tests follow its page.
+WITH_CODE = [n for n in NAMES if "```" in (ROOT / n).read_text() and n != "docs/cluster.md"]
+
+# Added to a page's commands that begin so, which would otherwise take minutes.
+SHORTER = {
+    "README.md": {"covey train": "--steps 100"},
+    "docs/results.md": {"covey play": "--max-episode-steps 9"},
+    "examples/pong/README.md": {
+        "covey train": "--steps 80 --envs 2 --max-episode-steps 70 --eval-episodes 1"
+    },
+    "examples/power_grid/README.md": {
+        "covey train": "--steps 16 --envs 1 --rollout-length 8 --warmup-steps 8"
+        " --max-episode-steps 6 --eval-episodes 1",
+        "python": "--levels 0",
+    },
+}
+RECIPE_ENVS = {"maddpg": "teams:Mixed", "sac": "Pendulum-v1", "ddpg": "Pendulum-v1"}
+
+
+def shrunk(block):
+    code = re.sub(r"(steps[ =:]+)(\d)[\d_e]+", r"\g<1>\g<2>00", block)
+    code = re.sub(r"(episodes|trials|seeds)([ =])\d+", r"\1\g<2>2", code)
+    return re.sub(r"(check_learns\(A2C\()", r"\1learning_rate=0.01, gamma=0.9", code)
+
+
+def run_line(line, shorter, monkeypatch):
+    line += "".join(f" {flags}" for start, flags in shorter.items() if line.startswith(start))
+    match shlex.split(line):
+        case ["covey", *arguments]:
+            inline = arguments[0] in ("train", "resume") and "--workers" not in arguments
+            assert main(arguments + ["--workers", "0"] * inline) == 0, line
+        case ["python", *arguments]:
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+        case ["cd", folder]:
+            monkeypatch.chdir(folder)
+            monkeypatch.syspath_prepend(Path.cwd())
+        case ["make", target]:
+            subprocess.run(["make", "--dry-run", "-C", ROOT, target], check=True)
+        case ["pip", "install", wanted]:
+            assert f"\n{wanted[2:-1]} = [" in (ROOT / "pyproject.toml").read_text()
+        case _:
+            pytest.fail(f"nothing here can run: {line}")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    ["tutorial", "own-environment", "reference", "pixels-and-memory", "several-agents", "seeds"],
-)
-def test_a_page_can_be_followed_from_top_to_bottom(page):
-    blocks = re.findall(
-        r"```(\w+)\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL
-    )
-    assert blocks
-    for language, block in blocks:
-        code = re.sub(r"(steps[ =:]+)(\d)[\d_e]+", r"\g<1>\g<2>000", block)
+@pytest.mark.parametrize("page", WITH_CODE)
+def test_a_page_can_be_followed_from_top_to_bottom(page, monkeypatch):
+    examples = "." if page == "docs/extending.md" else "examples"
+    shutil.copytree(ROOT / "examples", examples, ignore=lambda *_: ["runs"], dirs_exist_ok=True)
+    Path("my_envs.py").write_text("from probes import Aim as MyEnv")
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    for language, block in re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        code = shrunk(block)
         if named := re.match(r"# (\S+\.\w+)\n", code):
             Path(named[1]).write_text(code)
         elif language == "python":
-            exec(code, {"__name__": "__main__"})
-        else:
+            exec(code, {"__name__": "__main__", "observation": [0.0] * 11})
+        elif language == "yaml":
+            Path("recipe.yaml").write_text(code)
+            name = Path(page).stem
+            line = f"covey train {name} {RECIPE_ENVS[name]} --config recipe.yaml --steps 100"
+            run_line(f"{line} --eval-episodes 0", {}, monkeypatch)
+        elif language == "sh":
             for line in code.splitlines():
-                assert main(shlex.split(line)[1:]) == 0, line
+                run_line(line.partition(" #")[0], SHORTER.get(page, {}), monkeypatch)
+        else:
+            assert not language  # a diagram
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=NAMES)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

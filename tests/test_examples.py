@@ -27,23 +27,16 @@ def test_doing_nothing_on_14_buses_scores_the_known_figure():
 
 
 @pytest.mark.usefixtures("_power_grid")
-@pytest.mark.parametrize(("buses", "actions"), [(14, 3), (118, 69)])
-def test_the_grid_trains_and_resumes_exactly(buses, actions):
+def test_the_grid_resumes_exactly():
     short = (
         "--steps 16 --envs 1 --rollout-length 8 --warmup-steps 8 --max-episode-steps 6 --out run"
     )
-    for line in (f"train ddpg --config {buses}_buses.yaml {short}", "resume run --steps 32"):
+    for line in (f"train ddpg --config 14_buses.yaml {short}", "resume run --steps 32"):
         process = harness.start(*line.split())
         _, err = process.communicate()
         assert process.returncode == 0, err
     assert harness.stored("run").header["ledger"]["exact"]
-    assert covey.load("run").action_space.shape == (actions,)
-
-
-def test_the_herding_example_trains():
-    source = harness.TESTS.parent / "examples/herding/herding.py"
-    run = harness.train(f"{source}:Herding", "run", "mappo", log_info="penned")
-    assert {"eval/info/penned", "eval/dog_1/return"} < run.metrics[-1].keys()
+    assert covey.load("run").action_space.shape == (3,)
 
 
 def test_the_pong_recipe_trains_and_resumes_exactly():

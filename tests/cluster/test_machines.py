@@ -48,6 +48,7 @@ class Swing(gym.Wrapper):
         observation, reward, *rest = self.env.step(GAINS[0] * action)
         return observation, GAINS[1] * drag(reward), *rest
 """,
+    "data/plant.csv": "1\n",
 }
 SHIP = "--ship '*.so' --ship gains.csv"
 
@@ -215,6 +216,16 @@ with covey.cluster.connect({steady.address!r}, ship=["gains.csv"]):
 """
     found = labs.finished(steady.laptop.start([sys.executable, "-c", script], project))
     assert (found["gains"], found["home"]) == ([0.5, 2.0], str(steady.head.home))
+
+
+def test_the_pages_command_and_program_run(steady, project, board, tmp_path):
+    page = (harness.TESTS.parent / "docs/cluster.md").read_text()
+    page = page.replace("10.0.0.1:6379", steady.address).replace("envs.py:Plant", "envs.py:Swing")
+    line = re.search(r"laptop\$ covey (.*)", page)[1].replace("32", "2")
+    line += f" {SHIP} --env-arg board={board} --steps 100 --eval-episodes 0 --out {tmp_path}/run"
+    assert "Shipped 7 files" in steady.laptop.covey(line, project)["stderr"]
+    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1] + "print('{}')"
+    labs.finished(steady.laptop.start([sys.executable, "-c", program], project))
 
 
 def test_the_head_contacts_nothing_but_its_cluster_and_stop_ends_one_node(steady):
