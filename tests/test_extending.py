@@ -26,10 +26,14 @@ A2C = f"{EXAMPLES}/own_algorithm/a2c.py:A2C"
 def test_a_network_sees_one_observation_in_the_structure_of_its_space():
     def echo(example, key):
         assert example["parts"][1].shape == (2, 2)
-        return lambda x: jnp.hstack([x["parts"][0], x["parts"][1][1], x["camera"][0, :2], x["level"]])
+        return lambda x: jnp.hstack(
+            [x["parts"][0], x["parts"][1][1], x["camera"][0, :2], x["level"]]
+        )
 
     parts = Tuple([Discrete(3, start=4), Box(-9, 9, (2, 2))])
-    space = Dict([("parts", parts), ("camera", Box(0, 255, (5, 5), np.uint8)), ("level", Box(0, 9))])
+    space = Dict(
+        [("parts", parts), ("camera", Box(0, 255, (5, 5), np.uint8)), ("level", Box(0, 9))]
+    )
     spaces = Spaces(space, Discrete(2), View(network=imports.keep(echo)))
     encoder = Encoder.create(spaces.spec, normalize=False)
     seen = {"parts": (5, [[1, 2], [3, 4]]), "camera": np.eye(5) * 51, "level": [7]}

@@ -1,6 +1,6 @@
 """Advantage actor-critic (Mnih et al. 2016), written outside Covey.
 
-    covey train a2c.py:A2C CartPole-v1 --steps 2e5 --entropy-bonus 0.02
+covey train a2c.py:A2C CartPole-v1 --steps 2e5 --entropy-bonus 0.02
 """
 
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """A Dict observation that holds a set, and a network that treats it as one.
 
-    covey train ppo beacons.py:Beacons --network beacons.py:SetNetwork --steps 1e5
+covey train ppo beacons.py:Beacons --network beacons.py:SetNetwork --steps 1e5
 """
 
 from typing import Any

@@ -3,8 +3,8 @@
 import itertools
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 

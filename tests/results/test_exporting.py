@@ -83,7 +83,12 @@ def played(policy, env, agent):
         ("ppo", precise, {}, None),
         ("ppo", probes.Nested, {}, None),
         ("impala", "CartPole-v1", {"recurrent": True, "frame_stack": 2}, None),
-        ("sac", lambda: probes.Spot((20, 20, 3), True, True), {"normalize_observations": True}, None),
+        (
+            "sac",
+            lambda: probes.Spot((20, 20, 3), True, True),
+            {"normalize_observations": True},
+            None,
+        ),
         ("td3", "Pendulum-v1", {}, None),
         ("ddpg", f"{BEACONS}:Beacons", {"network": f"{BEACONS}:SetNetwork"}, None),
         ("dqn", "CartPole-v1", {}, None),

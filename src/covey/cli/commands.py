@@ -9,7 +9,16 @@ from covey.algorithms import registry
 from covey.cli.flags import Parser
 from covey.cli.output import Result, report, table
 from covey.runs import yaml_text
-from covey.runs.settings import Call, Changes, Destination, EvalSettings, ExportSettings, InspectSettings, PlaySettings, Settings
+from covey.runs.settings import (
+    Call,
+    Changes,
+    Destination,
+    EvalSettings,
+    ExportSettings,
+    InspectSettings,
+    PlaySettings,
+    Settings,
+)
 
 _ENV_FORMS = """\
 ENV is one of:

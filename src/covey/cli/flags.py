@@ -55,8 +55,8 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(title)
         for name, field in (item for kind in kinds for item in kind.model_fields.items()):
             if name not in skip:
-                form = _form(name, field) | {"required": field.is_required()}
-                group.add_argument(flag(name), help=_help(field), **form)
+                form = _form(name, field)
+                group.add_argument(flag(name), help=_help(field), required=field.is_required(), **form)
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         found, unknown = self.parse_known_intermixed_args(arguments)

@@ -24,7 +24,7 @@ class Head:
     def __init__(self, address: str) -> None:
         self.address, self.own_ip = _reached(address)
         os.environ.update(switches.for_ray())
-        from ray._raylet import GcsClient
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
         from ray.exceptions import AuthenticationError, RayError
 
         try:
@@ -74,7 +74,7 @@ class Head:
     @functools.cached_property
     def _state(self) -> Any:
         from ray._private.state import GlobalState
-        from ray._raylet import GcsClientOptions
+        from ray._raylet import GcsClientOptions  # type: ignore[attr-defined]
 
         state = GlobalState()
         state._initialize_global_state(GcsClientOptions.create(self.address, None, True, False))

@@ -9,7 +9,7 @@ class Connected(NamedTuple):
 
 
 class Hire(NamedTuple):
-    count: int
+    workers: int
     label: str  # for `covey cluster status`
     program: str
     paths: list[str]

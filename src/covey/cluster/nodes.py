@@ -81,6 +81,8 @@ def running() -> list[Node]:
 def launch(address: str, own_ip: str, cpus: int, flags: Sequence[str]) -> Node:
     environ = os.environ | switches.for_ray()
     directory = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    if "--head" in flags:
+        environ |= switches.for_head(directory)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
     command += [f"--node-ip-address={own_ip}", f"--num-cpus={cpus}", f"--temp-dir={directory}"]
     with (directory / "node.log").open("wb") as log:
@@ -90,7 +92,7 @@ def launch(address: str, own_ip: str, cpus: int, flags: Sequence[str]) -> Node:
             stdout=log,
             stderr=log,
             cwd=directory,
-            env=environ | (switches.for_head(directory) if "--head" in flags else {}),
+            env=environ,
             start_new_session=True,
         )
     return Node(address, str(directory), process.pid, process.create_time(), _network())

@@ -45,14 +45,16 @@ class _Relay:
         self._versions = {name: importlib.metadata.version(name) for name in packages.CORE}
         self._numbers = itertools.count()
         self._hosts: dict[int, tuple[Any, queue.SimpleQueue[Any]]] = {}
-        for _ in range(hire.count):
+        for _ in range(hire.workers):
             threading.Thread(target=self._keep_filled, daemon=True).start()
 
     def forward(self, message: Letter | Release) -> None:
         if found := self._hosts.get(message.worker):
             actor, replies = found
-            is_letter = isinstance(message, Letter)
-            replies.put(actor.exchange.remote(message[1]) if is_letter else None)
+            if isinstance(message, Letter):
+                replies.put(actor.exchange.remote(message.content))
+            else:
+                replies.put(None)
 
     def _keep_filled(self) -> None:
         """One place in the crew, with a new worker whenever the last one has gone."""

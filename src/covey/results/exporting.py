@@ -26,7 +26,7 @@ def export(
     `policy` is a loaded policy or a run. `options` are `checkpoint`, and `agent` for only one of
     a team. Gives the file's `inputs` and `outputs`, each with its `name`, `dtype` and row `shape`.
     """
-    settings = ExportSettings(onnx=onnx, **options)
+    settings = ExportSettings(onnx=os.fspath(onnx), **options)
     require("Exporting", "onnx", "jax2onnx", "onnxruntime")
     if not isinstance(policy, Policy):
         policy = load(policy, "best" if settings.checkpoint is None else settings.checkpoint)

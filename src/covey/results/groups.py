@@ -32,7 +32,7 @@ class Member:
 
     def last(self, key: str) -> float | None:
         found = self.series(key)
-        return found and float(found[1][-1])  # type: ignore[return-value]
+        return float(found[1][-1]) if found else None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ def require(what: str, extra: str, *modules: str) -> None:
 
 @contextmanager
 def whole(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Path]:
-    """A file to write, which gets that name if the block ends well. It is refused before any work."""
+    """A file to write, which gets that name if the block ends well. A bad name is refused first."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in suffixes:
         raise UsageError(f"{path} should end in {' or '.join(suffixes)}.")

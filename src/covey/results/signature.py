@@ -56,7 +56,8 @@ def _of_team(policy: Policy, team: TeamSpaces, agent: str | None) -> Signature:
     frames = (team.view.frames,) * (team.view.frames > 1)
 
     def act(seen: Observation, memory: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        given, joint = iter(seen), [np.full((1, *frames, len(names)), Status.ACTING, np.int8)]
+        given = iter(seen)
+        joint: list[Any] = [np.full((1, *frames, len(names)), Status.ACTING, np.int8)]
         for agents, spaces in team.members:
             rows = [
                 [next(given) if str(each) in chosen else _zeros(f) for f in spaces.spec.seen]

@@ -26,7 +26,8 @@ class Config(NamedTuple):
         if given is None or values.get("env") is None:
             raise UsageError("Name an algorithm and an environment: covey train ppo CartPole-v1")
         if isinstance(given, Options):
-            given, values = type(given), given.model_dump(exclude_unset=True) | dict(values)
+            values = given.model_dump(exclude_unset=True) | dict(values)
+            given = type(given)
         kind = registry.find(imports.keep(given) if callable(given) else str(given))
         groups = (kind, Settings, Call, Destination)
         refuse_unknown(values, ["algorithm", *(name for g in groups for name in g.model_fields)])

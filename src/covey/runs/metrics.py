@@ -60,9 +60,9 @@ def read(folder: RunFolder) -> list[Record]:
     """Every whole record. A run that is in progress, or was killed, may end in part of one."""
     if not folder.metrics.exists():
         return []
-    lines = folder.metrics.read_bytes().split(b"\n")[:-1]
+    lines = [line for line in folder.metrics.read_bytes().split(b"\n")[:-1] if line.strip()]
     try:
-        return from_json(b"[%b]" % b",".join(filter(bytes.strip, lines)))  # thrice json's speed
+        return from_json(b"[%b]" % b",".join(lines))  # thrice json's speed
     except ValueError as error:
         raise storage.DamagedError(f"{folder.metrics} has a damaged line: {error}.") from None
 

@@ -21,7 +21,9 @@ class QFunction:
         blueprint = Blueprint.from_header(stored.header)
         algorithm, self._spaces = blueprint.algorithm, blueprint.spaces
         if not hasattr(algorithm, "q") or self._spaces.view.frames > 1:
-            raise UsageError("Q-values come from SAC, TD3, DDPG, DQN or Ape-X, with no frame stack.")
+            raise UsageError(
+                "Q-values come from SAC, TD3, DDPG, DQN or Ape-X, with no frame stack."
+            )
         self.step: int = stored.header["step"]
         self._algorithm = algorithm
         self._model = storage.filled("state/model", blueprint.templates()[0].model, stored.arrays)

@@ -18,6 +18,8 @@ from covey.training.evaluation import evaluate
 from covey.training.launch import resume, train
 
 _CALL: dict[str, Any] = {"workers": 0, "quiet": True}
+_PROBES: list[tuple[Any, dict[str, Any]]] = [(Match, {}), (Delayed, {}), (Cash, {}), (Aim, {})]
+_PROBES += [(Delayed, {"continuous": True}), (Cash, {"continuous": True})]
 _LESSONS: dict[Any, str] = {
     Match: "choose its action by the observation",
     Aim: "choose its action by the observation, within the space's own bounds",
@@ -28,9 +30,7 @@ _LESSONS: dict[Any, str] = {
 
 def check_learns(algorithm: Algorithm, steps: int = 20_000) -> None:
     """It solves each probe whose actions it takes, in so many steps."""
-    discrete = [(Match, {}), (Delayed, {}), (Cash, {})]
-    continuous = [(Aim, {}), (Delayed, {"continuous": True}), (Cash, {"continuous": True})]
-    fitting = [each for each in discrete + continuous if _fits(algorithm, each[0](**each[1]))]
+    fitting = [each for each in _PROBES if _fits(algorithm, each[0](**each[1]))]
     if not fitting:
         raise UsageError(f"{type(algorithm).__name__} takes the actions of none of the probes.")
     for probe, arguments in fitting:
@@ -57,7 +57,7 @@ def check_repeatable(
         calm, moved = Path(directory, "calm"), Path(directory, "moved")
         train(algorithm, env, out=calm, steps=steps, **options)
         train(algorithm, env, out=moved, steps=steps // 2, **options)
-        resume(moved, steps=steps, env=env, **_CALL | {"workers": 2})
+        resume(moved, steps=steps, env=env, workers=2, quiet=True)
         first, second = (latest_checkpoint(RunFolder(run)).arrays for run in (calm, moved))
     for name in sorted(first):
         if name.startswith("state/") and first[name].tobytes() != second[name].tobytes():

@@ -30,7 +30,7 @@ log = logging.getLogger("covey")
 
 
 @overload
-def train(  # type: ignore[overload-overlap]
+def train(
     algorithm: Algorithm | str, env: Reference, *, seeds: int, **options: Any
 ) -> Runs: ...
 @overload
