@@ -161,11 +161,15 @@ class Troubled(gym.Wrapper):
                 os.kill(os.getpid(), 9)
             if self.fault == "hang":
                 time.sleep(3600)
+            if self.fault == "freeze":  # in C, holding the interpreter's lock
+                ctypes.PyDLL(None).sleep(3600)
             if self.fault == "print":
                 ctypes.CDLL(None).puts(b"chatter from a C library")
                 print("chatter from Python")
             if self.fault == "nan":
                 observation[2] = np.nan
+            if self.fault == "inf":
+                reward = np.inf
         return observation, reward, *rest
 
     def _is_first(self):

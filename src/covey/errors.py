@@ -22,6 +22,10 @@ class RunError(CoveyError):
     """A failure while running. The command exits with status 1."""
 
 
+class RaisedError(RunError):
+    """An exception in the user's code, with its traceback as the text."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, with a leading space; empty if none is."""
     by_lower_case = {name.lower(): name for name in known}
@@ -54,6 +58,6 @@ def user_code(what: str) -> Iterator[None]:
             if not frame.filename.startswith(_PACKAGE) and Path(frame.filename).stem != "contextlib"
         ]
         report.stack = traceback.StackSummary.from_list(theirs or report.stack)
-        raise RunError(
+        raise RaisedError(
             f"{what} raised an exception.\n{''.join(report.format())}".strip()
         ) from error

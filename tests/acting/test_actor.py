@@ -21,9 +21,18 @@ def test_each_actor_and_each_round_draws_its_own_numbers():
     assert len(np.unique(drawn)) == drawn.size
 
 
-def test_a_nan_is_traced_to_its_field_and_kept_out_of_the_checkpoint():
-    with pytest.raises(
-        covey.RunError, match=r"Troubled \(environment 0\) gave nan.*observation\[2\]"
-    ):
-        harness.train(probes.Troubled, "run", env_arg={"fault": "nan"})
-    assert all(np.isfinite(array).all() for array in harness.stored("run").arrays.values())
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"env_arg": {"fault": "nan"}}, r"\(environment 0\) gave nan as its observation\[2\], at step 30 "),
+        ({"env_arg": {"fault": "inf", "at": 53}}, "gave inf as its reward, at step 3 of the episode"),
+        ({"eval_env_arg": {"fault": "nan"}}, r"observation\[2\], at step 30 of the evaluation"),
+        ({"eval_env_arg": {"fault": "inf", "at": 50}}, "inf as its reward, at step 50 of the eval"),
+    ],
+)
+def test_a_nan_is_traced_to_its_step_and_field_and_kept_out_of_the_checkpoint(options, message):
+    with pytest.raises(covey.RunError, match=f"Troubled.*{message}"):
+        harness.train(probes.Troubled, "run", **options)
+    arrays, header = harness.stored("run")
+    assert all(np.isfinite(array).all() for array in arrays.values())
+    assert header["ledger"]["best_score"] is None

@@ -29,18 +29,30 @@ def test_0_1_and_2_workers_give_the_same_weights_and_metrics(env):
     assert not psutil.Process().children()
 
 
-def test_a_killed_worker_is_replaced_without_changing_the_result(tmp_path, caplog):
-    calm = harness.train(probes.Troubled, "calm")
-    fault = {"fault": "kill", "at": 40, "once": tmp_path / "died"}
-    run = harness.train(probes.Troubled, "run", workers=2, env_arg=fault)
-    assert "A worker ended with signal 9" in caplog.text
+@pytest.mark.parametrize(
+    ("fault", "workers", "where", "notice"),
+    [
+        ("kill", 2, "env_arg", "A worker ended with signal 9"),
+        ("freeze", 1, "env_arg", "hung past --env-timeout"),
+        ("hang", 0, "env_arg", "restarted after TimeoutError"),
+        ("raise", 0, "env_arg", "restarted after ValueError: the solver"),
+        ("raise", 0, "eval_env_arg", "restarted after ValueError: the solver"),
+    ],
+)
+def test_a_passing_fault_changes_no_result(fault, workers, where, notice, tmp_path, caplog):
+    calm = harness.train(probes.Troubled, "calm", "impala", lag=2)
+    options = {where: {"fault": fault, "at": 40, "once": tmp_path / "failed"}, "env_timeout": 2}
+    run = harness.train(probes.Troubled, "run", "impala", lag=2, workers=workers, **options)
+    assert notice in caplog.text
     assert harness.weights(run) == harness.weights(calm)
     assert harness.records(run) == harness.records(calm)
 
 
-def test_a_worker_that_always_dies_stops_the_run_with_a_checkpoint():
-    with pytest.raises(covey.RunError, match="died 3 times.*signal 9"):
-        harness.train(probes.Troubled, "run", workers=1, env_arg={"fault": "kill", "at": 40})
+@pytest.mark.parametrize(("fault", "cause"), [("kill", "signal 9"), ("hang", "--env-timeout")])
+def test_a_worker_that_always_dies_stops_the_run_with_a_checkpoint(fault, cause):
+    options = {"env_arg": {"fault": fault, "at": 40}, "env_timeout": 1}
+    with pytest.raises(covey.RunError, match=f"died 3 times.*{cause}"):
+        harness.train(probes.Troubled, "run", workers=1, **options)
     assert harness.stored("run").header["step"] == 128
 
 

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import covey
 
+import faults
 import harness
 import probes
 from harness import records, resume, train, weights
@@ -37,17 +38,8 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_run_killed_twice_resumes_to_the_same_weights_metrics_and_best(undisturbed):
-    process = harness.start_training("probes:Troubled", "run", workers=2, **LONG)
-    for step, workers in [(1000, 0), (3000, 1)]:
-        harness.wait_until(lambda step=step: harness.logged_step("run") > step)
-        process.kill()
-        process.communicate()
-        assert process.returncode == -signal.SIGKILL
-        process = harness.start("resume", "run", "--workers", workers)
-    process.communicate()
-    assert process.returncode == 0
-    assert_same("run", undisturbed)
+def test_a_run_killed_in_every_way_ends_as_its_twin_does(tmp_path):
+    assert faults.campaign("dqn", len(faults.VICTIMS), 4000, tmp_path).total() == 6
 
 
 @pytest.mark.slow

@@ -37,9 +37,9 @@ def test_a_mirror_sends_only_what_changed_and_stays_inside_its_folder():
 
 @pytest.mark.slow
 def test_a_failed_seed_spares_the_others_and_a_resume_finishes_it(tmp_path):
-    fault, seen = {"fault": "raise", "at": 40, "once": tmp_path / "failed"}, set()
+    fault, seen = {"fault": "nan", "at": 40, "once": tmp_path / "failed"}, set()
     options = {"seed": 5, "seeds": 3, "workers": 2, "env_arg": fault, "actors": None}
-    with pytest.raises(covey.RunError, match="(?s)1 of 3 seeds failed.*did not converge"):
+    with pytest.raises(covey.RunError, match="(?s)1 of 3 seeds failed.*gave nan"):
         harness.train(probes.Troubled, "all", callback=lambda _, run: seen.add(run.path), **options)
     folders = [Path(f"all/seed-{seed}") for seed in (5, 6, 7)]
     assert seen == set(folders)

@@ -109,12 +109,16 @@ class Actor:
         return tracked(plan.train_env(), plan.log_info, reward, plan.clip_rewards)
 
     def _refuse_non_finite(self, rollout: Rollout) -> None:
-        for index, array in enumerate([*rollout.observation, rollout.reward]):
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                name = "reward" if array is rollout.reward else self._spaces.field_name(index)
-                row, env, *element = np.argwhere(~np.isfinite(array))[0].tolist()
+        floats = [a for a in (*rollout.observation, rollout.reward) if a.dtype.kind == "f"]
+        if all(np.isfinite(array).all() for array in floats):
+            return
+        for row, env in np.ndindex(rollout.first.shape):
+            fault = self._spaces.non_finite([part[row, env] for part in rollout.observation])
+            if row and not fault and not np.isfinite(reward := rollout.reward[row - 1, env]).all():
+                fault = f"{reward} as its reward"
+            if fault:
+                seed, step = self._stepper.place(row, env)
                 raise RunError(
-                    f"{self._plan.train_env.name} (environment {self._own[env]}) gave"
-                    f" {array[row, env][tuple(element)]} as its {name}{element or ''},"
-                    f" {row} steps into the round."
+                    f"{self._plan.train_env.name} (environment {self._own[env]}) gave {fault},"
+                    f" at step {step} of the episode with seed {seed}."
                 )

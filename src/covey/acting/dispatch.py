@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.acting.courier import Parcel, Sender
-from covey.acting.station import Collect, Dismiss, Evaluate, Request
+from covey.acting.station import Collect, Dismiss, Evaluate, Failed, Request
+from covey.envs import watchdog
 from covey.envs.position import Position
 from covey.errors import RunError
 from covey.hosting.crew import MAX_LOSSES, Crew, Joined, Lost, Worker
@@ -78,7 +79,10 @@ class Dispatcher:
         elif isinstance(reply, Joined):
             self._share_out()
         elif job := self._posts[worker].unanswered.popleft():
-            job.reply, job.arrival = reply, next(self._arrivals)
+            if isinstance(reply, Failed):
+                self._restart(self._posts[worker], job, reply.report)
+            else:
+                job.reply, job.arrival = reply, next(self._arrivals)
 
     def _send(self, job: Job) -> None:
         posts, task, job.reply = self._posts.values(), job.task, None
@@ -94,16 +98,31 @@ class Dispatcher:
             post.actors[actor] = True
             post.send(job, task)
 
+    def _restart(self, post: _Post, job: Job, report: str) -> None:
+        job.losses += 1
+        if job.losses == MAX_LOSSES:
+            where = f"On {post.worker.node}: " if post.worker.node else ""
+            raise RunError(f"The same work failed {MAX_LOSSES} times. {where}{report}")
+        log.warning("An environment is restarted after %s", report.splitlines()[-1])
+        again: Sequence[Job] = [job]
+        if isinstance(job.task, Collect):
+            post.dismiss(job.task.actor, again := self.jobs[job.task.actor])
+        for each in again:
+            self._send(each)
+
     def _take_over(self, lost: _Post, how: Lost) -> None:
+        hung = watchdog.is_hang(how.cause)
+        cause = "an environment that hung past --env-timeout" if hung else how.cause
         if how.crashed and lost.unanswered and (job := lost.unanswered[0]):
             job.losses += 1
             if job.losses == MAX_LOSSES:
                 raise RunError(
-                    f"A worker died {MAX_LOSSES} times on the same work, last with {how.cause}."
-                    " To see whether the environment is the cause, run it with --workers 0."
+                    f"A worker died {MAX_LOSSES} times on the same work, last with {cause}."
+                    + " To see whether the environment is the cause, run it with --workers 0."
+                    * (not hung)
                 )
         if how.crashed:
-            log.warning("A worker ended with %s. Another takes over its actors.", how.cause)
+            log.warning("A worker ended with %s. Another takes over its actors.", cause)
         # Answered jobs are done again too: only they bring the actor to where the next one starts.
         self._unsent += [job for actor in sorted(lost.actors) for job in self.jobs[actor]]
         self._unsent += lost.evaluations

@@ -10,6 +10,8 @@ from covey.hosting.crew import Worker
 class Inline:
     """A crew whose one worker is this thread. It works only while it is waited for."""
 
+    node = ""
+
     def __init__(self, plan: Plan) -> None:
         self._station, self._requests = Station(plan), deque[Request]()
         self.workers: list[Worker] = [self]

@@ -1,8 +1,9 @@
 """What a worker does: it keeps some actors, and answers the learner's requests in order."""
 
+import math
 from collections.abc import Sequence
-from contextlib import closing
-from typing import NamedTuple
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,10 +11,10 @@ from covey.acting.actor import Actor, Experience, Plan
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.courier import Parcel, Receiver
 from covey.acting.policy import Policy
-from covey.envs import space_json
+from covey.envs import space_json, watchdog
 from covey.envs.episodes import Episode, Tracked, tracked
 from covey.envs.position import Position
-from covey.errors import user_code
+from covey.errors import RaisedError, RunError, user_code
 from covey.hosting.channel import Channel
 
 
@@ -37,13 +38,21 @@ class Request(NamedTuple):
     policy: Parcel
 
 
-Reply = Experience | list[Episode] | None
+class Failed(NamedTuple):
+    """An environment raised, and has been closed along with the others of its actor."""
+
+    report: str
+
+
+Reply = Experience | list[Episode] | Failed | None
 
 
 def serve(channel: Channel) -> None:
     """The program of a worker process."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each action is needed at once
     plan = channel.receive()
+    if plan.train_env.timeout:
+        watchdog.make_fatal()
     plan.code.install()
     with closing(Station(plan)) as station:
         for request in channel:
@@ -59,14 +68,19 @@ class Station:
     def answer(self, request: Request) -> Reply:
         if self._receiver.open(request.policy):
             self._compiled = CompiledPolicy(self._receiver.network)
-        with user_code(self._plan.train_env.name):
-            if isinstance(request.task, Collect):
-                return self._collect(request.task)
-            if isinstance(request.task, Evaluate):
-                return self._evaluate(request.task)
-            if actor := self._actors.pop(request.task.actor, None):
-                actor.close()
-            return None
+        task = request.task
+        try:
+            with user_code(self._plan.train_env.name):
+                if isinstance(task, Collect):
+                    return self._collect(task)
+                if isinstance(task, Evaluate):
+                    return self._evaluate(task)
+                self._discard(task)
+                return None
+        except RaisedError as error:
+            with suppress(Exception):  # a broken environment may not close either
+                self._discard(task)
+            return Failed(str(error))
 
     def close(self) -> None:
         for actor in self._actors.values():
@@ -74,19 +88,45 @@ class Station:
         if self._eval_env is not None:
             self._eval_env.env.close()
 
-    def _collect(self, task: Collect) -> Experience:
+    def _discard(self, task: Collect | Evaluate | Dismiss) -> None:
+        if isinstance(task, Evaluate):
+            env, self._eval_env = self._eval_env, None
+            if env is not None:
+                env.env.close()
+        elif actor := self._actors.pop(task.actor, None):
+            actor.close()
+
+    def _collect(self, task: Collect) -> Experience | None:
         if task.positions is not None:
             self._actors[task.actor] = Actor(self._plan, task.actor, task.positions)
-        return self._actors[task.actor].collect(self._compiled, task.draw)
+        actor = self._actors.get(task.actor)  # after a failure, what was asked ahead is dropped
+        return actor and actor.collect(self._compiled, task.draw)
 
     def _evaluate(self, task: Evaluate) -> list[Episode]:
-        if self._eval_env is None:
-            self._eval_env = tracked(self._plan.eval_env(), self._plan.log_info)
+        env = self._eval_env = self._eval_env or tracked(self._plan.eval_env(), self._plan.log_info)
         spaces = space_json.load(self._plan.spaces)
         opponents = {**self._plan.opponents, **dict.fromkeys(task.at_random)}
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
+
+        def refuse(fault: str | None) -> None:
+            if fault:
+                raise RunError(
+                    f"{self._plan.eval_env.name} gave {fault}, at step {env.length} of the"
+                    f" evaluation episode with seed {seed}."
+                )
+
+        def check_rewards() -> None:
+            total = env.episode.total_reward
+            refuse(None if math.isfinite(total) else f"{total} as its reward")
+
+        def act(observation: Any) -> Any:
+            check_rewards()
+            refuse(spaces.non_finite(spaces.checked(observation)))
+            return policy.act(observation)
+
         episodes = []
         for seed in task.seeds:
             policy.reset(seed)
-            episodes.append(self._eval_env.play(policy.act, seed))
+            episodes.append(env.play(act, seed))
+            check_rewards()
         return episodes

@@ -31,6 +31,7 @@ _METAVARS = {
     "onnx": "FILE",
     "agent": "AGENT",
     "checkpoint": "WHICH",
+    "env_timeout": "SECONDS",
     "time_limit": "SECONDS",
 }
 

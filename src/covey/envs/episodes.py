@@ -33,15 +33,15 @@ class Tracked:
     ) -> None:
         self.env = env
         self._log_info, self._reward, self._clip = log_info, reward, clip_rewards
-        self._total, self._length = 0.0, 0
+        self._total, self.length = 0.0, 0
         self._info: dict[str, float] = {}
 
     @property
     def episode(self) -> Episode:
-        return Episode(self._total, self._length, self._info)
+        return Episode(self._total, self.length, self._info)
 
     def reset(self, seed: int) -> Any:
-        self._total, self._length, self._info = 0.0, 0, {}
+        self._total, self.length, self._info = 0.0, 0, {}
         observation, _ = self.env.reset(seed=seed)
         if self._reward is not None:
             self._reward.remember(observation)
@@ -52,7 +52,7 @@ class Tracked:
         observation, given, terminated, truncated, info = self.env.step(action)
         reward = float(given)
         self._total += reward
-        self._length += 1
+        self.length += 1
         for key in self._log_info:
             if key in info:
                 self._info[key] = _number(key, info[key])
@@ -88,11 +88,11 @@ class TrackedTeam(Tracked):
     @property
     def episode(self) -> Episode:
         returns = dict(zip(map(str, self._agents), self._returns.tolist(), strict=True))
-        return Episode(float(self._returns.mean()), self._length, self._info, agents=returns)
+        return Episode(float(self._returns.mean()), self.length, self._info, agents=returns)
 
     def reset(self, seed: int) -> Any:
         self._agents = self.env.get_wrapper_attr("agents")
-        self._returns, self._length, self._info = np.zeros(len(self._agents)), 0, {}
+        self._returns, self.length, self._info = np.zeros(len(self._agents)), 0, {}
         scene, _ = self.env.reset(seed=seed)
         self._remember(scene)
         return scene
@@ -102,7 +102,7 @@ class TrackedTeam(Tracked):
         scene, given, _, last, infos = self.env.step(action)
         rewards = np.array([given.get(agent, 0) for agent in self._agents], np.float64)
         self._returns += rewards
-        self._length += 1
+        self.length += 1
         for key in self._log_info:
             if values := [_number(key, info[key]) for info in infos.values() if key in info]:
                 self._info[key] = sum(values) / len(values)

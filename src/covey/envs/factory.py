@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from covey import imports
 from covey.envs import atari
 from covey.envs.joint import Joint
+from covey.envs.watchdog import Timed
 from covey.errors import UsageError, missing_extra, suggestion, user_code
 from covey.imports import Reference
 
@@ -24,6 +25,7 @@ class EnvFactory:
     max_episode_steps: int | None = None
     wrappers: tuple[Reference, ...] = ()
     screen_size: int = atari.SCREEN_SIZE  # of an Atari game's frames; 0 leaves the game as it is
+    timeout: float | None = None  # seconds for one reset or step
 
     @property
     def name(self) -> str:
@@ -46,7 +48,8 @@ class EnvFactory:
             for wrapper in self.wrappers:
                 env = imports.resolve(wrapper)(env)
                 _check_kind(env, f"The wrapper {imports.name_of(wrapper)}")
-            return env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
+            env = env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
+            return env if self.timeout is None else Timed(env, self.timeout)
 
     def _limited(self, env: gym.Env) -> gym.Env:
         limit = self.max_episode_steps

@@ -76,6 +76,14 @@ class Spaces:
                 )
         return arrays
 
+    def non_finite(self, arrays: Sequence[np.ndarray]) -> str | None:
+        """The first NaN or infinity in one observation's arrays, with its place."""
+        for index, array in enumerate(arrays):
+            if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+                element = np.argwhere(~finite)[0].tolist()
+                return f"{array[tuple(element)]} as its {self.field_name(index)}{element or ''}"
+        return None
+
     def field_name(self, index: int) -> str:
         return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
 

@@ -42,6 +42,7 @@ class Stepper:
         for new, old in zip(_row_arrays(rollout), _row_arrays(self._previous), strict=True):
             new[0] = old[-1]
         self._previous = rollout
+        self._began = list(self._episodes), [env.length for env in self._envs]
         return rollout
 
     def step(self, t: int, actions: np.ndarray) -> None:
@@ -65,6 +66,13 @@ class Stepper:
             for part, value in zip(row, split(observation), strict=True):
                 part[index] = value
 
+    def place(self, row: int, index: int) -> tuple[int, int]:
+        """The seed of the episode that a row of this rollout is in, and its steps since the reset."""
+        episodes, lengths = self._began
+        (resets,) = self._previous.first[1 : row + 1, index].nonzero()
+        steps = row - 1 - int(resets[-1]) if len(resets) else lengths[index] + row
+        return self._seed(index, episodes[index] + len(resets)), steps
+
     def take_finished(self) -> list[Episode]:
         finished, self._finished = self._finished, []
         return finished
@@ -73,9 +81,11 @@ class Stepper:
         for env in self._envs:
             env.env.close()
 
+    def _seed(self, index: int, episode: int) -> int:
+        return (self._first_seeds[index] + episode) % SEED_RANGE
+
     def _reset(self, index: int) -> Any:
-        seed = (self._first_seeds[index] + self._episodes[index]) % SEED_RANGE
-        return self._envs[index].reset(seed)
+        return self._envs[index].reset(self._seed(index, self._episodes[index]))
 
     def _restore(self, index: int, position: Position | None) -> None:
         row = self._previous

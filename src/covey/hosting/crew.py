@@ -22,6 +22,8 @@ class Joined:
 
 
 class Worker(Protocol):
+    node: str  # its machine; empty for this one
+
     def send(self, request: Any) -> None:
         """Queue a request without waiting for it."""
 

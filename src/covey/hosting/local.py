@@ -18,6 +18,8 @@ def cpus() -> int:
 
 
 class _Local(Process):
+    node = ""
+
     def send(self, request: Any) -> None:
         self.write(pack(request))
 

@@ -13,8 +13,8 @@ from covey.results.statistics import Series
 from covey.runs import metrics, yaml_text
 from covey.runs.folder import RunFolder
 
-# The last four change neither the weights nor the evaluations.
-_IGNORED = {"seed", "log_every", "checkpoint_every", "keep_every", "ship"}
+# Beside the seed, those that change neither the weights nor the evaluations.
+_IGNORED = {"seed", "log_every", "checkpoint_every", "keep_every", "ship", "env_timeout"}
 _IN_A_LABEL = 3  # settings
 
 

@@ -50,6 +50,7 @@ def roll_back(folder: RunFolder, snapshot: Snapshot, blueprint: Blueprint) -> No
         for step, path in step_files(directory).items():
             if step > snapshot.ledger.steps:
                 path.unlink()
+    for directory in (folder.root, folder.checkpoints, folder.policies, folder.replay):
         for path in directory.glob(f"*{storage.PARTIAL}"):
             path.unlink()
     if snapshot.best is None:

@@ -81,6 +81,10 @@ Ship = Annotated[
     OneOrMore,
     Field(description="send these files to a cluster too, beside the Python ones; repeatable"),
 ]
+EnvTimeout = Annotated[
+    Annotated[float, Field(ge=0.001, le=1e8)] | None,
+    Field(description="restart an environment whose reset or step takes longer; by default never"),
+]
 Episodes = Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")]
 Checkpoint = Annotated[
     str | Whole | None, Field(description="best (the default), latest, or a kept step")
@@ -106,6 +110,7 @@ class Settings(Options):
         _Arguments, Field(description="overrides --env-arg in evaluation; repeatable")
     ] = {}
     max_episode_steps: MaxEpisodeSteps = None
+    env_timeout: EnvTimeout = None
     wrapper: Wrapper = ()
     reward: Reward = None
     network: Annotated[
@@ -206,6 +211,7 @@ class Changes(Options):
     wrapper: Annotated[Wrapper, Field(description="likewise the wrappers; repeatable")] = ()
     reward: Annotated[Reward, Field(description="likewise the reward function")] = None
     ship: Annotated[Ship, Field(description="replaces the run's patterns; repeatable")] = ()
+    env_timeout: Annotated[EnvTimeout, Field(description="replaces the run's")] = None
 
 
 class EvalSettings(Options):

@@ -92,6 +92,9 @@ def prepare(
     actors = _actors(settings.actors, algorithm, available)
     workers = 1 if seeds else _workers(call.workers, actors, algorithm.envs, cluster)
 
+    if settings.env_timeout and call.workers is None:
+        workers = max(workers, 1)  # only a process of its own can be ended wherever it hangs
+
     decay_steps = settings.decay_steps or settings.steps
     resolved = {
         "decay_steps": decay_steps,

@@ -129,7 +129,7 @@ class Conductor:
         settings = self._prepared.settings_for_workers
         share = 0 if self._cluster else min(plan.actors, cpus() // self._count)
         options = {
-            "workers": share if share > 1 else 0,
+            "workers": max(share, 1) if share > 1 or settings.env_timeout else 0,
             "device": call.device,
             "target_return": call.target_return,
             "time_limit": limit and max(limit - self._clock.elapsed, 1e-3),
@@ -156,7 +156,7 @@ class Conductor:
             return
         del self._busy[worker]
         if reply.failure:
-            self._fail(seed, reply.failure, getattr(worker, "node", None))
+            self._fail(seed, reply.failure, worker.node)
 
     def _retry(self, seed: int, how: Lost) -> None:
         self._losses[seed] += how.crashed
@@ -167,6 +167,6 @@ class Conductor:
             log.warning("Seed %d's process ended with %s. It resumes.", seed, how.cause)
         self._todo.appendleft(seed)
 
-    def _fail(self, seed: int, failure: str, node: str | None = None) -> None:
+    def _fail(self, seed: int, failure: str, node: str = "") -> None:
         self._failures[seed] = f"On {node}: {failure}" if node else failure
         log.warning("Seed %d failed, and the others go on: %s", seed, failure.splitlines()[-1])

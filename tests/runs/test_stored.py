@@ -1,0 +1,30 @@
+"""Run folders as each format's release stored them. Never rewrite them: add others beside them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import covey
+
+import harness
+
+RUNS = sorted(path.parent for path in harness.TESTS.glob("stored/format-*/*/config.yaml"))
+
+
+@pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_run_acts_as_it_did_and_resumes(stored):
+    shutil.copytree(stored, "run")
+    then = json.loads((stored / "then.json").read_text())
+    assert covey.evaluate("run", episodes=2).returns == pytest.approx(then["returns"], rel=1e-3)
+    before, records = harness.stored("run"), harness.records("run")
+    harness.resume("run")  # it has no steps left, so this reads all and writes it back
+    np.testing.assert_equal(harness.stored("run").arrays, before.arrays)
+    run = harness.resume("run", steps=before.header["step"] + 1)
+    assert run.steps > before.header["step"]
+    assert harness.records(run)[: len(records)] == records
+
+
+def test_every_algorithm_has_a_stored_run():
+    assert {path.name for path in RUNS} >= set(harness.SMALL)
