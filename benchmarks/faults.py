@@ -46,7 +46,7 @@ def campaign(algorithm: str, kills: int, steps: int, directory: Path) -> Counter
         begun = (out / "config.yaml").exists()
         line = ["resume", out] if begun else ["train", "--config", config, "--out", out]
         command = [*measuring.COVEY, *map(str, line), f"--workers={workers}", "--quiet"]
-        return psutil.Popen(command, env=measuring.ENVIRON, stderr=subprocess.PIPE, text=True)
+        return psutil.Popen(command, stderr=subprocess.PIPE, text=True)
 
     def finish(process: psutil.Popen) -> None:
         _, err = process.communicate()

@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,10 +18,10 @@ REPEATS = 3
 
 
 @contextmanager
-def training(line: str) -> Iterator[tuple[psutil.Popen, Path]]:
+def training(line: str, environ: dict[str, str] = measuring.ENVIRON) -> Iterator[tuple[psutil.Popen, Path]]:
     with measuring.scratch_run() as run:
         command = [*measuring.COVEY, "train", *line.split(), "--quiet", "--out", str(run)]
-        with psutil.Popen(command, env=measuring.ENVIRON) as process:
+        with psutil.Popen(command, env=environ) as process:
             try:
                 yield process, run
             finally:
@@ -36,17 +37,23 @@ def wait_for_step(process: psutil.Popen, run: Path, step: int, poll: float) -> N
 
 
 def startup() -> dict[str, Any]:
-    """From the start of the process, with nothing compiled beforehand."""
-    helps, updates = [], []
-    for _ in range(REPEATS):
-        began = time.monotonic()
+    """From the start of the process: with nothing compiled beforehand, and in a later run."""
+
+    def answer_help() -> None:
         subprocess.check_output([*measuring.COVEY, "--help"], env=measuring.ENVIRON)
-        helps.append(time.monotonic() - began)
+
+    def first_update(environ: dict[str, str]) -> float:
         began = time.monotonic()
-        with training("ppo Hopper-v5 --log-every 1") as (process, run):
+        with training("ppo Hopper-v5 --log-every 1", environ) as (process, run):
             wait_for_step(process, run, 1, poll=0.05)
-            updates.append(time.monotonic() - began)
-    return {"help_seconds": median(helps), "first_update_seconds": median(updates)}
+            return time.monotonic() - began
+
+    first_update(measuring.WARM)
+    return {
+        "help_seconds": median(timeit.repeat(answer_help, number=1, repeat=REPEATS)),
+        "first_update_seconds": median(first_update(measuring.ENVIRON) for _ in range(REPEATS)),
+        "later_run_seconds": median(first_update(measuring.WARM) for _ in range(REPEATS)),
+    }
 
 
 def cores() -> dict[str, Any]:
@@ -68,13 +75,14 @@ def cores() -> dict[str, Any]:
 
 
 def memory() -> dict[str, Any]:
-    """Resident megabytes of the learner and then of each worker."""
+    """Resident megabytes and open files, of the learner and then of each worker."""
     found = {}
     with training("ppo Hopper-v5 --steps 1.1e6") as (process, run):
         for step in (100_000, 500_000, 1_000_000):
             wait_for_step(process, run, step, poll=1)
             family = [process, *process.children()]
             found[f"step {step}"] = [round(each.memory_info().rss / 1e6) for each in family]
+            found[f"files at step {step}"] = [each.num_fds() for each in family]
     return found
 
 

@@ -17,8 +17,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results"
 COVEY = [sys.executable, "-m", "covey"]
-# Start-up is timed as users see it, with bytecode cached.
-ENVIRON = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+# Start-up is timed as in a user's first run: with bytecode cached, and nothing compiled by XLA.
+WARM = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+ENVIRON = WARM | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
 def covey(line: str, prefix: Sequence[str] = (), cwd: Path | None = None) -> dict[str, Any]:

@@ -1,8 +1,11 @@
+import os
 import sys
 
 import jax
 import pytest
 from hypothesis import settings
+
+from covey.compilation import keep_compiled
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -17,8 +20,10 @@ def _own_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def _shared_compilation(tmp_path_factory):
-    """Let the processes that tests start reuse what one of them has compiled."""
+    """One cache for all the tests' processes, and not the user's own."""
     import harness
 
-    harness.CHILD_ENV["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
-    harness.CHILD_ENV["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    base = tmp_path_factory.getbasetemp()
+    cache = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+    os.environ["XDG_CACHE_HOME"] = harness.CHILD_ENV["XDG_CACHE_HOME"] = cache
+    keep_compiled()

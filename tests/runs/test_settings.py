@@ -49,6 +49,7 @@ BOMB = "env_arg:\n  a0: &a0 [1]\n" + "".join(
         ("epochs: 2.5", "epochs.*integer"),
         ("epochs: true", "whole number"),
         ("envs: 1e12", "envs.*less than"),
+        ("critic_hidden: [9000, 9000]", "over 50,000,000 weights"),
         ("steps: 5", "duplicate key"),
         ("learning-rate: 0.1", "same key twice"),
         ("seed: [", "not valid YAML"),

@@ -11,6 +11,7 @@ from covey.acting.actor import Actor, Experience, Plan
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.courier import Parcel, Receiver
 from covey.acting.policy import Policy
+from covey.compilation import keep_compiled
 from covey.envs import space_json, watchdog
 from covey.envs.episodes import Episode, Tracked, tracked
 from covey.envs.position import Position
@@ -50,6 +51,7 @@ Reply = Experience | list[Episode] | Failed | None
 def serve(channel: Channel) -> None:
     """The program of a worker process."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each action is needed at once
+    keep_compiled()
     plan = channel.receive()
     if plan.train_env.timeout:
         watchdog.make_fatal()

@@ -1,15 +1,22 @@
 """The hyperparameters that several algorithms share, so that each has one name, range and help."""
 
+from itertools import pairwise
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from covey.networks import mlp
 from covey.options import Fraction, NonNegative, OneOrMore, Positive, Whole
 
-_Layers = Annotated[
-    tuple[Annotated[Whole, Field(ge=1, le=16_384)], ...], OneOrMore, Field(max_length=32)
-]
+
+def _not_too_large(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    if sum(a * b for a, b in pairwise(sizes)) > mlp.MAX_WEIGHTS:
+        raise ValueError(f"those layers have over {mlp.MAX_WEIGHTS:,} weights")
+    return sizes
+
+
+_Size = Annotated[Whole, Field(ge=1, le=16_384)]
+_Layers = Annotated[tuple[_Size, ...], OneOrMore, Field(max_length=32), AfterValidator(_not_too_large)]
 
 Envs = Annotated[Whole, Field(ge=1, le=16_384, description="environments in all")]
 RolloutLength = Annotated[

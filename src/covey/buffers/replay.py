@@ -7,14 +7,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import psutil
 
 from covey.buffers import segments
 from covey.buffers.priorities import SumTree
 from covey.buffers.protocol import Batches
 from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
 from covey.buffers.segments import Segment
-from covey.errors import UsageError
+from covey.memory import free_bytes, refuse_beyond_memory
 from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
 from covey.spec import Spec, Status
 from covey.storage import Stored
@@ -165,10 +164,6 @@ class Replay:
 
 
 def _refuse_too_large(capacity: int, row_bytes: int) -> None:
-    available = psutil.virtual_memory().available
-    if capacity * row_bytes > available:
-        fitting = int(float(f"{0.7 * available / row_bytes:.1e}"))
-        raise UsageError(
-            f"A replay of {capacity:,} rows needs {capacity * row_bytes / 1e9:,.1f} GB, and"
-            f" {available / 1e9:,.1f} GB of memory is free. --replay-capacity {fitting} would fit."
-        )
+    fitting = int(float(f"{0.7 * free_bytes() / row_bytes:.1e}"))
+    cure = f"--replay-capacity {fitting} would fit."
+    refuse_beyond_memory(f"A replay of {capacity:,} rows", capacity * row_bytes, cure)

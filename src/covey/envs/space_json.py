@@ -1,5 +1,6 @@
 """Spaces as JSON, so that a policy can be loaded, or sent, without its environment."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from covey.envs.spaces import Spaces, View
 from covey.envs.team_spaces import TeamSpaces
+from covey.errors import UsageError
+
+_MAX_SIZE = 50_000_000
 
 
 def dump(spaces: Spaces) -> dict[str, Any]:
@@ -57,6 +61,9 @@ def _bound(values: np.ndarray, finite: np.ndarray, infinity: float) -> Any:
 
 
 def _load(data: dict[str, Any]) -> Space:
+    size = math.prod(np.ravel(data["n"] if data["type"] == "MultiBinary" else data.get("shape", 1)).tolist())
+    if size > _MAX_SIZE:
+        raise UsageError(f"A space of {size:,} values is over the limit of {_MAX_SIZE:,}.")
     match data["type"]:
         case "Dict":
             return Dict([(key, _load(child)) for key, child in data["items"]])

@@ -10,7 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.errors import UsageError
 from covey.rollout import Array
+
+MAX_WEIGHTS = 50_000_000  # of one layer, and of all the hidden ones
 
 Activation = Literal["tanh", "relu", "silu"]
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -32,6 +35,11 @@ class Linear(eqx.Module):
 
         With `offset`, the bias is drawn as the weights of one more input. Otherwise it is zero.
         """
+        if inputs * outputs > MAX_WEIGHTS:
+            raise UsageError(
+                f"A layer of {inputs:,} × {outputs:,} weights is over the limit of {MAX_WEIGHTS:,}."
+                " Make the spaces or --hidden smaller."
+            )
         rows = inputs + offset
         q, r = np.linalg.qr(rng.standard_normal((max(rows, outputs), min(rows, outputs))))
         q *= np.sign(np.diag(r))

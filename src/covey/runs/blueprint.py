@@ -27,8 +27,11 @@ class Blueprint(NamedTuple):
     @classmethod
     def from_header(cls, header: dict[str, Any]) -> "Blueprint":
         """Without its opponents, whose weights `opponents_from` reads."""
-        algorithm = registry.find(header["algorithm"])(**header["hyperparameters"])
-        return cls(algorithm, space_json.load(header["spaces"]))
+        try:
+            algorithm = registry.find(header["algorithm"])(**header["hyperparameters"])
+            return cls(algorithm, space_json.load(header["spaces"]))
+        except (KeyError, TypeError, ValueError, AssertionError, RecursionError) as error:
+            raise storage.DamagedError(f"A stored header is damaged: {error!r}.") from None
 
     def header(self, step: int) -> dict[str, Any]:
         return {

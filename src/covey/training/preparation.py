@@ -13,6 +13,7 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm, Progress
 from covey.cluster.crew import Cluster
 from covey.cluster.shipping import within_project
+from covey.compilation import keep_compiled
 from covey.envs import space_json
 from covey.envs.probe import probe
 from covey.envs.reward import RewardFunction
@@ -20,6 +21,8 @@ from covey.envs.spaces import View
 from covey.errors import UsageError
 from covey.hosting.crew import pack
 from covey.hosting.local import cpus
+from covey.memory import refuse_beyond_memory
+from covey.rollout import Replayed
 from covey.runs.blueprint import Blueprint
 from covey.runs.config import Config
 from covey.runs.folder import RunFolder
@@ -66,6 +69,7 @@ def prepare(
         refuse_unnamed(name, getattr(settings, name))
     if call.target_return is not None and settings.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
+    keep_compiled()
     threads = 1 if seeds else machine.start_jax(settings.learner_threads)
     device = machine.device(call.device)
 
@@ -85,6 +89,7 @@ def prepare(
     if settings.reward is not None:
         RewardFunction(settings.reward)
     algorithm = _fitted(algorithm, spaces.spec)
+    _refuse_too_large(algorithm, spaces.spec)
     opponents = opponents or opponents_named(settings.opponent, spaces)
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
@@ -180,6 +185,17 @@ def _fitted(algorithm: Algorithm, spec: Spec) -> Algorithm:
         if not fitting or registry.name_of(algorithm) in fitting:  # then an option is at fault
             raise
         raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
+
+
+def _refuse_too_large(algorithm: Algorithm, spec: Spec) -> None:
+    """By the least that they take: a round as sent, joined and on the device; a batch of pairs."""
+    wanted, row = algorithm.data(), spec.row_bytes * spec.frames
+    rows = algorithm.envs * (algorithm.rollout_length + 1)
+    cure = "Lower --envs or --rollout-length."
+    refuse_beyond_memory(f"A round of {rows:,} rows", rows * row * (wanted.lag + 3), cure)
+    if isinstance(wanted, Replayed):
+        size = wanted.batch_size
+        refuse_beyond_memory(f"A batch of {size:,} rows", 4 * size * row, "Lower --batch-size.")
 
 
 def _eval_episodes(asked: int | None, episode_limit: int | None) -> int:
