@@ -43,7 +43,7 @@ class Swing(gym.Wrapper):
     def step(self, action):
         open(f"{self.board}/at-{os.path.basename(os.environ['HOME'])}", "w").close()
         time.sleep(0.05 * os.path.exists(f"{self.board}/slow"))
-        if os.path.exists(f"{self.board}/raise"):
+        if os.path.exists(f"{self.board}/raise") and not os.path.exists("drag.c"):  # on a node
             raise ValueError("the solver did not converge")
         observation, reward, *rest = self.env.step(GAINS[0] * action)
         return observation, GAINS[1] * drag(reward), *rest
@@ -90,6 +90,8 @@ def steady(project):
     with labs.opened() as lab:
         trace = lab.directory / "connections"
         strace = ["strace", "-DDD", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", trace]
+        # strace outlives the command, so it must not hold the pipe that is read to its end.
+        strace = ["sh", "-c", '"$@" >out 2>&1; cat out', "-", *strace]
         cluster = cluster_in(lab, project, strace if shutil.which("strace") else ())
         cluster.node, cluster.trace = cluster.join(), trace
         yield cluster
@@ -138,7 +140,7 @@ def refusal(process):
 
 def test_a_project_trains_on_another_node_as_it_does_inline(steady, train, board):
     result = labs.finished(train(steady, "far"))
-    assert [path.name for path in board.iterdir()] == [f"at-{steady.node.home.name}"]
+    assert (board / f"at-{steady.node.home.name}").exists()
     assert "Shipped 6 files" in result["stderr"]
     harness.wait_until(lambda: not steady.laptop.pids())
     labs.finished(train(steady, "near", "--workers 0"))

@@ -65,6 +65,8 @@ def start(host: str | None, port: int, cpus: int) -> Node:
         ) from None
     switches.make_token()
     flags = ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor"]
+    with socket.create_server((host, 0)) as spare:  # or two heads would both want 10001
+        flags.append(f"--ray-client-server-port={spare.getsockname()[1]}")
     return _recorded(ready(launch(f"{host}:{port}", host, cpus, flags)))
 
 
