@@ -1,16 +1,24 @@
 """The commands. Each reads its flags, calls the library, and gives a result to print."""
 
-import json
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
 import covey
 from covey.algorithms import registry
 from covey.cli.flags import Parser
+from covey.cli.output import Result, report, table
 from covey.runs import yaml_text
-from covey.runs.settings import Call, Changes, Destination, EvalSettings, InspectSettings, Settings
+from covey.runs.settings import (
+    Call,
+    Changes,
+    Destination,
+    EvalSettings,
+    ExportSettings,
+    InspectSettings,
+    PlaySettings,
+    Settings,
+)
 
 _ENV_FORMS = """\
 ENV is one of:
@@ -21,32 +29,9 @@ ENV is one of:
   mpe2.simple_push_v3       a PettingZoo module"""
 
 
-class Result(NamedTuple):
-    data: dict[str, Any]  # printed with --json
-    text: str = ""  # printed without
-
-
 def run(command: str, summary: str, arguments: list[str]) -> None:
     parse, execute = _COMMANDS[command]
-    values = parse(summary.capitalize() + ".", arguments)
-    if values.pop("json", False):
-        with _take_stdout() as stdout:
-            print(json.dumps(execute(values).data), file=stdout)
-    elif text := execute(values).text:
-        print(text)
-
-
-def _take_stdout() -> TextIO:
-    """Send whatever else prints to standard error. For good, since C libraries flush at exit."""
-    stdout = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    return stdout
-
-
-def _parser(command: str, usage: str, summary: str, epilog: str = "") -> Parser:
-    parser = Parser(command, usage, summary, epilog)
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    return parser
+    report(execute, parse(summary.capitalize() + ".", arguments))
 
 
 def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
@@ -55,7 +40,7 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
         f"ALGORITHM is one of: {', '.join(registry.BUILT_IN)}."
         f" `covey train ALGORITHM --help` adds its hyperparameters.\n\n{_ENV_FORMS}"
     )
-    parser = _parser("train", usage, summary, epilog)
+    parser = Parser("train", usage, summary, epilog)
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help="see below")
     parser.add_argument("env", nargs="?", metavar="ENV", help="see below")
     parser.add_argument("--config", metavar="FILE", help="YAML with any options; flags override it")
@@ -84,7 +69,7 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = _parser("resume", "covey resume RUN [options]", summary)
+    parser = Parser("resume", "covey resume RUN [options]", summary)
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_options("the run", Changes)
     parser.add_options("this call only; none is inherited from earlier calls", Call)
@@ -92,26 +77,50 @@ def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = _parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
+    parser = Parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
     parser.add_argument("policy", metavar="RUN", help="a run folder")
     parser.add_options("evaluation", EvalSettings)
     return parser.values(arguments)
 
 
+def _parse_play(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("play", "covey play RUN [--video FILE] [options]", summary, _ENV_FORMS)
+    parser.add_argument("policy", metavar="RUN", help="a run folder")
+    parser.add_options("playing", PlaySettings)
+    return parser.values(arguments)
+
+
+def _parse_export(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("export", "covey export RUN --onnx FILE [options]", summary)
+    parser.add_argument("policy", metavar="RUN", help="a run folder")
+    parser.add_options("the export", ExportSettings)
+    return parser.values(arguments)
+
+
+def _parse_report(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("report", "covey report RUN... [--out FILE]", summary)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    advice = "a .html page, or a .png with only the curves (default: %(default)s)"
+    parser.add_argument("--out", metavar="FILE", default="report.html", help=advice)
+    return parser.values(arguments)
+
+
 def _parse_inspect(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = _parser("inspect", "covey inspect ENV [options]", summary, _ENV_FORMS)
+    parser = Parser("inspect", "covey inspect ENV [options]", summary, _ENV_FORMS)
     parser.add_argument("env", metavar="ENV", help="see below")
     parser.add_options("the environment", InspectSettings)
     return parser.values(arguments)
 
 
-def _trained(run: "covey.Run") -> Result:
-    data = {"run": str(run.path), "steps": run.steps, "seconds": run.seconds}
-    return Result(data | {"return": run.eval_return})
+def _trained(run: "covey.Run | covey.Runs") -> Result:
+    data: dict[str, Any] = {"run": str(run.path)}
+    if isinstance(run, covey.Runs):
+        data["runs"] = [_trained(each).data for each in run]
+        return Result(data | {"mean": run.mean, "interval": run.interval})
+    return Result(data | {"steps": run.steps, "seconds": run.seconds, "return": run.eval_return})
 
 
-def _eval(values: dict[str, Any]) -> Result:
-    result = covey.evaluate(**values)
+def _evaluated(result: "covey.Evaluation", video: str | None = None) -> Result:
     returns = result.returns
     rows = {
         "episodes": str(len(returns)),
@@ -121,7 +130,31 @@ def _eval(values: dict[str, Any]) -> Result:
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
     rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
     data = {key: value for key, value in vars(result).items() if key != "agents" or value}
-    return Result(data, _table(rows))
+    written = {"video": video} if video else {}
+    return Result(data | written, table((rows | written).items()))
+
+
+def _export(values: dict[str, Any]) -> Result:
+    sides = covey.export(**values)
+    rows = [
+        (side[:-1], f"{port['name']}: {port['dtype']} [{shape}]")
+        for side, ports in sides.items()
+        for port in ports
+        for shape in [", ".join(map(str, ["batch", *port["shape"]]))]
+    ]
+    return Result({"onnx": values["onnx"]} | sides, table([("wrote", values["onnx"]), *rows]))
+
+
+def _report(values: dict[str, Any]) -> Result:
+    groups = covey.report(*values["runs"], out=values["out"])
+    lines = []
+    for group in groups:
+        count, (low, high) = len(group["runs"]), group["interval"] or (None, None)
+        line = f"{group['label']} on {group['env']}, {count} run{'s' * (count > 1)}"
+        line += "" if group["iqm"] is None else f": interquartile mean {group['iqm']:.5g}"
+        lines.append(line + ("" if low is None else f", 95% interval {low:.5g} to {high:.5g}"))
+    text = "\n".join([*lines, f"Wrote {values['out']}"])
+    return Result({"out": values["out"], "groups": groups}, text)
 
 
 def _inspect(values: dict[str, Any]) -> Result:
@@ -147,18 +180,16 @@ def _inspect(values: dict[str, Any]) -> Result:
         "random return": at_random.format(**found),
         "algorithms": ", ".join(found["algorithms"]),
     }
-    return Result(found, _table(rows))
-
-
-def _table(rows: dict[str, str]) -> str:
-    width = max(map(len, rows))
-    return "\n".join(f"{name:{width}}  {' '.join(value.split())}" for name, value in rows.items())
+    return Result(found, table(rows.items()))
 
 
 _Parse = Callable[[str, list[str]], dict[str, Any]]
 _COMMANDS: dict[str, tuple[_Parse, Callable[[dict[str, Any]], Result]]] = {
     "train": (_parse_train, lambda values: _trained(covey.train(**values))),
     "resume": (_parse_resume, lambda values: _trained(covey.resume(**values))),
-    "eval": (_parse_eval, _eval),
+    "eval": (_parse_eval, lambda values: _evaluated(covey.evaluate(**values))),
+    "play": (_parse_play, lambda values: _evaluated(covey.play(**values), values.get("video"))),
+    "export": (_parse_export, _export),
+    "report": (_parse_report, _report),
     "inspect": (_parse_inspect, _inspect),
 }

@@ -23,7 +23,15 @@ _METAVARS = {
     "log_info": "KEY",
     "opponent": "AGENT=random|RUN",
     "frozen": "AGENT",
+    "ship": "GLOB",
+    "cluster": "ADDRESS",
+    "host": "IP",
+    "network": "MODULE:NAME",
+    "video": "FILE",
+    "onnx": "FILE",
+    "agent": "AGENT",
     "checkpoint": "WHICH",
+    "env_timeout": "SECONDS",
     "time_limit": "SECONDS",
 }
 
@@ -42,12 +50,14 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is not a flag
+        self.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
     def add_options(self, title: str, *kinds: type[Options], skip: Sequence[str] = ()) -> None:
         group = self.add_argument_group(title)
         for name, field in (item for kind in kinds for item in kind.model_fields.items()):
             if name not in skip:
-                group.add_argument(flag(name), help=_help(field), **_form(name, field))
+                form = _form(name, field)
+                group.add_argument(flag(name), help=_help(field), required=field.is_required(), **form)
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         found, unknown = self.parse_known_intermixed_args(arguments)
@@ -108,7 +118,7 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 def _help(field: FieldInfo) -> str:
     text, default = (field.description or "").replace("%", "%%"), field.default
-    if default is None or default is False or default in ((), {}):
+    if field.is_required() or default is None or default is False or default in ((), {}):
         return text
     shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
     return f"{text} (default: {'on' if default is True else shown})"

@@ -11,7 +11,11 @@ COMMANDS = {
     "train": "train a policy in a new run folder",
     "resume": "continue a run from its latest checkpoint",
     "eval": "play episodes with a run's policy, and report their returns",
+    "play": "watch a run's policy in a window, or film it",
+    "export": "write a run's policy as an ONNX file",
+    "report": "compare runs on one HTML page",
     "inspect": "show an environment's spaces, speed and random return",
+    "cluster": "start, join, show or stop a cluster of machines",
 }
 _EXAMPLES = """\
 examples:
@@ -35,6 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> None:
+    if arguments[:1] == ["cluster"]:  # it needs no JAX
+        from covey.cli import cluster, output
+
+        summary = COMMANDS["cluster"].capitalize() + "."
+        output.report(cluster.execute, cluster.parse(summary, arguments[1:]))
+        return
     if arguments and arguments[0] in COMMANDS:
         from covey.cli import commands
 

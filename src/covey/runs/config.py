@@ -26,9 +26,9 @@ class Config(NamedTuple):
         if given is None or values.get("env") is None:
             raise UsageError("Name an algorithm and an environment: covey train ppo CartPole-v1")
         if isinstance(given, Options):
-            kind, values = type(given), given.model_dump(exclude_unset=True) | dict(values)
-        else:
-            kind = registry.find(imports.name_of(given) if callable(given) else str(given))
+            values = given.model_dump(exclude_unset=True) | dict(values)
+            given = type(given)
+        kind = registry.find(imports.keep(given) if callable(given) else str(given))
         groups = (kind, Settings, Call, Destination)
         refuse_unknown(values, ["algorithm", *(name for g in groups for name in g.model_fields)])
         algorithm: Any = pick(kind, values)
@@ -50,7 +50,7 @@ class Config(NamedTuple):
         arguments = settings.env_arg | (settings.eval_env_arg if evaluation else {})
         screen = atari.SCREEN_SIZE if settings.screen_size is None else settings.screen_size
         return EnvFactory(
-            settings.env, arguments, settings.max_episode_steps, settings.wrapper, screen
+            settings.env, arguments, settings.max_episode_steps, settings.wrapper, screen, settings.env_timeout
         )
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from covey.imports import Reference
+from covey.imports import Reference, keep
 from covey.options import OneOrMore, Options, Positive, Steps, Whole
 
 _MAX_VALUES, _MAX_DEPTH = 100_000, 20
@@ -76,6 +76,19 @@ Opponent = Annotated[
 Reward = Annotated[
     Reference | None, Field(description="a function that replaces the rewards in training only")
 ]
+Ship = Annotated[
+    tuple[PathText, ...],
+    OneOrMore,
+    Field(description="send these files to a cluster too, beside the Python ones; repeatable"),
+]
+EnvTimeout = Annotated[
+    Annotated[float, Field(ge=0.001, le=1e8)] | None,
+    Field(description="restart an environment whose reset or step takes longer; by default never"),
+]
+Episodes = Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")]
+Checkpoint = Annotated[
+    str | Whole | None, Field(description="best (the default), latest, or a kept step")
+]
 LogInfo = Annotated[
     tuple[str, ...],
     OneOrMore,
@@ -97,8 +110,13 @@ class Settings(Options):
         _Arguments, Field(description="overrides --env-arg in evaluation; repeatable")
     ] = {}
     max_episode_steps: MaxEpisodeSteps = None
+    env_timeout: EnvTimeout = None
     wrapper: Wrapper = ()
     reward: Reward = None
+    network: Annotated[
+        Annotated[Reference, AfterValidator(keep)] | None,
+        Field(description="your own Equinox module, from an observation to the features"),
+    ] = None
     clip_rewards: Annotated[
         bool | None, Field(description="learn from rewards within ±1; by default only in Atari")
     ] = None
@@ -123,12 +141,14 @@ class Settings(Options):
     replay_from: Annotated[
         PathText | None, Field(description="fill replay from a run folder or a PARL .npz file")
     ] = None
+    ship: Ship = ()
     actors: Annotated[
         _Count | None,
         Field(description="groups that the environments are stepped in; by default one per CPU"),
     ] = None
     learner_threads: Annotated[
-        _Count | None, Field(description="threads for the updates; by default one per CPU")
+        _Count | None,
+        Field(description="threads for the updates; by default one per CPU, or 1 per seed"),
     ] = None
     eval_every: Annotated[
         Steps | None,
@@ -156,7 +176,10 @@ class Call(Options):
 
     workers: Annotated[
         Annotated[Whole, Field(ge=0)] | None,
-        Field(description="local worker processes; 0 is inline; by default one per actor and CPU"),
+        Field(description="worker processes; 0 is inline; by default one per actor and CPU"),
+    ] = None
+    cluster: Annotated[
+        str | None, Field(description="run the workers on the cluster whose head is there")
     ] = None
     device: Annotated[
         Literal["auto", "cpu", "gpu"], Field(description="where the learner runs")
@@ -172,6 +195,10 @@ class Destination(Options):
     out: Annotated[
         PathText | None, Field(description="the run folder; by default a new one under runs/")
     ] = None
+    seeds: Annotated[
+        Annotated[Whole, Field(ge=1, le=1000)] | None,
+        Field(description="train so many runs side by side, from --seed upward, in OUT/seed-S"),
+    ] = None
 
 
 class Changes(Options):
@@ -183,14 +210,14 @@ class Changes(Options):
     ] = None
     wrapper: Annotated[Wrapper, Field(description="likewise the wrappers; repeatable")] = ()
     reward: Annotated[Reward, Field(description="likewise the reward function")] = None
+    ship: Annotated[Ship, Field(description="replaces the run's patterns; repeatable")] = ()
+    env_timeout: Annotated[EnvTimeout, Field(description="replaces the run's")] = None
 
 
 class EvalSettings(Options):
-    episodes: Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")] = 10
+    episodes: Episodes = 10
     seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
-    checkpoint: Annotated[
-        str | Whole | None, Field(description="best (the default), latest, or a kept step")
-    ] = None
+    checkpoint: Checkpoint = None
     stochastic: Annotated[bool, Field(description="sample actions, as in training")] = False
     env: Annotated[Env | None, Field(description="by default the run's own")] = None
     env_arg: EnvArg = {}
@@ -198,6 +225,19 @@ class EvalSettings(Options):
     wrapper: Wrapper = ()
     log_info: LogInfo = ()
     opponent: Opponent = {}
+
+
+class PlaySettings(EvalSettings):
+    video: Annotated[
+        PathText | None, Field(description="write this .mp4 or .gif, and open no window")
+    ] = None
+    episodes: Episodes = 1
+
+
+class ExportSettings(Options):
+    onnx: Annotated[PathText, Field(description="the file to write")]
+    checkpoint: Checkpoint = None
+    agent: Annotated[str | None, Field(description="only this one of a team")] = None
 
 
 class InspectSettings(Options):
