@@ -18,7 +18,9 @@ REPEATS = 3
 
 
 @contextmanager
-def training(line: str, environ: dict[str, str] = measuring.ENVIRON) -> Iterator[tuple[psutil.Popen, Path]]:
+def training(
+    line: str, environ: dict[str, str] = measuring.ENVIRON
+) -> Iterator[tuple[psutil.Popen, Path]]:
     with measuring.scratch_run() as run:
         command = [*measuring.COVEY, "train", *line.split(), "--quiet", "--out", str(run)]
         with psutil.Popen(command, env=environ) as process:

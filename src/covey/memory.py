@@ -17,5 +17,6 @@ def free_bytes() -> int:
 def refuse_beyond_memory(what: str, needed: int, cure: str) -> None:
     if needed > (free := free_bytes()):
         raise UsageError(
-            f"{what} needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. {cure}"
+            f"{what} needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free."
+            f" {cure}"
         )

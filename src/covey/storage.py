@@ -81,7 +81,14 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             envelope = json.loads(file.metadata()["covey"])
             check_format(path, envelope["format"])
             yield file, envelope
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError, RecursionError) as error:
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        KeyError,
+        ValueError,
+        TypeError,
+        RecursionError,
+    ) as error:
         raise DamagedError(f"{path} is damaged: {error}.") from None
 
 

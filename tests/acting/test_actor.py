@@ -24,8 +24,14 @@ def test_each_actor_and_each_round_draws_its_own_numbers():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"env_arg": {"fault": "nan"}}, r"\(environment 0\) gave nan as its observation\[2\], at step 30 "),
-        ({"env_arg": {"fault": "inf", "at": 53}}, "gave inf as its reward, at step 3 of the episode"),
+        (
+            {"env_arg": {"fault": "nan"}},
+            r"\(environment 0\) gave nan as its observation\[2\], at step 30 ",
+        ),
+        (
+            {"env_arg": {"fault": "inf", "at": 53}},
+            "gave inf as its reward, at step 3 of the episode",
+        ),
         ({"eval_env_arg": {"fault": "nan"}}, r"observation\[2\], at step 30 of the evaluation"),
         ({"eval_env_arg": {"fault": "inf", "at": 50}}, "inf as its reward, at step 50 of the eval"),
     ],

@@ -108,7 +108,7 @@ def test_onnx_runtime_alone_acts_as_the_policy_does(algorithm, env, options, age
     subprocess.run([*command, "policy.onnx", "rows.npz", "got.npz"], env=environ, check=True)
     got = np.load("got.npz")
     assert set(got) == set(wanted)
-    assert any(len(np.unique(actions, axis=0)) > 1 for actions in wanted.values())
+    assert any(len(np.unique(actions, axis=0)) > 1 for actions in wanted.values()), "a constant policy"
     for name, actions in wanted.items():
         np.testing.assert_allclose(got[name], np.array(actions), 0, 1e-5, strict=True)
 

@@ -102,7 +102,7 @@ class Station:
         if task.positions is not None:
             self._actors[task.actor] = Actor(self._plan, task.actor, task.positions)
         actor = self._actors.get(task.actor)  # after a failure, what was asked ahead is dropped
-        return actor and actor.collect(self._compiled, task.draw)
+        return actor.collect(self._compiled, task.draw) if actor else None
 
     def _evaluate(self, task: Evaluate) -> list[Episode]:
         env = self._eval_env = self._eval_env or tracked(self._plan.eval_env(), self._plan.log_info)

@@ -16,7 +16,9 @@ def _not_too_large(sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 _Size = Annotated[Whole, Field(ge=1, le=16_384)]
-_Layers = Annotated[tuple[_Size, ...], OneOrMore, Field(max_length=32), AfterValidator(_not_too_large)]
+_Layers = Annotated[
+    tuple[_Size, ...], OneOrMore, Field(max_length=32), AfterValidator(_not_too_large)
+]
 
 Envs = Annotated[Whole, Field(ge=1, le=16_384, description="environments in all")]
 RolloutLength = Annotated[

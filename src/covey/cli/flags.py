@@ -57,7 +57,9 @@ class Parser(argparse.ArgumentParser):
         for name, field in (item for kind in kinds for item in kind.model_fields.items()):
             if name not in skip:
                 form = _form(name, field)
-                group.add_argument(flag(name), help=_help(field), required=field.is_required(), **form)
+                group.add_argument(
+                    flag(name), help=_help(field), required=field.is_required(), **form
+                )
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         found, unknown = self.parse_known_intermixed_args(arguments)

@@ -13,7 +13,8 @@ from typing import Any
 from covey.cluster import packages, shipping
 from covey.cluster.messages import Connected, Gone, Hire, Letter, Placed, Ready, Release
 from covey.errors import CoveyError, RunError
-from covey.hosting.crew import Joined, Lost, Worker, pack
+from covey.hosting.crew import Joined, Lost, Worker
+from covey.hosting.packing import pack
 from covey.hosting.process import Process
 
 _SECONDS_TO_GATHER = 10  # or the first worker to start would build every environment

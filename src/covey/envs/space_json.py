@@ -61,7 +61,9 @@ def _bound(values: np.ndarray, finite: np.ndarray, infinity: float) -> Any:
 
 
 def _load(data: dict[str, Any]) -> Space:
-    size = math.prod(np.ravel(data["n"] if data["type"] == "MultiBinary" else data.get("shape", 1)).tolist())
+    size = math.prod(
+        np.ravel(data["n"] if data["type"] == "MultiBinary" else data.get("shape", 1)).tolist()
+    )
     if size > _MAX_SIZE:
         raise UsageError(f"A space of {size:,} values is over the limit of {_MAX_SIZE:,}.")
     match data["type"]:

@@ -67,7 +67,7 @@ class Stepper:
                 part[index] = value
 
     def place(self, row: int, index: int) -> tuple[int, int]:
-        """The seed of the episode that a row of this rollout is in, and its steps since the reset."""
+        """For a row of this rollout: its episode's seed, and the steps since that reset."""
         episodes, lengths = self._began
         (resets,) = self._previous.first[1 : row + 1, index].nonzero()
         steps = row - 1 - int(resets[-1]) if len(resets) else lengths[index] + row

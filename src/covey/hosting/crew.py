@@ -1,11 +1,6 @@
 """What the learner may expect of its workers, wherever they run."""
 
-import pickle
 from typing import Any, NamedTuple, Protocol
-
-import cloudpickle
-
-from covey.errors import UsageError
 
 MAX_LOSSES = 3  # of workers, on one piece of work
 
@@ -40,13 +35,3 @@ class Crew(Protocol):
         """End an idle worker for good."""
 
     def close(self) -> None: ...
-
-
-def pack(value: object) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
-    except (pickle.PicklingError, TypeError) as error:
-        raise UsageError(
-            "The environment, a wrapper or the reward function cannot be sent to a worker:"
-            f" {error}. Make that object inside the function, or use one process with workers=0."
-        ) from None

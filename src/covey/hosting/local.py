@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey.errors import CoveyError
-from covey.hosting.crew import Lost, Worker, pack
+from covey.hosting.crew import Lost, Worker
+from covey.hosting.packing import pack
 from covey.hosting.process import ONE_CPU_THREAD, SECONDS_TO_CLOSE, Process
 
 

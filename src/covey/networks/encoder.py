@@ -71,8 +71,8 @@ class Encoder(eqx.Module):
             spread = jnp.sqrt(moments.variance.mean() + 1e-8)
             images[index] = _standardized(images[index], moments.mean.reshape(field.shape), spread)
         rows = observation[0].shape[: observation[0].ndim - len(self.fields[0].shape)]
-        vector = jnp.concatenate([jnp.zeros((*rows, 0), jnp.float32), *numbers, *one_hots], axis=-1)
-        return Inputs(vector, tuple(images))
+        parts = [*numbers, *one_hots] or [jnp.zeros((*rows, 0), jnp.float32)]
+        return Inputs(jnp.concatenate(parts, axis=-1), tuple(images))
 
     def of_rollout(self, rollout: Rollout) -> Inputs:
         """The inputs of every row, [T+1, B, ...], with zeros for a terminal one, which is unused.

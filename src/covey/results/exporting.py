@@ -1,5 +1,6 @@
 """`export`: a policy as one ONNX file, which needs neither JAX nor Covey."""
 
+import logging
 import os
 from typing import Any
 
@@ -51,35 +52,42 @@ def export(
 
 def _converted(wanted: Signature) -> Any:
     from jax2onnx import to_onnx
+    from onnx import helper
 
     rows = [jax.ShapeDtypeStruct(port.shape, _narrow(port)) for port in wanted.inputs]
     # Traced before the converter patches JAX, so that it meets only JAX's own primitives.
     act = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(wanted.act)(*rows))
-    (batch,) = jax.export.symbolic_shape("batch")
-    inputs = [jax.ShapeDtypeStruct((batch, *row.shape), row.dtype) for row in rows]
-    model = to_onnx(jax.vmap(act), inputs, model_name="policy", opset=_OPSET)
-    _give_ports(model.graph, wanted)
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of each untyped constant
+    model = to_onnx(act, rows, model_name="row", opset=_OPSET)
+    for node in model.graph.node:  # a size of 0 means an empty array, and not "as before"
+        if node.op_type == "Reshape" and not node.attribute:
+            node.attribute.append(helper.make_attribute("allowzero", 1))
+    model.graph.CopyFrom(_batched(model.graph, wanted))
     return model
 
 
-def _give_ports(graph: Any, wanted: Signature) -> None:
-    """The environment's own names and dtypes, around a graph that computes in 32 bits."""
+def _batched(row: Any, wanted: Signature) -> Any:
+    """A graph that runs one row's over a batch, with the environment's own names and dtypes.
+
+    Given a batch of unknown size, the converter mistakes other first axes for the batch's.
+    """
     from onnx import helper
 
     def declared(port: Port) -> Any:
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
         return helper.make_tensor_value_info(port.name, kind, ["batch", *port.shape])
 
-    def cast(source: Any, target: Any) -> Any:
-        kind = target.type.tensor_type.elem_type
-        return helper.make_node("Cast", [source.name], [target.name], to=kind)
+    def cast(source: str, target: str, like: Any) -> Any:
+        return helper.make_node("Cast", [source], [target], to=like.type.tensor_type.elem_type)
 
     inputs, outputs = (list(map(declared, ports)) for ports in (wanted.inputs, wanted.outputs))
-    nodes = [cast(*pair) for pair in zip(inputs, graph.input, strict=True)]
-    nodes += [*graph.node, *(cast(*pair) for pair in zip(graph.output, outputs, strict=True))]
-    for field, values in [("node", nodes), ("input", inputs), ("output", outputs)]:
-        graph.ClearField(field)
-        getattr(graph, field).extend(values)
+    given, made = ([f"{port.name}:32" for port in ports] for ports in (inputs, outputs))
+    nodes = [
+        *map(cast, [port.name for port in inputs], given, row.input),
+        helper.make_node("Scan", given, made, body=row, num_scan_inputs=len(given)),
+        *map(cast, made, [port.name for port in outputs], outputs),
+    ]
+    return helper.make_graph(nodes, "policy", inputs, outputs)
 
 
 def _check(content: bytes, wanted: Signature) -> None:

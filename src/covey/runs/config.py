@@ -50,7 +50,12 @@ class Config(NamedTuple):
         arguments = settings.env_arg | (settings.eval_env_arg if evaluation else {})
         screen = atari.SCREEN_SIZE if settings.screen_size is None else settings.screen_size
         return EnvFactory(
-            settings.env, arguments, settings.max_episode_steps, settings.wrapper, screen, settings.env_timeout
+            settings.env,
+            arguments,
+            settings.max_episode_steps,
+            settings.wrapper,
+            screen,
+            settings.env_timeout,
         )
 
 

@@ -72,12 +72,12 @@ class Delayed(gym.Env):
 
 
 class Cash(Delayed):
-    """An action above 0 pays 1, and a time limit then cuts the episode. Any other ends it with 2.
+    """An action above 0 pays 1, and a time limit cuts the episode. Any other ends it with 1.2.
 
-    Going on is worth 1 / (1 − γ), so it is the better for γ > 1/2, and returns 1 before the cut.
+    Going on is worth 1 / (1 − γ), so it is the better for γ > 1/6, and returns 1 before the cut.
     An algorithm that takes a time limit for an end cashes in. `info["right"]` tells which it did.
     """
 
     def step(self, action: Any) -> Step:
         stays = bool(np.sum(action) > 0)
-        return np.zeros(2, np.float32), 2.0 - stays, not stays, stays, {"right": stays}
+        return np.zeros(2, np.float32), 1.0 if stays else 1.2, not stays, stays, {"right": stays}

@@ -30,9 +30,7 @@ log = logging.getLogger("covey")
 
 
 @overload
-def train(
-    algorithm: Algorithm | str, env: Reference, *, seeds: int, **options: Any
-) -> Runs: ...
+def train(algorithm: Algorithm | str, env: Reference, *, seeds: int, **options: Any) -> Runs: ...
 @overload
 def train(algorithm: Algorithm | str, env: Reference, **options: Any) -> Run: ...
 def train(

@@ -19,7 +19,7 @@ from covey.envs.probe import probe
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import View
 from covey.errors import UsageError
-from covey.hosting.crew import pack
+from covey.hosting.packing import pack
 from covey.hosting.local import cpus
 from covey.memory import refuse_beyond_memory
 from covey.rollout import Replayed
