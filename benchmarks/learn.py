@@ -62,7 +62,7 @@ TASKS = {
         "--config impala.yaml", 18, seeds=1, target=19, directory=EXAMPLES / "pong"
     ),
     "maddpg-speaker": team("maddpg", "speaker_listener_v4", "2.5e5", -10, margin=3),
-    "mappo-speaker": team("mappo", "speaker_listener_v4", "1e6", -10, margin=3),
+    "mappo-speaker": team("mappo", "speaker_listener_v4", "4e5 --decay-steps 1e6", -10, margin=3),
     "maddpg-spread": team("maddpg", "spread_v4", "2e6", -11.5),
     "mappo-spread": team("mappo", "spread_v4", "2e6", -14, margin=1),
     "maddpg-spread-continuous": team(

@@ -91,8 +91,8 @@ def played(policy, env, agent):
         ),
         ("td3", "Pendulum-v1", {}, None),
         ("ddpg", f"{BEACONS}:Beacons", {"network": f"{BEACONS}:SetNetwork"}, None),
-        ("dqn", "CartPole-v1", {}, None),
-        ("apex", "ALE/Pong-v5", {"screen_size": 64, "max_episode_steps": 300, "hidden": []}, None),
+        ("dqn", probes.Match, {}, None),
+        ("apex", lambda: probes.Spot((64, 64)), {"frame_stack": 2, "hidden": []}, None),
         ("maddpg", teams.Mixed, {}, None),
         ("mappo", "mpe2.simple_spread_v4", {"frame_stack": 2}, "agent_1"),
     ],
@@ -101,14 +101,15 @@ def test_onnx_runtime_alone_acts_as_the_policy_does(algorithm, env, options, age
     run = harness.train(env, "run", algorithm, steps=1, eval_episodes=0, **options)
     policy = lively(run)
     covey.export(policy, "policy.onnx", agent=agent)
-    factory = EnvFactory(env, {}, options.get("max_episode_steps"), (), 64)
-    rows, wanted = played(policy, factory(), agent)
+    rows, wanted = played(policy, EnvFactory(env)(), agent)
     np.savez("rows.npz", **rows)
     command, environ = bare_python
     subprocess.run([*command, "policy.onnx", "rows.npz", "got.npz"], env=environ, check=True)
     got = np.load("got.npz")
     assert set(got) == set(wanted)
-    assert any(len(np.unique(actions, axis=0)) > 1 for actions in wanted.values()), "a constant policy"
+    assert any(len(np.unique(actions, axis=0)) > 1 for actions in wanted.values()), (
+        "a constant policy"
+    )
     for name, actions in wanted.items():
         np.testing.assert_allclose(got[name], np.array(actions), 0, 1e-5, strict=True)
 

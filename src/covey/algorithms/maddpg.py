@@ -79,12 +79,13 @@ class MADDPG(CriticOptions):
     multi_agent: ClassVar[bool] = True
 
     envs: hp.Envs = 16
-    batch_size: hp.BatchSize = 256
-    updates_per_step: off_policy.UpdatesPerStep = 0.0625
-    warmup_steps: off_policy.WarmupSteps = 5000
+    batch_size: hp.BatchSize = 512
+    updates_per_step: off_policy.UpdatesPerStep = 0.04
+    warmup_steps: off_policy.WarmupSteps = 10_000
     n_step: off_policy.NStep = 1
     gamma: hp.Gamma = 0.95
     hidden: hp.Hidden = (64, 64)
+    layer_norm: off_policy.LayerNorm = False  # with it, agents more often fail to agree on signals
     learning_rate: hp.LearningRate = 3e-3
     learning_rate_floor: hp.LearningRateFloor = 0.1
     critics: off_policy.CriticCount = 1
@@ -150,7 +151,7 @@ class MADDPG(CriticOptions):
             if isinstance(action, Choices):
                 block = jax.nn.one_hot(block.astype(jnp.int32), max(action.counts))
             blocks.append(jnp.where(there[..., None], block.reshape(*there.shape, -1), 0))
-        factor = off_policy.reward_factor(model.reward_moments, self.reward_scale)
+        factor = off_policy.reward_factor(model.reward_moments, self.reward_scale, wanted_size=1)
         remaining = encoder.present(batch.next_observation)
         return Rows(
             features=encoder(batch.observation).vector,

@@ -75,7 +75,7 @@ class ReplayOptions(Options):
     reward_scale: Annotated[Positive, Field(description="multiplies the rewards")] = 1.0
     hidden: hp.Hidden = (128, 128)
     activation: hp.Activation = "relu"
-    layer_norm: Annotated[bool, Field(description="normalise the Q-networks' hidden layers")] = True
+    layer_norm: LayerNorm = True
     learning_rate: hp.LearningRate = 1e-3
     learning_rate_floor: hp.LearningRateFloor = 0.3
     normalize_observations: hp.NormalizeObservations = False
@@ -176,11 +176,13 @@ def reward_moments(options: ReplayOptions) -> Moments | None:
     return Moments.create(1) if options.normalize_rewards else None
 
 
-def reward_factor(moments: Moments | None, reward_scale: float) -> float | jax.Array:
+def reward_factor(
+    moments: Moments | None, reward_scale: float, wanted_size: float = _REWARD_SIZE
+) -> float | jax.Array:
     if moments is None:
         return reward_scale
     size = jnp.sqrt(moments.variance + moments.mean**2)[0]
-    return reward_scale * _REWARD_SIZE / jnp.where(size > 0, size, 1)
+    return reward_scale * wanted_size / jnp.where(size > 0, size, 1)
 
 
 def encoded(model: Any, batch: Transitions, reward_scale: float) -> Rows:

@@ -36,7 +36,9 @@ def signature(policy: Policy, agent: str | None) -> Signature:
     network, size = policy._network, policy._network.torso.memory_size
 
     def act(seen: Observation, memory: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        features, after = network.perceive(tuple(x[None] for x in seen), memory[None] if size else None)
+        features, after = network.perceive(
+            tuple(x[None] for x in seen), memory[None] if size else None
+        )
         actions = spaces.action_arrays(network.head.greedy(features))
         return [action[0] for action in actions], memory if after is None else after[0]
 

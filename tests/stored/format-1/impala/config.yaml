@@ -47,7 +47,7 @@ critic_max_grad_norm: 0.5
 normalize_observations: true
 normalize_rewards: true
 recurrent: true
-memory_size: 64
+memory_size: 4
 lag: 1
 arrival_order: false
 rho_clip: 1.0
