@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from covey.acting.workers import Inline
+from covey.acting.inline import Inline
 
 import covey
 from covey.acting.compiled import CompiledPolicy

@@ -19,8 +19,11 @@ from covey.rollout import Fresh, Rollout
 from covey.spec import Continuous, Spec
 
 FOR_SCREENS = on_policy.FOR_SCREENS | {"epochs": 1, "learning_rate": 6e-4}
-# Nothing clips the update, and a narrow density soon moves too far from the one that acted.
-FOR_CONTINUOUS = {"learning_rate": 3e-4, "critic_learning_rate": 1e-3}
+# Nothing clips the update, so a policy soon moves too far from the one that acted. Standardised
+# advantages add to that, by blowing up the noise of a policy that has little left to gain.
+FOR_CHOICES = {"normalize_advantages": False, "entropy_bonus": 0.001}
+RATES_FOR_CHOICES = {"learning_rate": 5e-4, "critic_learning_rate": 3e-3}
+RATES_FOR_CONTINUOUS = {"learning_rate": 3e-4, "critic_learning_rate": 1e-3}
 
 
 class IMPALA(RecurrentOptions):
@@ -43,10 +46,13 @@ class IMPALA(RecurrentOptions):
     ] = True
 
     def fitted(self, spec: Spec) -> Self:
+        rates = RATES_FOR_CONTINUOUS if isinstance(spec.action, Continuous) else {}
         if spec.has_screens:
             self = self.preferring(**FOR_SCREENS)
-        if isinstance(spec.action, Continuous) and "learning_rate" not in self.model_fields_set:
-            self = self.preferring(**FOR_CONTINUOUS)
+        elif not rates:
+            self, rates = self.preferring(**FOR_CHOICES), RATES_FOR_CHOICES
+        if "learning_rate" not in self.model_fields_set:
+            self = self.preferring(**rates)
         return self.model_copy(update=on_policy.defaults(self, spec))
 
     def data(self) -> Fresh:

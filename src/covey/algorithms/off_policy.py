@@ -40,6 +40,7 @@ Tau = Annotated[Positive, Field(le=1, description="how far a target network move
 TargetEvery = Annotated[
     Steps, Field(description="environment steps between target moves; at most one per update")
 ]
+LayerNorm = Annotated[bool, Field(description="normalise the Q-networks' hidden layers")]
 NormalizeRewards = Annotated[bool, Field(description="scale rewards by their running size")]
 CriticCount = Annotated[Whole, Field(ge=1, le=32, description="how many critics")]
 ExplorationNoise = Annotated[
