@@ -102,7 +102,8 @@ def test_a_script_without_a_main_guard_can_send_its_own_classes_and_ids():
 def test_a_users_file_named_like_a_standard_module_does_not_break_workers():
     Path("fractions.py").write_text("raise SystemExit(9)")
     Path("logging.py").write_text("raise SystemExit(9)")
-    assert harness.train("probes:Troubled", "run", workers=1).steps >= 256
+    env = "gymnasium.envs.classic_control:CartPoleEnv"  # naming a module adds this folder's
+    assert harness.train(env, "run", workers=1).steps >= 256
 
 
 def test_what_cannot_be_sent_to_a_worker_is_refused_before_the_run():

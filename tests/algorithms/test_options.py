@@ -111,6 +111,7 @@ def mathematics(name, option=None):
     """An algorithm's first state, its policy, and its update as a program. Nothing is compiled."""
     env, options = BASES[name]
     options = options | ({option: CHANGES[option]} if option else {})
+    options |= {"layer_norm": True} if (name, option) == ("maddpg", "layer_norm") else {}
     (prepared, snapshot), progress = (
         harness.started(env, name, **options),
         Progress(np.float32(0.25)),

@@ -2,10 +2,11 @@
 
 import json
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from covey import storage
 from covey.errors import UsageError
@@ -24,7 +25,7 @@ class Runs:
     @property
     def mean(self) -> float | None:
         """Of the runs' last evaluations."""
-        return statistics.fmean(self._returns) if self._returns else None
+        return float(np.mean(self._returns)) if self._returns else None
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -33,7 +34,7 @@ class Runs:
 
         if (count := len(self._returns)) < 2:
             return None
-        mean, error = statistics.fmean(self._returns), statistics.stdev(self._returns)
+        mean, error = float(np.mean(self._returns)), float(np.std(self._returns, ddof=1))
         half = float(stdtrit(count - 1, 0.975)) * error / math.sqrt(count)
         return mean - half, mean + half
 
