@@ -160,6 +160,7 @@ def covey_race(flags: str, seed: int, target: float) -> dict[str, Any]:
 
 def compare_race(name: str, work: Race, runners: list[str] | None, limit: float) -> None:
     found = measuring.stored(name) if runners else {}
+    found.pop("machine", None)
     target = next(iter(work.peers.values()))["target"]
     for label in runners or ["Covey", *work.peers]:
         if label == "Covey":

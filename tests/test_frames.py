@@ -3,10 +3,10 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from covey.acting.inline import Inline
 
 import covey
 from covey.acting.compiled import CompiledPolicy
+from covey.acting.inline import Inline
 from covey.acting.pool import Pool
 
 import harness

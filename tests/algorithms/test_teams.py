@@ -147,8 +147,8 @@ def test_the_program_is_no_longer_for_30_like_agents_than_for_3(algorithm):
 @pytest.mark.slow
 def test_signalling_is_learned_through_the_gradients_of_discrete_actions():
     """About half of all seeds settle on one word. With no gradient, each would stay at chance."""
-    options = LEARNING["maddpg"] | {"hidden": [32], "activation": "silu", "logit_penalty": 0.01}
-    options |= {"learning_rate": 0.003, "critic_learning_rate": 0.01}
+    options = LEARNING["maddpg"] | {"hidden": [64, 64], "logit_penalty": 0.001, "steps": 4000}
+    options |= {"warmup_steps": 2000, "critic_learning_rate": 0.01}
     runs = (harness.train(teams.Signalling, f"{s}", "maddpg", seed=s, **options) for s in range(8))
     assert any(covey.evaluate(run, episodes=100, stochastic=True).mean > 0.85 for run in runs)
 

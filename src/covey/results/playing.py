@@ -60,11 +60,17 @@ def play(
 
 def _drawing(factory: EnvFactory, mode: str) -> gym.Env:
     try:
-        return replace(factory, arguments={**factory.arguments, "render_mode": mode})()
+        env = replace(factory, arguments={**factory.arguments, "render_mode": mode})()
     except UsageError as error:
         if "takes no argument render_mode" not in str(error):
             raise
         return factory()  # its `render` may need no mode
+    renderer = getattr(env.unwrapped, "mujoco_renderer", None)
+    if renderer and renderer.camera_id == -1 and "camera" not in " ".join(factory.arguments):
+        # Gymnasium 1.4 leaves the camera standing, and a robot soon walks out of the picture.
+        cameras = map(renderer.model.camera, range(renderer.model.ncam))
+        renderer.camera_id = next((each.id for each in cameras if each.name == "track"), -1)
+    return env
 
 
 class _Watched(gym.Wrapper):

@@ -19,8 +19,8 @@ from covey.envs.probe import probe
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import View
 from covey.errors import UsageError
-from covey.hosting.packing import pack
 from covey.hosting.local import cpus
+from covey.hosting.packing import pack
 from covey.memory import refuse_beyond_memory
 from covey.rollout import Replayed
 from covey.runs.blueprint import Blueprint
