@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from covey import UsageError
+from covey import RunError, UsageError
 from covey.cluster import packages
+from covey.envs.factory import EnvFactory
+from covey.hosting.packing import pack
 
 
 def vet(module, learners):
@@ -29,3 +31,9 @@ def test_a_package_that_the_environment_imports_must_have_the_learners_version()
 def test_a_missing_package_is_named_with_the_learners_version():
     with pytest.raises(UsageError, match="Mesher is missing there, and 3.1 here"):
         vet("mesher", {"mesher": ("Mesher", "3.1")})
+
+
+def test_a_file_that_a_node_lacks_points_to_ship():
+    factory = EnvFactory(lambda: Path("gains.csv").read_text())
+    with pytest.raises(RunError, match=r"(?s)gains\.csv.*--ship"):
+        packages.vet(pack(factory), {})

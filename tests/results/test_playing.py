@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import covey
+from covey.envs.factory import EnvFactory
+from covey.results.playing import _drawing
 
 import harness
 import probes
@@ -75,6 +77,15 @@ def test_what_cannot_be_shown_is_refused_and_leaves_no_file(env, video, message,
     with pytest.raises(covey.CoveyError, match=message):
         covey.play(lambda _: 0, env, video=video)
     assert not list(Path().iterdir())
+
+
+def test_the_camera_follows_a_robot_unless_one_is_chosen():
+    def camera(**arguments):
+        env = _drawing(EnvFactory("Hopper-v5", arguments), "rgb_array").unwrapped
+        return env.mujoco_renderer.camera_id, env.model.camera("track").id
+
+    assert camera() == (0, 0)
+    assert camera(camera_id=-1) == (-1, 0)
 
 
 def film(env, algorithm="ppo", **environ):

@@ -42,6 +42,10 @@ def vet(factory: bytes, learners: Mapping[str, tuple[str, str]]) -> None:
         if (module := _missing(error)) in learners:
             name, version = learners[module]
             refuse_differences({name: None}, {name: version})
+        if isinstance(error.__cause__, OSError):  # as for a data file or a library that is missing
+            raise RunError(
+                f"{error}\nOnly Python files go to a node unless --ship names others."
+            ) from None
         raise
     ours = dict(learners[module] for module in set(sys.modules) - before if module in learners)
     theirs = {}
