@@ -63,10 +63,14 @@ TASKS = {
     ),
     "maddpg-speaker": team("maddpg", "speaker_listener_v4", "2.5e5", -10, margin=3),
     "mappo-speaker": team("mappo", "speaker_listener_v4", "4e5 --decay-steps 1e6", -10, margin=3),
-    "maddpg-spread": team("maddpg", "spread_v4", "2e6", -14, margin=1),
-    "mappo-spread": team("mappo", "spread_v4", "2e6", -11.5, margin=1),
+    "maddpg-spread": team("maddpg", "spread_v4", "7e5 --decay-steps 2e6", -14, margin=1),
+    "mappo-spread": team("mappo", "spread_v4", "1.7e6 --decay-steps 2e6", -11.5, margin=1),
     "maddpg-spread-continuous": team(
-        "maddpg", "spread_v4 --env-arg continuous_actions=true", "1e6", -15, margin=1
+        "maddpg",
+        "spread_v4 --env-arg continuous_actions=true",
+        "5e5 --decay-steps 1e6",
+        -15,
+        margin=1,
     ),
     "maddpg-push": Task(
         "maddpg mpe2.simple_push_v3 --steps 6.25e5",
