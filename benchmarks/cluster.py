@@ -118,12 +118,12 @@ def overhead() -> dict[str, Any]:
 
 
 def ceiling() -> dict[str, Any]:
-    """What one learner takes in from environments that cost nothing, with the defaults."""
+    """What one learner takes in from actors that cost nothing, with the defaults."""
     found = {}
     with cluster(0) as nodes:
         nodes.join(1)
         for algorithm, size in [("impala", 16), ("apex", 16), ("impala", 4096)]:
-            line = f"{algorithm} stand_ins.py:Free --env-arg size={size} --steps 1e9"
+            line = f"{algorithm} stand_ins.py:canned --env-arg size={size} --steps 1e9"
             with nodes.training(line) as training:
                 training.rate(3)
                 rate = training.rate(8)

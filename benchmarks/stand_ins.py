@@ -7,6 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from covey.acting.actor import Actor
+
+_collect = Actor.collect
+
 
 class Sleepy(gym.Wrapper):
     def __init__(self, env: gym.Env, seconds: float = 0.01) -> None:
@@ -34,4 +38,17 @@ class Free(gym.Env):
 
     def step(self, action: Any) -> Any:
         self._steps += 1
-        return self._observation, 0.0, False, self._steps == 1000, {}
+        return self._observation, 0.0, False, self._steps == 15, {}
+
+
+def canned(size: int) -> Free:
+    """Each actor of this process will send its first rollout again and again."""
+    if Actor.collect is _collect:
+        first = functools.cache(lambda actor: _collect(actor, *actor.asked))
+
+        def collect(actor: Any, *asked: Any) -> Any:
+            actor.asked = asked
+            return first(actor)
+
+        Actor.collect = collect
+    return Free(size)
