@@ -64,7 +64,7 @@ TASKS = {
     "maddpg-speaker": team("maddpg", "speaker_listener_v4", "2.5e5", -10, margin=3),
     "mappo-speaker": team("mappo", "speaker_listener_v4", "4e5 --decay-steps 1e6", -10, margin=3),
     "maddpg-spread": team("maddpg", "spread_v4", "7e5 --decay-steps 2e6", -14, margin=1),
-    "mappo-spread": team("mappo", "spread_v4", "1.7e6 --decay-steps 2e6", -11.5, margin=1),
+    "mappo-spread": Task("mappo mpe2.simple_spread_v4 --steps 2e6", -11.5, episodes=200),
     "maddpg-spread-continuous": team(
         "maddpg",
         "spread_v4 --env-arg continuous_actions=true",
