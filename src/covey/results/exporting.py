@@ -12,7 +12,7 @@ from covey.acting.policy import Policy
 from covey.errors import UsageError
 from covey.results.output import require, whole
 from covey.results.signature import Port, Signature, signature
-from covey.runs.run import load
+from covey.runs.run import loaded
 from covey.runs.settings import ExportSettings
 
 _OPSET = 21
@@ -29,11 +29,7 @@ def export(
     """
     settings = ExportSettings(onnx=os.fspath(onnx), **options)
     require("Exporting", "onnx", "jax2onnx", "onnxruntime")
-    if not isinstance(policy, Policy):
-        policy = load(policy, "best" if settings.checkpoint is None else settings.checkpoint)
-    elif settings.checkpoint is not None:
-        raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
-    wanted = signature(policy, settings.agent)
+    wanted = signature(loaded(policy, settings.checkpoint), settings.agent)
     with whole(onnx, [".onnx"]) as path:
         try:
             content = _converted(wanted).SerializeToString()

@@ -58,6 +58,15 @@ def load(
     return policy_from(_stored_policy(run, checkpoint))
 
 
+def loaded(policy: Any, checkpoint: str | int | None) -> Any:
+    """A run's policy, by default its best. What is no path is taken as a policy already."""
+    if isinstance(policy, str | os.PathLike):
+        return load(policy, "best" if checkpoint is None else checkpoint)
+    if checkpoint is not None:
+        raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
+    return policy
+
+
 def given_again(*classes: Any) -> None:
     for each in filter(None, classes):
         imports.keep(type(each) if isinstance(each, Options) else each)

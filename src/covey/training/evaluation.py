@@ -19,7 +19,7 @@ from covey.envs.spaces import View
 from covey.errors import UsageError, user_code
 from covey.imports import Reference, is_unnamed
 from covey.runs.folder import RunFolder
-from covey.runs.run import load, opponents_named
+from covey.runs.run import loaded, opponents_named
 from covey.runs.settings import EvalSettings
 from covey.training.preparation import refuse_unnamed
 
@@ -66,9 +66,7 @@ class Trial(NamedTuple):
         if isinstance(policy, str | os.PathLike):
             folder = RunFolder.existing(policy)
             settings = _with_run_defaults(settings, folder)
-            policy = load(policy, "best" if settings.checkpoint is None else settings.checkpoint)
-        elif settings.checkpoint is not None:
-            raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
+        policy = loaded(policy, settings.checkpoint)
         if settings.env is None:
             raise UsageError("Name the environment, as in evaluate(policy, 'Hopper-v5').")
         if settings.opponent:
