@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,report
 
-.PHONY: hopper install test quick lint compare learn footprint replay actors team_speed cluster gpu faults
+.PHONY: hopper install test quick lint compare learn footprint replay actors team_compile cluster gpu faults
 
 hopper: install  ## Teach Hopper to hop
 	$(BIN)/covey train ppo Hopper-v5 --target-return 2500 $(ARGS)
@@ -23,7 +23,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-compare learn footprint replay actors team_speed cluster gpu faults: $(VENV)/installed-benchmarks
+compare learn footprint replay actors team_compile cluster gpu faults: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/$@.py $(ARGS)
 
 $(VENV)/installed: pyproject.toml

@@ -4,11 +4,9 @@ import subprocess
 import sys
 import time
 
-import gymnasium as gym
-
 from covey.envs.factory import EnvFactory
 
-SECONDS = 5
+SECONDS = 3
 
 
 def rate(env: str, cores: list[int]) -> float:
@@ -23,12 +21,9 @@ def _over(result: tuple) -> bool:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] in gym.registry:
-        envs = [gym.make(sys.argv[1], disable_env_checker=True) for _ in range(8)]
-        space = envs[0].action_space
-    else:
-        teams = [EnvFactory(sys.argv[1])().unwrapped for _ in range(8)]
-        envs, space = [team.parallel for team in teams], teams[0].action_space
+    envs = [EnvFactory(sys.argv[1])() for _ in range(8)]
+    space = envs[0].action_space
+    envs = [getattr(env.unwrapped, "parallel", env) for env in envs]
     actions = [space.sample() for _ in range(1000)]
     for env in envs:
         env.reset(seed=0)

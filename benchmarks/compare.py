@@ -1,9 +1,10 @@
-"""Run Covey and its peers in turn on the same cores, and print the ratios. Run nothing else."""
+"""Run Covey, its peers and the machine's limits in turn, and print the ratios. Run nothing else."""
 
 import shlex
 from statistics import median
 from typing import Any, NamedTuple
 
+import limit
 import measuring
 import peers
 from peers import Job
@@ -137,17 +138,17 @@ def compare_throughput(name: str, work: Throughput) -> None:
 
     trials = {label: rate_of(label) for label in work.peers}
     fastest = max(trials, key=trials.__getitem__)
-    ours, theirs = [], []
-    for _ in range(REPEATS):  # in turn, so that a change in the machine's speed falls on both
-        ours.append(
-            measuring.throughput(work.flags, work.job["warm_steps"], work.job["timed_steps"])
-        )
-        theirs.append(rate_of(fastest))
-    ratio = median(ours) / median(theirs)
-    measuring.store(name, {"trials": trials, "covey": ours, fastest: theirs, "ratio": ratio})
-    print(
-        f"{name}: {median(ours):,.0f} steps/s, {fastest} {median(theirs):,.0f}: {ratio:.2f} times"
-    )
+    turns = []
+    for _ in range(REPEATS):  # in turn, so that a change in the machine's speed falls on all
+        steps = work.job["warm_steps"], work.job["timed_steps"]
+        with measuring.timed_run(work.flags, *steps) as (run, rate):
+            turns.append({"covey": rate} | limit.rates(run) | {"peer": rate_of(fastest)})
+    rates = {key: [turn[key] for turn in turns] for key in turns[0]}
+    middle = {key: median(each) for key, each in rates.items()}
+    limits = limit.limits(middle) | {"peer": middle["peer"]}
+    ratios = {f"ratio to {key}": round(middle["covey"] / rate, 3) for key, rate in limits.items()}
+    measuring.store(name, {"trials": trials, "fastest": fastest} | rates | ratios)
+    print(f"{name}: {middle['covey']:,.0f} steps/s; the fastest peer is {fastest}; {ratios}")
 
 
 def covey_race(flags: str, seed: int, target: float) -> dict[str, Any]:
@@ -158,7 +159,7 @@ def covey_race(flags: str, seed: int, target: float) -> dict[str, Any]:
         return outcome | {"seconds": result["wall_seconds"], "curve": measuring.curve(run)}
 
 
-def compare_race(name: str, work: Race, runners: list[str] | None, limit: float) -> None:
+def compare_race(name: str, work: Race, runners: list[str] | None, seconds: float) -> None:
     found = measuring.stored(name) if runners else {}
     found.pop("machine", None)
     target = next(iter(work.peers.values()))["target"]
@@ -166,16 +167,16 @@ def compare_race(name: str, work: Race, runners: list[str] | None, limit: float)
         if label == "Covey":
             found[label] = [covey_race(work.flags, seed, target) for seed in work.seeds]
         else:
-            job = work.peers[label] | {"time_limit": limit}
+            job = work.peers[label] | {"time_limit": seconds}
             found[label] = [peers.run(job | {"seed": seed}) for seed in work.peer_seeds]
         measuring.store(name, found)
     ours = median(run["seconds"] for run in found["Covey"])
     for label in [label for label in ["Covey", *work.peers] if label in found]:
         runs = found[label]
-        seconds = median(run["seconds"] for run in runs)
+        taken = median(run["seconds"] for run in runs)
         print(
             f"{name}: {label} stopped after a median {median(run['steps'] for run in runs):,} steps"
-            f" and {seconds:.0f} s, {seconds / ours:.2f} times Covey's;"
+            f" and {taken:.0f} s, {taken / ours:.2f} times Covey's;"
             f" {sum(run['reached'] for run in runs)} of {len(runs)} reached the target"
         )
 

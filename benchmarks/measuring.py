@@ -50,13 +50,21 @@ def curve(run: Path) -> list[dict[str, float]]:
     ]
 
 
-def throughput(line: str, warm_steps: int, timed_steps: int, prefix: Sequence[str] = ()) -> float:
-    """Steps a second by the clock, after compilation and without evaluation."""
+@contextmanager
+def timed_run(
+    line: str, warm_steps: int, timed_steps: int, prefix: Sequence[str] = ()
+) -> Iterator[tuple[Path, float]]:
+    """A run, and its steps a second by the clock, after compilation and without evaluation."""
     with scratch_run() as run:
         quiet = f"--eval-episodes 0 --quiet --out {shlex.quote(str(run))}"
         covey(f"train {line} --steps {warm_steps + timed_steps} {quiet}", prefix)
         first, *_, last = (record for record in records(run) if record["step"] >= warm_steps)
-    return (last["step"] - first["step"]) / (last["time"] - first["time"])
+        yield run, (last["step"] - first["step"]) / (last["time"] - first["time"])
+
+
+def throughput(line: str, warm_steps: int, timed_steps: int, prefix: Sequence[str] = ()) -> float:
+    with timed_run(line, warm_steps, timed_steps, prefix) as (_, rate):
+        return rate
 
 
 def cores() -> list[int]:

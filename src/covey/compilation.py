@@ -1,4 +1,4 @@
-"""Keeping what XLA compiles, so that a later run with the same settings starts sooner."""
+"""How JAX is set up in a process that trains or acts."""
 
 import os
 import zlib
@@ -9,8 +9,16 @@ import jax
 import numpy as np
 
 
+def work_in_calling_thread() -> None:
+    """Every result is needed at once, and handing a small call to another thread doubles its cost.
+
+    It applies only if JAX's backend has not started.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def keep_compiled() -> None:
-    """Unless the user has chosen a cache for JAX, or there is nowhere to write."""
+    """For later runs, unless the user has chosen a cache for JAX or there is nowhere to write."""
     if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         return
     # Machines that share a home directory may differ in the instructions that they have.

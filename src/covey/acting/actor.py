@@ -1,5 +1,6 @@
 """An actor: a group of environments that a policy is run in, one rollout at a time."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from covey.envs.stepper import Stepper
 from covey.errors import RunError
 from covey.imports import Code, Reference
 from covey.networks.torso import Memory
-from covey.rollout import Observation, Rollout
+from covey.rollout import Rollout
 from covey.seeds import Purpose
 
 
@@ -77,15 +78,15 @@ class Actor:
         if self._memory is None:
             self._memory = policy.empty_memory(len(self._own))
         rollout = stepper.begin(length)._replace(memory=self._memory)
-        emitted = []
+        emitted, floats, stacks = [], rollout.action.dtype.kind == "f", self._plan.frames > 1
         for t in range(length):
             action, memory, extras = policy.explore(self._seen, self._memory, noise[t], rollout.env)
-            if not np.isfinite(action).all():
+            if floats and not math.isfinite(np.add.reduce(action, None)):
                 self._refuse_non_finite(rollout)
                 raise RunError("The policy gave a NaN or infinite action.")
-            stepper.step(t, self._lineup.replaced(action, self._seen, rng))
+            frame = stepper.step(t, self._lineup.replaced(action, self._seen, rng))
             emitted.append(extras)
-            self._show(tuple([part[t + 1] for part in rollout.observation]), rollout.first[t + 1])
+            self._seen = frames.pushed(self._seen, frame, rollout.first[t + 1]) if stacks else frame
             if memory is not None:
                 self._memory = np.where(rollout.first[t + 1, :, None], 0, memory)
         self._refuse_non_finite(rollout)
@@ -96,9 +97,6 @@ class Actor:
 
     def close(self) -> None:
         self._stepper.close()
-
-    def _show(self, frame: Observation, first: np.ndarray) -> None:
-        self._seen = frames.pushed(self._seen, frame, first) if self._plan.frames > 1 else frame
 
     def _first_seeds(self) -> list[int]:
         return [seeds.first_episode_seed(self._plan.seed, Purpose.EPISODES, e) for e in self._own]

@@ -22,8 +22,5 @@ class Inline:
     def receive(self) -> tuple[Worker, Reply]:
         return self, self._station.answer(self._requests.popleft())
 
-    def release(self, worker: Worker) -> None:
-        self.workers.remove(worker)
-
     def close(self) -> None:
         self._station.close()

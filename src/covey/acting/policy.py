@@ -50,14 +50,7 @@ class Policy:
         A team's policy takes a dict with any of its agents' observations, and gives their actions.
         A recurrent policy, or one with a frame stack, must be shown each observation once.
         """
-        seen, compiled = self._seen(observation), self._compiled
-        if deterministic:
-            action, self._memory = compiled.greedy(seen, self._memory)
-        else:
-            noise = compiled.noise(self._rng, 1)
-            action, self._memory, _ = compiled.explore(seen, self._memory, noise, _ENV)
-        (chosen,) = self._spaces.to_env(self._lineup.replaced(action, seen, self._rng))
-        return {agent: chosen[agent] for agent in observation} if self._spaces.spec.team else chosen
+        return self._action(observation, self._frame(observation), deterministic)
 
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""
@@ -70,13 +63,21 @@ class Policy:
     def __repr__(self) -> str:
         return f"<Policy at step {self.step}: {self.observation_space} -> {self.action_space}>"
 
-    def _seen(self, observation: Any) -> Observation:
-        view = self._spaces.view
-        if view.screen_size and np.shape(observation)[2:] == (3,):
-            observation = atari.from_colour(observation, view.screen_size)
-        frame = tuple(part[None] for part in self._spaces.checked(observation))
-        if view.frames == 1:
-            return frame
-        before = self._stack or frames.filled(frame, view.frames)
-        self._stack = frames.pushed(before, frame, np.zeros(1, bool))
-        return self._stack
+    def _frame(self, observation: Any) -> Observation:
+        size = self._spaces.view.screen_size
+        if size and np.shape(observation)[2:] == (3,):
+            observation = atari.from_colour(observation, size)
+        return self._spaces.checked(observation)
+
+    def _action(self, observation: Any, frame: Observation, deterministic: bool) -> Any:
+        seen, compiled = tuple(part[None] for part in frame), self._compiled
+        if (count := self._spaces.view.frames) > 1:
+            before = self._stack or frames.filled(seen, count)
+            seen = self._stack = frames.pushed(before, seen, np.zeros(1, bool))
+        if deterministic:
+            action, self._memory = compiled.greedy(seen, self._memory)
+        else:
+            noise = compiled.noise(self._rng, 1)
+            action, self._memory, _ = compiled.explore(seen, self._memory, noise, _ENV)
+        (chosen,) = self._spaces.to_env(self._lineup.replaced(action, seen, self._rng))
+        return {agent: chosen[agent] for agent in observation} if self._spaces.spec.team else chosen

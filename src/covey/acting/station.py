@@ -1,21 +1,19 @@
 """What a worker does: it keeps some actors, and answers the learner's requests in order."""
 
-import math
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
-
-import jax
+from typing import NamedTuple
 
 from covey.acting.actor import Actor, Experience, Plan
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.courier import Parcel, Receiver
 from covey.acting.policy import Policy
-from covey.compilation import keep_compiled
+from covey.acting.scoring import played
+from covey.compilation import keep_compiled, work_in_calling_thread
 from covey.envs import space_json, watchdog
 from covey.envs.episodes import Episode, Tracked, tracked
 from covey.envs.position import Position
-from covey.errors import RaisedError, RunError, user_code
+from covey.errors import RaisedError, user_code
 from covey.hosting.channel import Channel
 
 
@@ -50,7 +48,7 @@ Reply = Experience | list[Episode] | Failed | None
 
 def serve(channel: Channel) -> None:
     """The program of a worker process."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each action is needed at once
+    work_in_calling_thread()
     keep_compiled()
     plan = channel.receive()
     if plan.train_env.timeout:
@@ -109,26 +107,4 @@ class Station:
         spaces = space_json.load(self._plan.spaces)
         opponents = {**self._plan.opponents, **dict.fromkeys(task.at_random)}
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
-
-        def refuse(fault: str | None) -> None:
-            if fault:
-                raise RunError(
-                    f"{self._plan.eval_env.name} gave {fault}, at step {env.length} of the"
-                    f" evaluation episode with seed {seed}."
-                )
-
-        def check_rewards() -> None:
-            total = env.episode.total_reward
-            refuse(None if math.isfinite(total) else f"{total} as its reward")
-
-        def act(observation: Any) -> Any:
-            check_rewards()
-            refuse(spaces.non_finite(spaces.checked(observation)))
-            return policy.act(observation)
-
-        episodes = []
-        for seed in task.seeds:
-            policy.reset(seed)
-            episodes.append(env.play(act, seed))
-            check_rewards()
-        return episodes
+        return played(policy, env, self._plan.eval_env.name, task.seeds)

@@ -170,11 +170,12 @@ class MADDPG(CriticOptions):
         """
         if isinstance(action, Continuous):
             return jnp.tanh(output)
-        log_p = distributions.categorical(output, action.counts).log_p
-        noisy = log_p + jax.random.gumbel(key, log_p.shape)
-        soft = jax.nn.softmax(noisy / self.gumbel_temperature)
-        hard = noisy == noisy.max(-1, keepdims=True)
-        return jax.lax.collapse(hard + (soft - jax.lax.stop_gradient(soft)), log_p.ndim - 2)
+        logits = distributions.by_choice(output, action.counts)
+        noisy = logits + jax.random.gumbel(key, logits.shape)
+        noisy = noisy.reshape(-1, noisy.shape[-1]).T  # on a CPU, reducing a short last axis is slow
+        soft = jax.nn.softmax(noisy / self.gumbel_temperature, axis=0)
+        chosen = (noisy == noisy.max(0)[None]) + (soft - jax.lax.stop_gradient(soft))
+        return chosen.T.reshape(*output.shape[:-1], -1)
 
     def target(self, model: Model, rows: Rows, key: jax.Array) -> list[jax.Array]:
         """Equation 6's y, [agents, N] for each group."""

@@ -148,7 +148,7 @@ class _ActionPart:
         if isinstance(self.space, Discrete):
             return (actions[:, 0] + self.offset).tolist()
         values = self.scaled(actions).astype(self.space.dtype)
-        return [values[index, ...] for index in range(len(values))]
+        return list(values) if self.shape else [value.reshape(()) for value in values[:, None]]
 
     def scaled(self, actions: Any) -> Any:
         """[B, size] to [B, *shape], with the values that the space has."""

@@ -45,8 +45,8 @@ class Stepper:
         self._began = list(self._episodes), [env.length for env in self._envs]
         return rollout
 
-    def step(self, t: int, actions: np.ndarray) -> None:
-        """Take the policy's actions at row t, and fill row t + 1."""
+    def step(self, t: int, actions: np.ndarray) -> Observation:
+        """Take the policy's actions at row t, fill row t + 1, and give its observation."""
         rollout, split = self._previous, self._spaces.split
         rollout.action[t] = actions
         row = [part[t + 1] for part in rollout.observation]
@@ -65,6 +65,7 @@ class Stepper:
                     self._finished.append(env.episode)
             for part, value in zip(row, split(observation), strict=True):
                 part[index] = value
+        return tuple(row)
 
     def place(self, row: int, index: int) -> tuple[int, int]:
         """For a row of this rollout: its episode's seed, and the steps since that reset."""

@@ -31,7 +31,4 @@ class Crew(Protocol):
     def receive(self) -> tuple[Worker, Any]:
         """Wait for `Lost`, `Joined`, or a worker's reply to its oldest request that has none."""
 
-    def release(self, worker: Worker) -> None:
-        """End an idle worker for good."""
-
     def close(self) -> None: ...

@@ -52,6 +52,7 @@ class Processes:
         return process, reply
 
     def release(self, worker: Worker) -> None:
+        """End an idle worker for good."""
         assert isinstance(worker, _Local)
         self._processes.remove(worker)
         worker.end()

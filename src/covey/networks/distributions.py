@@ -132,13 +132,16 @@ def noise_size(family: Family, action: Continuous | Choices) -> int:
 
 
 def categorical(logits: jax.Array, counts: tuple[int, ...]) -> Categorical:
-    """From the choices' logits laid end to end, [..., sum(counts)]."""
+    return Categorical(jax.nn.log_softmax(by_choice(logits, counts)))
+
+
+def by_choice(logits: jax.Array, counts: tuple[int, ...]) -> jax.Array:
+    """From the choices' logits laid end to end, [..., sum(counts)], to [..., A, max(counts)]."""
     if len(set(counts)) == 1:
-        return Categorical(jax.nn.log_softmax(logits.reshape(*logits.shape[:-1], len(counts), -1)))
+        return logits.reshape(*logits.shape[:-1], len(counts), -1)
     real = np.arange(max(counts)) < np.array(counts)[:, None]
     padded = logits[..., real.cumsum().reshape(real.shape) - 1]
-    padded = jnp.where(jnp.broadcast_to(real, padded.shape), padded, -1e9)
-    return Categorical(jax.nn.log_softmax(padded))
+    return jnp.where(jnp.broadcast_to(real, padded.shape), padded, -1e9)
 
 
 def squashed(output: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.errors import UsageError
+from covey.networks.product import product
 from covey.rollout import Array
 
 MAX_WEIGHTS = 50_000_000  # of one layer, and of all the hidden ones
@@ -47,7 +48,8 @@ class Linear(eqx.Module):
         return cls(weight[:inputs], weight[inputs] if offset else np.zeros(outputs, np.float32))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x @ self.weight + jnp.broadcast_to(self.bias, (*x.shape[:-1], len(self.bias)))
+        y = product(x, self.weight)
+        return y + jnp.broadcast_to(self.bias, y.shape)
 
 
 class MLP(eqx.Module):

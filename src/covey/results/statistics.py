@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+
+from covey.runs.series import half_width
 
 POINTS = 200  # of a drawn curve
 _RESAMPLES = 10_000
@@ -39,9 +40,8 @@ def band(runs: Sequence[Series]) -> Band:
     x = x[x >= min(max(x[0] for x, _ in thinned), min(x[-1] for x, _ in thinned))]
     x = x if len(x) <= POINTS else np.linspace(x[0], x[-1], POINTS)
     y = np.ma.masked_invalid([np.interp(x, *run, left=np.nan, right=np.nan) for run in thinned])
-    count = y.count(0)
-    error = y.std(0, ddof=1).filled(np.nan) / np.sqrt(np.maximum(count, 1))
-    return Band(x, y.mean(0).filled(np.nan), stdtrit(count - 1, 0.975) * error)
+    spread = y.std(0, ddof=1).filled(np.nan)
+    return Band(x, y.mean(0).filled(np.nan), half_width(spread, y.count(0)))
 
 
 def _thinned(x: np.ndarray, y: np.ndarray) -> Series:

@@ -1,10 +1,10 @@
 """Runs that differ only in their seeds, and the folder that holds them."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,12 +30,10 @@ class Runs:
     @property
     def interval(self) -> tuple[float, float] | None:
         """The mean's 95% confidence interval, by Student's t. It needs two evaluated runs."""
-        from scipy.special import stdtrit
-
         if (count := len(self._returns)) < 2:
             return None
-        mean, error = float(np.mean(self._returns)), float(np.std(self._returns, ddof=1))
-        half = float(stdtrit(count - 1, 0.975)) * error / math.sqrt(count)
+        mean = float(np.mean(self._returns))
+        half = float(half_width(np.std(self._returns, ddof=1), count))
         return mean - half, mean + half
 
     @property
@@ -53,6 +51,13 @@ class Runs:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+def half_width(std: Any, count: Any) -> Any:
+    """Of the 95% interval of a mean, by Student's t."""
+    from scipy.special import stdtrit  # not at the top, as it would slow every run's start
+
+    return stdtrit(count - 1, 0.975) * std / np.sqrt(count)
 
 
 def member(parent: RunFolder, seed: int) -> RunFolder:

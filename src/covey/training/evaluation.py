@@ -1,6 +1,5 @@
 """`evaluate`: play whole episodes with a policy, a run or a plain function."""
 
-import functools
 import logging
 import os
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from covey.acting.policy import Policy
+from covey.acting.scoring import played
 from covey.envs.episodes import Episode, means, notices, tally, tracked
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import describe
@@ -131,12 +131,7 @@ def _play(
         if isinstance(policy, Policy):
             if difference := policy._spaces.mismatch(spaces):
                 raise UsageError(f"The policy does not fit {name}: {difference}.")
-            act = functools.partial(policy.act, deterministic=not settings.stochastic)
         elif settings.stochastic:
             raise UsageError("stochastic applies to a trained policy, not to a plain function.")
-        game, episodes = tracked(env, settings.log_info), []
-        for seed in range(settings.seed, settings.seed + settings.episodes):
-            if isinstance(policy, Policy):
-                policy.reset(seed)
-            episodes.append(game.play(act if isinstance(policy, Policy) else policy, seed))
-        return episodes
+        seeds = range(settings.seed, settings.seed + settings.episodes)
+        return played(policy, tracked(env, settings.log_info), name, seeds, not settings.stochastic)

@@ -80,16 +80,16 @@ def resume(
         return _resume_series(RunFolder(run), changes, call, callback, clock)
     folder = RunFolder.existing(run)
     with folder.locked():
-        config = _changed(folder, changes)
+        config = _changed(before := folder.read_config(), changes)
         with _cluster(call, config.settings) as cluster:
             prepared = _prepared_again(folder, config, call, cluster)
             restored = checkpoints.latest(
                 folder, lambda stored: _restored(stored, prepared, folder)
             )
             snapshot = restored or first_snapshot(prepared)
-            _refuse_fewer_steps(folder, config, snapshot.ledger.steps)
+            _refuse_fewer_steps(folder, before, config, snapshot.ledger.steps)
             _note_other_versions(folder)
-            if config != folder.read_config():
+            if config != before:
                 folder.write_config(prepared.config)
             checkpoints.roll_back(folder, snapshot, prepared.blueprint)
             return assembly.run(folder, prepared, snapshot, call, callback, clock)
@@ -100,14 +100,16 @@ def _resume_series(
 ) -> Runs:
     with parent.locked():
         members = read_members(parent)
-        configs = {folder: _changed(folder, changes) for folder in members.values()}
-        for folder, config in configs.items():
-            _refuse_fewer_steps(folder, config, standing(folder).steps)
+        changed = {}
+        for folder in members.values():
+            config = _changed(before := folder.read_config(), changes)
+            _refuse_fewer_steps(folder, before, config, standing(folder).steps)
+            if config != before:
+                changed[folder] = config
         with _cluster(call, config.settings) as cluster:
             prepared = _prepared_again(folder, config, call, cluster, len(members))
-            for folder, config in configs.items():
-                if config != folder.read_config():
-                    folder.write_config(config)
+            for folder, config in changed.items():
+                folder.write_config(config)
             return series.Conductor(members, prepared, call, callback, clock).run(parent)
 
 
@@ -115,8 +117,8 @@ def _cluster(call: Call, settings: Settings) -> AbstractContextManager[Cluster |
     return closing(Cluster(call.cluster, settings.ship)) if call.cluster else nullcontext()
 
 
-def _changed(folder: RunFolder, changes: Changes) -> Config:
-    algorithm, settings = folder.read_config()
+def _changed(config: Config, changes: Changes) -> Config:
+    algorithm, settings = config
     return Config(algorithm, settings.model_copy(update={k: v for k, v in changes if v}))
 
 
@@ -128,8 +130,8 @@ def _prepared_again(
         return prepare(config, call, opponents, cluster, seeds)
 
 
-def _refuse_fewer_steps(folder: RunFolder, config: Config, taken: int) -> None:
-    if config.settings.steps < min(folder.read_config().settings.steps, taken):
+def _refuse_fewer_steps(folder: RunFolder, before: Config, config: Config, taken: int) -> None:
+    if config.settings.steps < min(before.settings.steps, taken):
         raise UsageError(
             f"--steps is the new total, and {folder.path} has already taken {taken:,}."
         )

@@ -15,6 +15,11 @@ from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
 from covey.rollout import TD_ERROR, Rollout
 
+# Below this product of batch size and weights, a step's operations are so short that sharing them
+# among threads costs more than it gains. This schedule runs them in a row, to the same result.
+_SMALL = 1_000_000
+_IN_A_ROW = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 
 class Learner:
     def __init__(
@@ -22,18 +27,27 @@ class Learner:
     ) -> None:
         self._algorithm, self._agents = algorithm, agents
         self.state = jax.device_put(state, device)
+        work = algorithm.data().batch_size * sum(leaf.size for leaf in jax.tree.leaves(state.model))
+        self._update = _small_update if work < _SMALL else _update
+        self._has_statistics = True
+
+    def trace(self, batches: Batches, progress: Progress) -> jax.stages.Traced:
+        key = _key(np.random.default_rng(0))
+        return self._update.trace(self._algorithm, self.state, batches, key, progress)
 
     def compile(self, batches: Batches, rollout: Rollout, progress: Progress) -> None:
         """Compile for data of these shapes now, while the actors are still starting."""
-        key = _key(np.random.default_rng(0))
-        _update.lower(self._algorithm, self.state, batches, key, progress).compile()
-        _observe.lower(self._algorithm, self.state, rollout).compile()
+        self.trace(batches, progress).lower().compile()
+        observing = _observe.lower(self._algorithm, self.state, rollout)
+        self._has_statistics = bool(observing.out_info)
+        if self._has_statistics:
+            observing.compile()
 
     def update(
         self, batches: Batches, rng: np.random.Generator, progress: Progress
     ) -> tuple[dict[str, float], np.ndarray | None]:
         """The mean metrics, and each row's TD error if the algorithm gives one."""
-        self.state, metrics, finite = _update(
+        self.state, metrics, finite = self._update(
             self._algorithm, self.state, batches, _key(rng), progress
         )
         if not np.asarray(finite):
@@ -52,6 +66,8 @@ class Learner:
         return means, found.get(TD_ERROR)
 
     def observe(self, rollout: Rollout) -> None:
+        if not self._has_statistics:
+            return
         leaves, structure = jax.tree.flatten(self.state)
         for index, leaf in _observe(self._algorithm, self.state, rollout).items():
             leaves[index] = leaf
@@ -65,8 +81,7 @@ def _key(rng: np.random.Generator) -> np.ndarray:
     return rng.integers(2**32, size=2, dtype=np.uint32)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _update(
+def _steps(
     algorithm: Algorithm, state: Any, batches: Batches, key: jax.Array, progress: Progress
 ) -> tuple[Any, Metrics, jax.Array]:
     """All the gradient steps of `batches` in one call. Also says if the model is still finite."""
@@ -80,6 +95,10 @@ def _update(
     keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(batches.order))
     state, metrics = jax.lax.scan(step, state, (jnp.asarray(batches.order), keys))
     return state, metrics, jnp.isfinite(ravel_pytree(state.model)[0].sum())
+
+
+_update = jax.jit(_steps, static_argnums=0)
+_small_update = jax.jit(_steps, static_argnums=0, compiler_options=_IN_A_ROW)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -6,6 +6,7 @@ import os
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 
+from covey.compilation import work_in_calling_thread
 from covey.errors import UsageError, missing_extra
 from covey.hosting.local import cpus
 
@@ -22,6 +23,7 @@ def start_jax(threads: int | None) -> int:
     if not backends_are_initialized():
         _started_with = threads or usual
         os.environ["PJRT_NPROC"] = str(_started_with)  # read once, as the backend starts
+        work_in_calling_thread()
         jax.devices()
         if preset is None:
             del os.environ["PJRT_NPROC"]

@@ -95,11 +95,7 @@ def prepare(
     if seeds:
         available = 1 if cluster else max(available // seeds, 1)
     actors = _actors(settings.actors, algorithm, available)
-    workers = 1 if seeds else _workers(call.workers, actors, algorithm.envs, cluster)
-
-    if settings.env_timeout and call.workers is None:
-        workers = max(workers, 1)  # only a process of its own can be ended wherever it hangs
-
+    workers = 1 if seeds else _workers(call.workers, actors, config, cluster)
     decay_steps = settings.decay_steps or settings.steps
     resolved = {
         "decay_steps": decay_steps,
@@ -146,6 +142,11 @@ def first_snapshot(prepared: Prepared) -> Snapshot:
         state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
     )
     return Snapshot(state, [policy] * (algorithm.data().lag + 1), [None] * algorithm.envs, buffer)
+
+
+def local_workers(cores: int, settings: Settings) -> int:
+    """On one core it acts inline, unless a hang must be ended: that takes a process of its own."""
+    return cores if cores > 1 else int(settings.env_timeout is not None)
 
 
 def refuse_unnamed(option: str, value: Any) -> None:
@@ -219,15 +220,15 @@ def _actors(asked: int | None, algorithm: Algorithm, available: int) -> int:
     return asked
 
 
-def _workers(asked: int | None, actors: int, envs: int, cluster: Cluster | None) -> int:
+def _workers(asked: int | None, actors: int, config: Config, cluster: Cluster | None) -> int:
     if cluster and asked == 0:
         raise UsageError("--workers 0 acts in this process, and --cluster elsewhere. Drop one.")
     if cluster and asked is None:
         return actors
     if asked is None:
-        usable = min(actors, cpus())
-        return usable if usable > 1 else 0
+        return local_workers(min(actors, cpus()), config.settings)
     if asked > actors:
+        envs = config.algorithm.envs
         raise UsageError(
             f"--workers {asked} needs an actor each, and there are {actors}. Raise --actors"
             f"{' and --envs' if asked > envs else ''} to {asked}; both are fixed when a run starts."

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from covey.cluster.crew import Cluster
 from covey.errors import RunError
-from covey.hosting.crew import MAX_LOSSES, Crew, Joined, Lost, Worker
+from covey.hosting.crew import MAX_LOSSES, Joined, Lost, Worker
 from covey.hosting.local import Processes, cpus
 from covey.hosting.process import ONE_THREAD
 from covey.runs import checkpoints, series
@@ -21,7 +22,7 @@ from covey.runs.series import Runs
 from covey.runs.settings import Call
 from covey.training.clock import Clock
 from covey.training.monitor import Callback
-from covey.training.preparation import Prepared, first_snapshot
+from covey.training.preparation import Prepared, first_snapshot, local_workers
 from covey.training.series_display import SeriesDisplay
 
 _PROGRAM = "covey.training.series_worker"
@@ -99,7 +100,7 @@ class Conductor:
             )
         return runs
 
-    def _crew(self, parent: RunFolder, stack: ExitStack) -> Crew:
+    def _crew(self, parent: RunFolder, stack: ExitStack) -> Processes | Cluster:
         factory = self._prepared.plan.train_env
         setup = factory.source, self._prepared.plan.code
         if self._cluster is None:
@@ -111,7 +112,7 @@ class Conductor:
         self._cluster.hire(_PROGRAM, setup, self._count, label, factory)
         return self._cluster
 
-    def _assign(self, crew: Crew) -> bool:
+    def _assign(self, crew: Processes | Cluster) -> bool:
         """Give each idle worker a run, and say whether there is anything left to wait for."""
         limit = self._call.time_limit
         if limit is not None and self._clock.elapsed >= limit:
@@ -129,7 +130,7 @@ class Conductor:
         settings = self._prepared.settings_for_workers
         share = 0 if self._cluster else min(plan.actors, cpus() // self._count)
         options = {
-            "workers": max(share, 1) if share > 1 or settings.env_timeout else 0,
+            "workers": local_workers(share, settings),
             "device": call.device,
             "target_return": call.target_return,
             "time_limit": limit and max(limit - self._clock.elapsed, 1e-3),

@@ -1,23 +1,10 @@
-"""Teams: MADDPG's rate against the bare environments', and compile time against team size."""
+"""The time that a team's algorithm takes to compile, against the size of the team."""
 
 import functools
 import multiprocessing
-from statistics import median
 from typing import Any
 
-import bare
-import compare
 import measuring
-
-REPEATS = 3
-
-
-def against_bare() -> dict[str, Any]:
-    work, ours, theirs = compare.THROUGHPUTS["maddpg-spread"], [], []
-    for _ in range(REPEATS):
-        ours.append(measuring.throughput(work.flags, work.job["warm_steps"], 30_000))
-        theirs.append(bare.rate(work.job["env"], measuring.cores()))
-    return {"covey": ours, "bare": theirs, "share": median(ours) / median(theirs)}
 
 
 def compile_seconds(algorithm: str, agents: int) -> float:
@@ -49,5 +36,5 @@ def compiling(algorithm: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    measures = {f"compile-{n}": functools.partial(compiling, n) for n in ("maddpg", "mappo")}
-    measuring.run_chosen(__doc__, {"bare": against_bare} | measures, "teams-")
+    measures = {name: functools.partial(compiling, name) for name in ("maddpg", "mappo")}
+    measuring.run_chosen(__doc__, measures, "teams-compile-")

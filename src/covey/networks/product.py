@@ -1,0 +1,37 @@
+"""A layer's matrix product, with a gradient that suits XLA on a CPU."""
+
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+
+@jax.custom_jvp
+def product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """[..., inputs] and [inputs, outputs] to [..., outputs]."""
+    return x @ weight
+
+
+def _with_change(given: tuple[jax.Array, jax.Array], changes: tuple[Any, Any]) -> tuple[Any, Any]:
+    (x, weight), (dx, dweight), terms = given, changes, []
+    if not isinstance(dx, SymbolicZero):
+        terms.append(dx @ weight)
+    if not isinstance(dweight, SymbolicZero):
+        terms.append(_of_weights(x.reshape(-1, x.shape[-1]), dweight).reshape(*x.shape[:-1], -1))
+    return product(x, weight), sum(terms[1:], terms[0])
+
+
+def _of_weights(x: jax.Array, dweight: jax.Array) -> jax.Array:
+    """x @ dweight, written so that in its transpose, xᵀg, the narrower factor is turned first.
+
+    XLA's quick kernels take no transposed left factor, and its others have half their speed or
+    less. The barriers keep it from folding the turn back into the product.
+    """
+    held, dot = jax.lax.optimization_barrier, jax.numpy.tensordot
+    inputs, outputs = dweight.shape
+    if inputs <= outputs:
+        return dot(held(x.T), dweight, (0, 0))
+    return held(dot(held(dweight.T), x, (1, 1))).T
+
+
+product.defjvp(_with_change, symbolic_zeros=True)
