@@ -34,7 +34,7 @@ def ppo_throughput(env: str, flags: str = "") -> Throughput:
         " --critic-hidden 64 64 --activation tanh --learning-rate 3e-4 --critic-learning-rate 3e-4"
         " --learning-rate-floor 1 --gamma 0.99 --horizon-steps 0 --gae-lambda 0.95 --clip 0.2"
         f" --no-normalize-observations --no-normalize-rewards {flags}",
-        {"algorithm": "PPO", "env": env, "envs": 8, "warm_steps": 4096, "timed_steps": 16_384}
+        {"algorithm": "PPO", "env": env, "envs": 8, "warm_steps": 4096, "timed_steps": 32_768}
         | {"settings": {"n_steps": 256, "policy_kwargs": {"net_arch": [64, 64]}}},
         {
             "Stable-Baselines3": SB3,
@@ -68,7 +68,7 @@ THROUGHPUTS = {
         " --warmup-steps 100 --learning-rate 1e-4 --target-every 10000 --final-epsilon 0.05"
         " --gamma 0.99 --log-every 500",
         {"algorithm": "DQN", "env": "CartPole-v1", "envs": 1, "warm_steps": 2000}
-        | {"timed_steps": 8000, "settings": {"batch_size": 64, "train_freq": 4}},
+        | {"timed_steps": 16_000, "settings": {"batch_size": 64, "train_freq": 4}},
         {
             "Stable-Baselines3": SB3,
             "SBX": SBX,

@@ -195,6 +195,13 @@ class Wordy(Constant):
     observation_space = gym.spaces.Text(5)
 
 
+def small_network(example, key):
+    import equinox as eqx  # most processes that import this file have no use for it
+    import jax
+
+    return eqx.nn.MLP(len(example), 4, 4, 1, jax.nn.tanh, key=key)
+
+
 def doubled(reward):
     return 2 * reward
 

@@ -3,8 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -42,15 +40,11 @@ def test_a_network_sees_one_observation_in_the_structure_of_its_space():
     np.testing.assert_allclose(features, [[[0, 1, 0, 3, 4, 0.2, 0, 7]]], rtol=1e-6)
 
 
-def linear(example, key):
-    return eqx.nn.MLP(len(example), 4, 4, 1, jax.nn.tanh, key=key)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
 def test_a_networks_weights_are_trained(algorithm):
-    _, start = harness.started("Pendulum-v1", algorithm, network=linear)
-    run = harness.train("Pendulum-v1", "run", algorithm, network=linear)
+    _, start = harness.started("Pendulum-v1", algorithm, network=probes.small_network)
+    run = harness.train("Pendulum-v1", "run", algorithm, network=probes.small_network)
     before, after = (state.model.torso.own.weights for state in (start.state, harness.state(run)))
     assert len(before) == 4
     assert not any(np.array_equal(before[name], after[name]) for name in before)
@@ -62,7 +56,7 @@ def test_a_networks_weights_are_trained(algorithm):
         ("ppo", probes.Match, lambda x, key: lambda x: jnp.eye(2), r"vector.*gave \(2, 2\)"),
         ("ppo", probes.Match, lambda x, key: 1 / 0, "(?s)The network.*ZeroDivisionError"),
         ("ppo", probes.Match, "nets.py:Net", "There is no file"),
-        ("mappo", teams.Mixed, linear, "applies to one agent"),
+        ("mappo", teams.Mixed, probes.small_network, "applies to one agent"),
         ("covey.parts:Options", probes.Match, None, "it has no envs, rollout_length, fitted"),
     ],
 )

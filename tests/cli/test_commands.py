@@ -4,6 +4,7 @@ import pty
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from covey.algorithms import registry
@@ -143,3 +144,14 @@ def test_a_terminal_gets_a_live_display_and_a_name_stays_text():
         "[red]x:smile:",
     ]:
         assert words in shown.decode()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_run_has_its_workers_and_no_other_process(workers):
+    process = harness.start_training("CartPole-v1", "run", workers=workers, steps=1e9, log_every=1)
+    harness.wait_until(lambda: harness.logged_step("run"))
+    children = psutil.Process(process.pid).children()
+    process.terminate()
+    process.communicate()
+    assert len(children) == workers

@@ -26,5 +26,15 @@ def test_a_stored_run_acts_as_it_did_and_resumes(stored):
     assert harness.records(run)[: len(records)] == records
 
 
+@pytest.mark.slow
+def test_a_stored_folder_of_seeds_resumes():
+    shutil.copytree(harness.TESTS / "stored/format-1/seeds", "seeds")
+    before = [harness.records(f"seeds/seed-{seed}") for seed in (0, 1)]
+    runs = harness.resume("seeds", steps=300)
+    for run, records in zip(runs, before, strict=True):
+        assert run.steps >= 300
+        assert harness.records(run)[: len(records)] == records
+
+
 def test_every_algorithm_has_a_stored_run():
     assert {path.name for path in RUNS} >= set(harness.SMALL)

@@ -18,6 +18,12 @@ def test_each_seed_is_played_once_so_short_episodes_are_not_over_represented():
     assert (result.mean, result.std) == (7, pytest.approx(np.std([1, 3, 6, 10, 15])))
 
 
+def test_a_nan_is_traced_to_its_step_in_an_evaluation_after_the_run():
+    run = harness.train(probes.Troubled, "run")
+    with pytest.raises(covey.RunError, match=r"observation\[2\], at step 29 .* with seed 7"):
+        covey.evaluate(run, env_arg={"fault": "nan", "at": 30}, seed=7)  # one went to the check
+
+
 def test_an_episode_that_never_ends_is_cut_and_the_user_is_told(caplog):
     assert covey.evaluate(lambda observation: 0, probes.Constant, episodes=1).lengths == [10_000]
     assert "cut at 10,000 steps" in caplog.text

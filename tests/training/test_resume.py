@@ -1,5 +1,6 @@
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import gymnasium as gym
@@ -68,6 +69,19 @@ def test_ctrl_c_does_not_wait_for_a_stuck_environment(tmp_path):
     process.communicate(timeout=60)
     assert process.returncode == 130
     assert harness.stored("run").header["step"] == 64
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_stops_the_run_clearly_and_loses_nothing(undisturbed):
+    """A limit on the size of files stands in for the disk. The metrics outgrow it in mid-line."""
+    train(probes.Troubled, "run", **LONG | {"env_arg": {}, "callback": lambda *_: False})
+    limited = ["prlimit", "--fsize=24000", *harness.COVEY, "resume", "run", "--workers=0"]
+    ended = subprocess.run(limited, capture_output=True, text=True, env=harness.CHILD_ENV)
+    assert ended.returncode == 1
+    assert ended.stderr.splitlines()[-1].startswith("covey: Cannot write")
+    assert "Traceback" not in ended.stderr
+    assert 640 < harness.stored("run").header["step"] < 6400
+    assert_same(resume("run"), undisturbed)
 
 
 def test_a_run_extended_twice_and_moved_equals_one_that_ran_straight():

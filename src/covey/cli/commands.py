@@ -8,6 +8,7 @@ import covey
 from covey.algorithms import registry
 from covey.cli.flags import Parser
 from covey.cli.output import Result, report, table
+from covey.hosting.starting import importing_much
 from covey.runs import yaml_text
 from covey.runs.settings import (
     Call,
@@ -31,7 +32,9 @@ ENV is one of:
 
 def run(command: str, summary: str, arguments: list[str]) -> None:
     parse, execute = _COMMANDS[command]
-    report(execute, parse(summary.capitalize() + ".", arguments))
+    with importing_much():  # finding the algorithm brings JAX
+        values = parse(summary.capitalize() + ".", arguments)
+    report(execute, values)
 
 
 def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from covey import __version__
 from covey.errors import CoveyError, UsageError, suggestion
@@ -46,9 +47,13 @@ def _dispatch(arguments: list[str]) -> None:
         output.report(cluster.execute, cluster.parse(summary, arguments[1:]))
         return
     if arguments and arguments[0] in COMMANDS:
-        from covey.cli import commands
+        from covey.hosting.starting import head_start
 
-        commands.run(arguments[0], COMMANDS[arguments[0]], arguments[1:])
+        trains = arguments[0] in ("train", "resume") and "jax" not in sys.modules
+        with head_start("covey.acting.station") if trains else nullcontext():
+            from covey.cli import commands
+
+            commands.run(arguments[0], COMMANDS[arguments[0]], arguments[1:])
         return
     if arguments and not arguments[0].startswith("-"):
         hint = suggestion(arguments[0], COMMANDS)

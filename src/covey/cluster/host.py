@@ -21,7 +21,8 @@ class Host:
         return f"{ray.util.get_node_ip_address()} ({socket.gethostname()})", versions
 
     def start(self, program: str, paths: Sequence[str], check: bytes, setup: bytes) -> bytes | str:
-        from covey.hosting.process import ONE_CPU_THREAD, Process
+        from covey.hosting.process import Process
+        from covey.hosting.starting import ONE_CPU_THREAD
 
         whole = [str(Path(path).absolute()) for path in paths]
         self._process = Process(program, whole, ONE_CPU_THREAD, check)

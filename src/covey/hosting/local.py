@@ -1,6 +1,5 @@
 """A crew of processes on this machine."""
 
-import os
 import pickle
 import queue
 import sys
@@ -11,11 +10,8 @@ from typing import Any
 from covey.errors import CoveyError
 from covey.hosting.crew import Lost, Worker
 from covey.hosting.packing import pack
-from covey.hosting.process import ONE_CPU_THREAD, SECONDS_TO_CLOSE, Process
-
-
-def cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from covey.hosting.process import SECONDS_TO_CLOSE, Process
+from covey.hosting.starting import ONE_CPU_THREAD
 
 
 class _Local(Process):

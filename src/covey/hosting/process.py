@@ -1,27 +1,16 @@
 """A fresh interpreter that runs one of Covey's programs, and ends when its pipe closes."""
 
-import os
 import pickle
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from covey.hosting import pipe
+from covey.hosting.starting import interpreter
 
-ONE_THREAD = {
-    "PJRT_NPROC": "1",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-}
-ONE_CPU_THREAD = ONE_THREAD | {"JAX_PLATFORMS": "cpu"}
 SECONDS_TO_CLOSE = 5
-
-_MAIN = "import sys; sys.path.append(sys.argv[1]); import covey.hosting.worker_main as w; w.main()"
 
 
 class Process:
@@ -38,13 +27,7 @@ class Process:
 
         `check` is a pickled function to call first. What it returns is the first reply.
         """
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _MAIN, str(Path(__file__).parents[2]), program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **environ},
-            process_group=0,  # Ctrl-C is the learner's to handle
-        )
+        self._process = interpreter(program, environ)
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         self._requests, self._replies = self._process.stdin, self._process.stdout

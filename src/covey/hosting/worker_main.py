@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from covey.errors import CoveyError, user_code
 from covey.hosting.channel import Channel
+from covey.hosting.starting import importing_much
 
 
 def main() -> None:
@@ -27,7 +28,8 @@ def main() -> None:
 def _serve(name: str, channel: Channel) -> None:
     # Imported once the channel listens, so that the learner need not wait, and before the user's
     # directories join the path, where a file of theirs could hide one of Python's.
-    program = importlib.import_module(name)
+    with importing_much():
+        program = importlib.import_module(name)
     paths, check = channel.receive()
     sys.path[:0] = paths
     if check is not None:

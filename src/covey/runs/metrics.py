@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from pydantic_core import from_json
@@ -27,7 +28,7 @@ class MetricsLog:
             for old in folder.root.glob("events.out.tfevents.*.covey"):
                 old.unlink()
             self._events = EventsWriter(str(folder.root / "events"), ".covey")
-            self._file = self._path.open("ab", buffering=0)
+            self._file = self._path.open("ab")
             self._began = time.time() - (kept[-1]["time"] if kept else 0)
             for record in kept:
                 self._write_event(record)
@@ -35,6 +36,7 @@ class MetricsLog:
     def append(self, record: Record) -> None:
         with storage.writing(self._path):
             self._file.write(_line(record))
+            self._file.flush()
             self._write_event(record)
             self._events.flush()
 
@@ -44,9 +46,8 @@ class MetricsLog:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
-        with storage.writing(self._path):
-            self._events.close()
+        with storage.writing(self._path), closing(self._events):
+            self._file.close()
 
     def _write_event(self, record: Record) -> None:
         event = Event(step=record["step"], wall_time=self._began + record["time"])

@@ -19,6 +19,7 @@ from covey.rollout import TD_ERROR, Rollout
 # among threads costs more than it gains. This schedule runs them in a row, to the same result.
 _SMALL = 1_000_000
 _IN_A_ROW = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
 
 
 class Learner:
@@ -97,7 +98,7 @@ def _steps(
     return state, metrics, jnp.isfinite(ravel_pytree(state.model)[0].sum())
 
 
-_update = jax.jit(_steps, static_argnums=0)
+_update = jax.jit(_steps, static_argnums=0, compiler_options=_FEWER_COPIES)
 _small_update = jax.jit(_steps, static_argnums=0, compiler_options=_IN_A_ROW)
 
 

@@ -8,7 +8,7 @@ from jax._src.xla_bridge import backends_are_initialized
 
 from covey.compilation import work_in_calling_thread
 from covey.errors import UsageError, missing_extra
-from covey.hosting.local import cpus
+from covey.hosting.starting import cpus
 
 log = logging.getLogger("covey")
 

@@ -19,8 +19,8 @@ from covey.envs.probe import probe
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import View
 from covey.errors import UsageError
-from covey.hosting.local import cpus
 from covey.hosting.packing import pack
+from covey.hosting.starting import cpus, end_head_start
 from covey.memory import refuse_beyond_memory
 from covey.rollout import Replayed
 from covey.runs.blueprint import Blueprint
@@ -96,6 +96,9 @@ def prepare(
         available = 1 if cluster else max(available // seeds, 1)
     actors = _actors(settings.actors, algorithm, available)
     workers = 1 if seeds else _workers(call.workers, actors, config, cluster)
+    if seeds or cluster or not workers:
+        end_head_start()
+
     decay_steps = settings.decay_steps or settings.steps
     resolved = {
         "decay_steps": decay_steps,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from covey.cluster.crew import Cluster
 from covey.errors import RunError
 from covey.hosting.crew import MAX_LOSSES, Joined, Lost, Worker
-from covey.hosting.local import Processes, cpus
-from covey.hosting.process import ONE_THREAD
+from covey.hosting.local import Processes
+from covey.hosting.starting import ONE_THREAD, cpus
 from covey.runs import checkpoints, series
 from covey.runs.config import Config
 from covey.runs.folder import RunFolder
