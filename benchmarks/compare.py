@@ -95,9 +95,9 @@ THROUGHPUTS = {
     ),
     "maddpg-spread": Throughput(
         "maddpg mpe2.simple_spread_v4 --hidden 64 64 --batch-size 1024 --updates-per-step 0.01"
-        " --warmup-steps 1024 --no-layer-norm --log-every 1",
+        " --warmup-steps 1024 --no-layer-norm --log-every 1000",
         {"library": "agilerl", "env": "mpe2.simple_spread_v4", "batch_size": 1024}
-        | {"update_every": 100, "warm_steps": 3000, "timed_steps": 10_000},
+        | {"update_every": 100, "warm_steps": 3000, "timed_steps": 20_000},
         {
             f"AgileRL, {envs} environments, {threads} threads": {"envs": envs, "threads": threads}
             for envs, threads in [(16, 1), (16, 2), (50, 1)]

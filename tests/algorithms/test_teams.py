@@ -141,7 +141,7 @@ def test_the_program_is_no_longer_for_30_like_agents_than_for_3(algorithm):
         )
         return _update.lower(*arguments).as_text().count("\n")
 
-    assert length(30) <= length(3)
+    assert length(30) <= length(3) + 5  # a wider layer may turn its other factor
 
 
 @pytest.mark.slow

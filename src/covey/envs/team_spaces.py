@@ -20,7 +20,6 @@ class TeamSpaces(Spaces):
         """The first two are Dicts by agent, with like agents next to each other."""
         self.observation, self.action, self.state, self.view = observation, action, state, view
         self.agents = list(observation)
-        self._index = {agent: index for index, agent in enumerate(self.agents)}
         flat = View(view.frames, "none")
         self.members: list[tuple[list[Any], Spaces]] = []
         for spaces, agents in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
@@ -32,7 +31,11 @@ class TeamSpaces(Spaces):
         for name in (*view.opponents, *view.frozen):
             refuse_unknown_agent(name, team.names)
         fields = [Field((len(self.agents),), "int8")]
-        fields += [field.repeated(len(g.names)) for g in groups for field in g.spec.observation]
+        self._places = {}  # each agent's number, spaces, first field, and row in its fields
+        for agents, own in self.members:
+            for row, agent in enumerate(agents):
+                self._places[agent] = self.agents.index(agent), own, len(fields), row
+            fields += [field.repeated(len(agents)) for field in own.spec.observation]
         fields += team.state.observation if team.state else ()
         joint = Continuous(team.columns[-1].stop, bounded=False)  # it holds choices exactly too
         self.spec = Spec(tuple(fields), joint, view.frames, team)
@@ -83,23 +86,18 @@ class TeamSpaces(Spaces):
         return None
 
     def _arrays(self, scene: Scene, parts_of: Any) -> list[np.ndarray]:
-        status, *arrays = (np.zeros(f.shape, f.dtype) for f in self.spec.observation)
-        for agent, value in scene.status.items():
-            if agent not in self._index:
+        arrays = [np.zeros(field.shape, field.dtype) for field in self.spec.observation]
+        for agent, status in scene.status.items():
+            if agent not in self._places:
                 raise UsageError(f"{agent!r} is not among the possible agents, {self.agents}.")
-            status[self._index[agent]] = value
-        start = 0
-        for agents, own in self.members:
-            fields = arrays[start : (start := start + len(own.spec.observation))]
-            for row, agent in enumerate(agents):
-                if scene.status.get(agent) in _SHOWN:
-                    for field, part in zip(
-                        fields, parts_of(own, scene.observations[agent]), strict=True
-                    ):
-                        field[row] = part
+            number, own, first, row = self._places[agent]
+            arrays[0][number] = status
+            if status in _SHOWN:
+                for field, part in enumerate(parts_of(own, scene.observations[agent]), first):
+                    arrays[field][row] = part
         if self._state and scene.state:
-            arrays[start:] = self._state.checked(scene.state())
-        return [status, *arrays]
+            arrays[-len(self._state.routes) :] = self._state.checked(scene.state())
+        return arrays
 
 
 def refuse_unknown_agent(name: str, names: Sequence[str]) -> None:

@@ -34,7 +34,8 @@ class Ensemble(eqx.Module):
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(member, *arguments)` for each agent."""
         if not self.shared:
-            return jax.vmap(function)(self.members, *arguments)
+            # Under `jit`, mapping a layer's product over NumPy's own arrays fails.
+            return jax.vmap(function)(jax.tree.map(jnp.asarray, self.members), *arguments)
         member = jax.tree.map(lambda leaf: leaf[0], self.members)
         return jax.vmap(lambda *own: function(member, *own))(*arguments)
 
@@ -74,6 +75,8 @@ class Layout:
 
 
 def tagged(x: jax.Array, tag: Array) -> jax.Array:
+    if not len(tag):  # under `vmap`, even an empty one would copy x for each agent
+        return x
     return jnp.concatenate([x, jnp.broadcast_to(tag, (*x.shape[:-1], len(tag)))], axis=-1)
 
 

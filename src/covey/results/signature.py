@@ -70,8 +70,7 @@ def _of_team(policy: Policy, team: TeamSpaces, agent: str | None) -> Signature:
         for name in chosen:
             network: Any = getattr(players[name], "network", players[name])
             if id(network) not in actions:
-                traced = jax.tree.map(jnp.asarray, network)  # `vmap` fails on NumPy's constants
-                actions[id(network)] = traced.head.greedy(traced.perceive(tuple(joint), None)[0])
+                actions[id(network)] = network.head.greedy(network.perceive(tuple(joint), None)[0])
             action = actions[id(network)][:, columns[names.index(name)]]
             results += own[name].action_arrays(action.astype(own[name].spec.action.dtype))
         return [result[0] for result in results], memory
