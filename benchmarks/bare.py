@@ -6,7 +6,7 @@ import time
 
 from covey.envs.factory import EnvFactory
 
-SECONDS = 3
+SECONDS = 5
 
 
 def rate(env: str, cores: list[int]) -> float:

@@ -54,7 +54,7 @@ THROUGHPUTS = {
         " --updates-per-step 1 --policy-delay 1 --n-step 1 --no-layer-norm --warmup-steps 100"
         " --learning-rate 3e-4 --learning-rate-floor 1 --tau 0.005 --alpha 1 --no-normalize-rewards"
         " --entropy-steps 0 --log-every 32",
-        {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "warm_steps": 200, "timed_steps": 640}
+        {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "warm_steps": 200, "timed_steps": 2400}
         | {"settings": {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}},
         {
             "Stable-Baselines3": SB3 | {"threads": 2},

@@ -14,7 +14,7 @@ import psutil
 import bare
 import measuring
 
-REPEATS = 3
+REPEATS = 5
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from covey.training.preparation import first_snapshot, prepare
 import bare
 import measuring
 
-SECONDS, SIDE = 2, 1024
+SECONDS, SIDE = 4, 1024
 
 
 def rates(run: Path) -> dict[str, float]:
