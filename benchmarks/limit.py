@@ -17,6 +17,7 @@ from covey.algorithms.protocol import Progress
 from covey.rollout import Replayed
 from covey.runs.folder import RunFolder
 from covey.runs.settings import Call
+from covey.training import update
 from covey.training.learner import Learner
 from covey.training.preparation import first_snapshot, prepare
 
@@ -74,16 +75,19 @@ def operations(program: Jaxpr) -> int:
 def _measure(run: str) -> dict[str, Any]:
     prepared = prepare(RunFolder(run).read_config(), Call())
     (algorithm, settings), snapshot = prepared.config, first_snapshot(prepared)
-    batches = snapshot.buffer.example(prepared.blueprint.example(snapshot.policies[0]))
+    rollout = prepared.blueprint.example(snapshot.policies[0])
+    batches = snapshot.buffer.example(rollout)
     wanted, steps = algorithm.data(), algorithm.envs * algorithm.rollout_length
     if isinstance(wanted, Replayed):
         steps = len(batches.order) / wanted.updates_per_step
-    learner = Learner(algorithm, snapshot.state, prepared.device)
+    learner = Learner(algorithm, snapshot.state, prepared.processor)
     rng, progress, matrix = np.random.default_rng(0), Progress(np.float32(0)), matrix_rate()
+    learner.compile(batches, rollout, progress)
+    work = update.Work(snapshot.state, batches, np.zeros(2, np.uint32), progress)
     return {
         "env": settings.env,
         "gflops": matrix / 1e9,
-        "arithmetic": steps * matrix / operations(learner.trace(batches, progress).jaxpr),
+        "arithmetic": steps * matrix / operations(update.steps.trace(algorithm, work).jaxpr),
         "updates": steps * calls_per_second(lambda: learner.update(batches, rng, progress)),
     }
 

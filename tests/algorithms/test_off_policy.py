@@ -17,6 +17,7 @@ from covey.networks.policies import Dice
 from covey.rollout import TD_ERROR, Transitions
 from covey.spec import Choices, Continuous, Field, Spec
 from covey.training.learner import Learner
+from covey.training.machine import processor
 
 import harness
 import probes
@@ -219,7 +220,7 @@ def test_warm_up_actions_are_uniform(kind):
 def test_updates_in_one_call_and_in_the_next_draw_different_noise():
     sac, state, rows = started(covey.SAC, learning_rate=1e-30)
     data = Transitions((rows.inputs.vector,), *rows[1:4], (rows.next_inputs.vector,), rows.weight)
-    learner, rng = Learner(sac, state, jax.devices()[0]), np.random.default_rng(0)
+    learner, rng = Learner(sac, state, processor("cpu", 1)), np.random.default_rng(0)
     same_rows = Batches(data, np.tile(np.arange(N), (2, 1)))
     errors = np.vstack([learner.update(same_rows, rng, START)[1] for _ in range(2)])
     assert (np.diff(np.sort(errors.sum(1))) > 1e-2).all()

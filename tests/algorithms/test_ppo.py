@@ -9,6 +9,7 @@ from covey.algorithms.protocol import Progress
 from covey.buffers.queue import Queue
 from covey.spec import Continuous, Field, Spec
 from covey.training.learner import Learner
+from covey.training.machine import processor
 
 import harness
 import probes
@@ -23,7 +24,7 @@ def started(**options):
 
 
 def learned(ppo, state, rollout, fraction=0.0):
-    learner, rng = Learner(ppo, state, jax.devices()[0]), np.random.default_rng(0)
+    learner, rng = Learner(ppo, state, processor("cpu", 1)), np.random.default_rng(0)
     metrics, _ = learner.update(
         Queue(ppo.data()).example(rollout), rng, Progress(np.float32(fraction))
     )

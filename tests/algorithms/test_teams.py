@@ -11,7 +11,7 @@ from covey.acting.actor import Actor
 from covey.acting.compiled import CompiledPolicy
 from covey.algorithms.protocol import Progress
 from covey.spec import Choices
-from covey.training.learner import _update
+from covey.training.update import Work, steps
 
 import harness
 import teams
@@ -132,14 +132,8 @@ def test_the_program_is_no_longer_for_30_like_agents_than_for_3(algorithm):
     def length(count):
         prepared, snapshot = harness.started(teams.Crowd, algorithm, env_arg={"count": count})
         batches = snapshot.buffer.example(prepared.blueprint.example(snapshot.policies[0]))
-        arguments = (
-            prepared.config.algorithm,
-            snapshot.state,
-            batches,
-            np.zeros(2, np.uint32),
-            START,
-        )
-        return _update.lower(*arguments).as_text().count("\n")
+        work = Work(snapshot.state, batches, np.zeros(2, np.uint32), START)
+        return steps.lower(prepared.config.algorithm, work).as_text().count("\n")
 
     assert length(30) <= length(3) + 5  # a wider layer may turn its other factor
 

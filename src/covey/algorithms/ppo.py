@@ -125,6 +125,12 @@ class PPO(RecurrentOptions):
     ) -> tuple[State, Metrics]:
         return on_policy.descended(self, state, lambda model: self.loss(model, rows), progress)
 
+    def apart(self, state: State, metrics: Metrics) -> object:
+        """The critic learns by itself, unless it shares a torso's weights with the actor."""
+        if jax.tree.leaves(state.model.torso):
+            return None
+        return state.model.critic, state.critic_adam, metrics["value_loss"]
+
     def observe(self, state: State, rollout: Rollout) -> State:
         return on_policy.observed(state, rollout, self.gamma)
 

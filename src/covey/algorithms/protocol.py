@@ -31,6 +31,9 @@ class Algorithm(Protocol):
     Its state is a pytree of arrays with a field `model`, which holds the networks and statistics
     that `init_from` carries over to a new run. One for a team also has `multi_agent = True`, and
     `reads_state = True` if its rollouts should hold the environment's own state.
+
+    `apart(state, metrics)`, if it has that, picks those results of `step` that share no work with
+    the others. They may then be computed on another thread.
     """
 
     @property

@@ -22,8 +22,8 @@ class TeamSpaces(Spaces):
         self.agents = list(observation)
         flat = View(view.frames, "none")
         self.members: list[tuple[list[Any], Spaces]] = []
-        for spaces, agents in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
-            self.members.append((list(agents), Spaces(*spaces, flat)))
+        for spaces, alike in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
+            self.members.append((list(alike), Spaces(*spaces, flat)))
         self._state = None if state is None else Spaces(state, action[self.agents[0]], flat)
 
         groups = tuple(Group(tuple(map(str, agents)), own.spec) for agents, own in self.members)

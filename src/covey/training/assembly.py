@@ -56,7 +56,7 @@ def run(
             interruptions=interruptions,
         )
         team = prepared.blueprint.spaces.spec.team
-        learner = Learner(algorithm, snapshot.state, prepared.device, team.names if team else ())
+        learner = Learner(algorithm, snapshot.state, prepared.processor, team.names if team else ())
         loop = Loop(settings, snapshot, pool, learner, monitor)
         if not ledger.rounds:
             monitor.checkpoint()
@@ -93,5 +93,5 @@ def _opening(prepared: Prepared, folder: RunFolder, steps: int) -> str:
     return (
         f"{f'Resuming at step {steps:,}' if steps else 'Training'}: {prepared.label},"
         f" {envs} environment{'s' * (envs > 1)} {hosts if workers else 'in this process'},"
-        f" learning on the {prepared.device.platform.upper()}, into {folder.path}"
+        f" learning on the {prepared.processor.device.platform.upper()}, into {folder.path}"
     ) + (f"\nShipped {cluster.shipment}." if cluster else "")

@@ -5,40 +5,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
-from covey.algorithms.protocol import EACH_AGENT, Algorithm, Metrics, Progress
+from covey.algorithms.protocol import EACH_AGENT, Algorithm, Progress
 from covey.buffers.protocol import Batches
 from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
 from covey.rollout import TD_ERROR, Rollout
-
-# Below this product of batch size and weights, a step's operations are so short that sharing them
-# among threads costs more than it gains. This schedule runs them in a row, to the same result.
-_SMALL = 1_000_000
-_IN_A_ROW = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
+from covey.training.machine import Processor
+from covey.training.update import Update, Work
 
 
 class Learner:
     def __init__(
-        self, algorithm: Algorithm, state: Any, device: jax.Device, agents: Sequence[str] = ()
+        self, algorithm: Algorithm, state: Any, processor: Processor, agents: Sequence[str] = ()
     ) -> None:
-        self._algorithm, self._agents = algorithm, agents
-        self.state = jax.device_put(state, device)
-        work = algorithm.data().batch_size * sum(leaf.size for leaf in jax.tree.leaves(state.model))
-        self._update = _small_update if work < _SMALL else _update
+        self._algorithm, self._agents, self._threads = algorithm, agents, processor.cpu_threads
+        self.state = jax.device_put(state, processor.device)
+        self._update: Update | None = None
         self._has_statistics = True
-
-    def trace(self, batches: Batches, progress: Progress) -> jax.stages.Traced:
-        key = _key(np.random.default_rng(0))
-        return self._update.trace(self._algorithm, self.state, batches, key, progress)
 
     def compile(self, batches: Batches, rollout: Rollout, progress: Progress) -> None:
         """Compile for data of these shapes now, while the actors are still starting."""
-        self.trace(batches, progress).lower().compile()
+        self._compiled(Work(self.state, batches, _key(np.random.default_rng(0)), progress))
         observing = _observe.lower(self._algorithm, self.state, rollout)
         self._has_statistics = bool(observing.out_info)
         if self._has_statistics:
@@ -48,10 +37,9 @@ class Learner:
         self, batches: Batches, rng: np.random.Generator, progress: Progress
     ) -> tuple[dict[str, float], np.ndarray | None]:
         """The mean metrics, and each row's TD error if the algorithm gives one."""
-        self.state, metrics, finite = self._update(
-            self._algorithm, self.state, batches, _key(rng), progress
-        )
-        if not np.asarray(finite):
+        work = Work(self.state, batches, _key(rng), progress)
+        self.state, metrics, finite = self._compiled(work)(work)
+        if not finite:
             raise RunError(
                 "Training diverged: an update gave NaN or infinite weights."
                 " Try a lower --learning-rate, or check the scale of observations and rewards."
@@ -77,29 +65,13 @@ class Learner:
     def policy(self, progress: Progress) -> PolicyNetwork:
         return jax.tree.map(np.asarray, self._algorithm.policy(self.state, progress))
 
+    def _compiled(self, work: Work) -> Update:
+        self._update = self._update or Update(self._algorithm, work, self._threads)
+        return self._update
+
 
 def _key(rng: np.random.Generator) -> np.ndarray:
     return rng.integers(2**32, size=2, dtype=np.uint32)
-
-
-def _steps(
-    algorithm: Algorithm, state: Any, batches: Batches, key: jax.Array, progress: Progress
-) -> tuple[Any, Metrics, jax.Array]:
-    """All the gradient steps of `batches` in one call. Also says if the model is still finite."""
-    rows = algorithm.prepare(state, batches.data, progress)
-
-    def step(state: Any, chosen: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
-        indices, key = chosen
-        minibatch = jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), rows)
-        return algorithm.step(state, minibatch, key, progress)
-
-    keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(batches.order))
-    state, metrics = jax.lax.scan(step, state, (jnp.asarray(batches.order), keys))
-    return state, metrics, jnp.isfinite(ravel_pytree(state.model)[0].sum())
-
-
-_update = jax.jit(_steps, static_argnums=0, compiler_options=_FEWER_COPIES)
-_small_update = jax.jit(_steps, static_argnums=0, compiler_options=_IN_A_ROW)
 
 
 @functools.partial(jax.jit, static_argnums=0)

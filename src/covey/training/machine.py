@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import NamedTuple
 
 import jax
 from jax._src.xla_bridge import backends_are_initialized
@@ -13,6 +14,13 @@ from covey.hosting.starting import cpus
 log = logging.getLogger("covey")
 
 _started_with: int | None = None
+
+
+class Processor(NamedTuple):
+    """Where the learner runs."""
+
+    device: jax.Device
+    cpu_threads: int  # 0 on a GPU
 
 
 def start_jax(threads: int | None) -> int:
@@ -39,11 +47,10 @@ def start_jax(threads: int | None) -> int:
     return actual
 
 
-def device(choice: str) -> jax.Device:
-    if choice == "auto":
-        return jax.devices()[0]
+def processor(choice: str, threads: int) -> Processor:
     try:
-        return jax.devices(choice)[0]
+        device = jax.devices(None if choice == "auto" else choice)[0]
     except RuntimeError:
         cure = missing_extra("An NVIDIA GPU", "cuda")
         raise UsageError(f"--device {choice} was given, but JAX finds none. {cure}") from None
+    return Processor(device, threads if device.platform == "cpu" else 0)

@@ -41,7 +41,7 @@ class Prepared(NamedTuple):
     plan: Plan
     episode_limit: int | None
     workers: int
-    device: jax.Device
+    processor: machine.Processor
     cluster: Cluster | None
 
     @property
@@ -71,7 +71,7 @@ def prepare(
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
     keep_compiled()
     threads = 1 if seeds else machine.start_jax(settings.learner_threads)
-    device = machine.device(call.device)
+    processor = machine.processor(call.device, settings.learner_threads or threads)
 
     travelling = Config(algorithm, _for_workers(settings, cluster))
     train_env, eval_env = (travelling.env_factory(evaluation=e).portable() for e in (False, True))
@@ -129,7 +129,7 @@ def prepare(
         pack(plan)
     blueprint = Blueprint(algorithm, spaces, opponents)
     config = Config(algorithm, settings)
-    return Prepared(config, blueprint, plan, episode_limit, workers, device, cluster)
+    return Prepared(config, blueprint, plan, episode_limit, workers, processor, cluster)
 
 
 def first_snapshot(prepared: Prepared) -> Snapshot:
