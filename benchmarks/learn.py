@@ -7,8 +7,10 @@ delete that folder after changing an algorithm.
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, stdev
 from typing import Any, NamedTuple
+
+from covey.runs.series import half_width
 
 import measuring
 
@@ -106,6 +108,13 @@ def learn(name: str, seed: int) -> dict[str, Any]:
     )
 
 
+def summary(scores: list[float]) -> str:
+    if len(scores) == 1:
+        return str(scores[0])
+    half = half_width(stdev(scores), len(scores))
+    return f"median {median(scores)} of {scores}, mean {mean(scores):.1f} ± {half:.1f}"
+
+
 def main() -> None:
     parser = measuring.parser_for(__doc__, TASKS)
     parser.add_argument("--jobs", type=int, default=len(measuring.cores()))
@@ -121,9 +130,8 @@ def main() -> None:
             medians = {key: median(each) for key, each in scores.items()}
             result = {"flags": task.flags, "median": medians.get("score", medians), "runs": runs}
             measuring.store(f"learn-{name}", result)
-            print(
-                f"{name}: median {result['median']} of {scores}; the bar is {task.bar}", flush=True
-            )
+            for key, each in scores.items():
+                print(f"{name}: {key} {summary(each)}; the bar is {task.bar}", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,9 @@ from covey.rollout import Replayed
 from covey.runs.folder import RunFolder
 from covey.runs.settings import Call
 from covey.training import update
+from covey.training.beginning import first_snapshot
 from covey.training.learner import Learner
-from covey.training.preparation import first_snapshot, prepare
+from covey.training.preparation import prepare
 
 import bare
 import measuring

@@ -15,7 +15,8 @@ from covey.runs import checkpoints
 from covey.runs.config import Config
 from covey.runs.settings import Call
 from covey.spec import Continuous, Field, Spec
-from covey.training.preparation import first_snapshot, prepare
+from covey.training.beginning import first_snapshot
+from covey.training.preparation import prepare
 
 import measuring
 

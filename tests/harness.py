@@ -17,7 +17,8 @@ from covey.runs.config import Config
 from covey.runs.folder import RunFolder
 from covey.runs.run import latest_checkpoint
 from covey.runs.settings import Call
-from covey.training.preparation import first_snapshot, prepare
+from covey.training.beginning import first_snapshot
+from covey.training.preparation import prepare
 
 TESTS = Path(__file__).parent
 COVEY = [sys.executable, "-m", "covey"]

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from covey.algorithms.ppo import PPO
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
+    from covey.results.evaluation import Evaluation, evaluate
     from covey.results.exporting import export
     from covey.results.playing import play
     from covey.results.reporting import report
     from covey.runs.q_function import QFunction, load_q
     from covey.runs.run import Run, load
     from covey.runs.series import Runs
-    from covey.training.evaluation import Evaluation, evaluate
     from covey.training.launch import resume, train
 
 __version__ = "0.1.0"
@@ -71,12 +71,12 @@ _MODULES = {
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
-    "Evaluation": "training.evaluation",
+    "Evaluation": "results.evaluation",
     "Policy": "acting.policy",
     "QFunction": "runs.q_function",
     "Run": "runs.run",
     "Runs": "runs.series",
-    "evaluate": "training.evaluation",
+    "evaluate": "results.evaluation",
     "export": "results.exporting",
     "load": "runs.run",
     "load_q": "runs.q_function",

@@ -119,6 +119,15 @@ def is_unnamed(reference: Reference | None) -> bool:
     return isinstance(reference, str) and reference.startswith(_UNNAMED)
 
 
+def refuse_unnamed(option: str, value: Any) -> None:
+    if any(map(is_unnamed, value if isinstance(value, tuple) else [value])):
+        raise UsageError(
+            f"This run's {option} has no import path, as with a lambda or a script's own class, so"
+            f" it was not stored. Pass it again, as in covey.resume(run, {option}=...), or put it"
+            f" in a file and give --{option} file.py:name."
+        )
+
+
 def _search(directory: Path) -> None:
     if str(directory) not in sys.path:
         sys.path.insert(0, str(directory))

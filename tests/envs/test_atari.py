@@ -4,9 +4,9 @@ import pytest
 
 import covey
 from covey.envs import atari
-from covey.envs.episodes import Tracked
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import probe
+from covey.envs.tracking import Tracked
 
 import harness
 

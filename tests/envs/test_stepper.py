@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from covey.envs import position as positions
-from covey.envs.episodes import Tracked
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import Spaces
 from covey.envs.stepper import Stepper
+from covey.envs.tracking import Tracked
 
 import probes
 

@@ -12,11 +12,12 @@ from covey import frames, seeds
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.opponents import Lineup, Opponents
 from covey.envs import space_json
-from covey.envs.episodes import Episode, Tracked, tracked
+from covey.envs.episodes import Episode
 from covey.envs.factory import EnvFactory
 from covey.envs.position import Position, memory_of, stack_of
 from covey.envs.reward import RewardFunction
 from covey.envs.stepper import Stepper
+from covey.envs.tracking import Tracked, tracked
 from covey.errors import RunError
 from covey.imports import Code, Reference
 from covey.networks.torso import Memory

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from covey.acting.policy import Policy
-from covey.envs.episodes import Episode, Tracked
+from covey.envs.episodes import Episode
+from covey.envs.tracking import Tracked
 from covey.errors import RunError
 
 

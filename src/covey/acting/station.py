@@ -11,8 +11,9 @@ from covey.acting.policy import Policy
 from covey.acting.scoring import played
 from covey.compilation import keep_compiled, work_in_calling_thread
 from covey.envs import space_json, watchdog
-from covey.envs.episodes import Episode, Tracked, tracked
+from covey.envs.episodes import Episode
 from covey.envs.position import Position
+from covey.envs.tracking import Tracked, tracked
 from covey.errors import RaisedError, user_code
 from covey.hosting.channel import Channel
 

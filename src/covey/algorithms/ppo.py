@@ -129,7 +129,7 @@ class PPO(RecurrentOptions):
         """The critic learns by itself, unless it shares a torso's weights with the actor."""
         if jax.tree.leaves(state.model.torso):
             return None
-        return state.model.critic, state.critic_adam, metrics["value_loss"]
+        return state.model.critic, state.critic_adam, metrics.get("value_loss")
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return on_policy.observed(state, rollout, self.gamma)

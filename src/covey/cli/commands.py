@@ -9,17 +9,9 @@ from covey.algorithms import registry
 from covey.cli.flags import Parser
 from covey.cli.output import Result, report, table
 from covey.hosting.starting import importing_much
+from covey.results.settings import EvalSettings, ExportSettings, InspectSettings, PlaySettings
 from covey.runs import yaml_text
-from covey.runs.settings import (
-    Call,
-    Changes,
-    Destination,
-    EvalSettings,
-    ExportSettings,
-    InspectSettings,
-    PlaySettings,
-    Settings,
-)
+from covey.runs.settings import Call, Changes, Destination, Settings
 
 _ENV_FORMS = """\
 ENV is one of:
@@ -162,7 +154,7 @@ def _report(values: dict[str, Any]) -> Result:
 
 def _inspect(values: dict[str, Any]) -> Result:
     from covey.envs.factory import EnvFactory
-    from covey.training.inspection import inspect
+    from covey.results.inspection import inspect
 
     env, settings = values.pop("env"), InspectSettings(**values)
     found = inspect(EnvFactory(env, settings.env_arg, settings.max_episode_steps, settings.wrapper))

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from covey.envs.episodes import Episode, Tracked
+from covey.envs.episodes import Episode
 from covey.envs.position import Position
 from covey.envs.spaces import Spaces
+from covey.envs.tracking import Tracked
 from covey.rollout import Observation, Rollout, blank
 from covey.seeds import SEED_RANGE
 

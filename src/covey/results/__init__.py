@@ -1,1 +1,1 @@
-"""From a run to a result: videos, reports and exported policies."""
+"""From a run to a result: evaluations, videos, reports and exported policies."""

@@ -11,9 +11,9 @@ from covey import storage
 from covey.acting.policy import Policy
 from covey.errors import UsageError
 from covey.results.output import require, whole
+from covey.results.settings import ExportSettings
 from covey.results.signature import Port, Signature, signature
 from covey.runs.run import loaded
-from covey.runs.settings import ExportSettings
 
 _OPSET = 21
 _CHECKED_ROWS = 16

@@ -16,10 +16,10 @@ from covey.acting.policy import Policy
 from covey.envs.factory import EnvFactory
 from covey.errors import CoveyError, UsageError, missing_extra, user_code
 from covey.imports import Reference
+from covey.results.evaluation import Evaluation, Trial
 from covey.results.output import require, whole
 from covey.results.screens import Gif, Mp4, Screen, Window
-from covey.runs.settings import PlaySettings
-from covey.training.evaluation import Evaluation, Trial
+from covey.results.settings import PlaySettings
 
 MOST_FRAMES = 50  # a second; a faster environment shows every second or third step
 

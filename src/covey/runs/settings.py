@@ -85,10 +85,6 @@ EnvTimeout = Annotated[
     Annotated[float, Field(ge=0.001, le=1e8)] | None,
     Field(description="restart an environment whose reset or step takes longer; by default never"),
 ]
-Episodes = Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")]
-Checkpoint = Annotated[
-    str | Whole | None, Field(description="best (the default), latest, or a kept step")
-]
 LogInfo = Annotated[
     tuple[str, ...],
     OneOrMore,
@@ -212,35 +208,3 @@ class Changes(Options):
     reward: Annotated[Reward, Field(description="likewise the reward function")] = None
     ship: Annotated[Ship, Field(description="replaces the run's patterns; repeatable")] = ()
     env_timeout: Annotated[EnvTimeout, Field(description="replaces the run's")] = None
-
-
-class EvalSettings(Options):
-    episodes: Episodes = 10
-    seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
-    checkpoint: Checkpoint = None
-    stochastic: Annotated[bool, Field(description="sample actions, as in training")] = False
-    env: Annotated[Env | None, Field(description="by default the run's own")] = None
-    env_arg: EnvArg = {}
-    max_episode_steps: MaxEpisodeSteps = None
-    wrapper: Wrapper = ()
-    log_info: LogInfo = ()
-    opponent: Opponent = {}
-
-
-class PlaySettings(EvalSettings):
-    video: Annotated[
-        PathText | None, Field(description="write this .mp4 or .gif, and open no window")
-    ] = None
-    episodes: Episodes = 1
-
-
-class ExportSettings(Options):
-    onnx: Annotated[PathText, Field(description="the file to write")]
-    checkpoint: Checkpoint = None
-    agent: Annotated[str | None, Field(description="only this one of a team")] = None
-
-
-class InspectSettings(Options):
-    env_arg: EnvArg = {}
-    max_episode_steps: MaxEpisodeSteps = None
-    wrapper: Wrapper = ()

@@ -11,10 +11,10 @@ from covey.algorithms.protocol import Algorithm
 from covey.envs.spaces import Spaces
 from covey.errors import UsageError
 from covey.imports import Reference
+from covey.results.evaluation import evaluate
 from covey.runs.folder import RunFolder
 from covey.runs.run import latest_checkpoint
 from covey.testing.probes import Aim, Cash, Delayed, Match
-from covey.training.evaluation import evaluate
 from covey.training.launch import resume, train
 
 _CALL: dict[str, Any] = {"workers": 0, "quiet": True}

@@ -1,1 +1,1 @@
-"""The training loop, what sets it up, and evaluation."""
+"""The training loop, and what sets it up."""

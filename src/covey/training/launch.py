@@ -21,10 +21,10 @@ from covey.runs.series import Runs, read_members, standing
 from covey.runs.settings import Call, Changes, Destination, Settings
 from covey.runs.snapshot import Snapshot
 from covey.training import assembly, series
-from covey.training.buffering import make_buffer
+from covey.training.beginning import first_snapshot, make_buffer
 from covey.training.clock import Clock
 from covey.training.monitor import Callback
-from covey.training.preparation import Prepared, first_snapshot, prepare
+from covey.training.preparation import Prepared, prepare
 
 log = logging.getLogger("covey")
 

@@ -1,16 +1,12 @@
 """Every check and default that comes before a run's folder is touched."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from covey import imports, seeds, storage
+from covey import imports
 from covey.acting.actor import Plan
 from covey.acting.opponents import Opponents
 from covey.algorithms import registry
-from covey.algorithms.protocol import Algorithm, Progress
+from covey.algorithms.protocol import Algorithm
 from covey.cluster.crew import Cluster
 from covey.cluster.shipping import within_project
 from covey.compilation import keep_compiled
@@ -25,14 +21,10 @@ from covey.memory import refuse_beyond_memory
 from covey.rollout import Replayed
 from covey.runs.blueprint import Blueprint
 from covey.runs.config import Config
-from covey.runs.folder import RunFolder
-from covey.runs.run import latest_checkpoint, opponents_named
+from covey.runs.run import opponents_named
 from covey.runs.settings import Call, Settings
-from covey.runs.snapshot import Snapshot
-from covey.seeds import Purpose
 from covey.spec import Spec
-from covey.training import machine
-from covey.training.buffering import make_buffer
+from covey.training import machine, staffing
 
 
 class Prepared(NamedTuple):
@@ -66,7 +58,7 @@ def prepare(
     """
     algorithm, settings = config
     for name in ("env", "wrapper", "reward"):
-        refuse_unnamed(name, getattr(settings, name))
+        imports.refuse_unnamed(name, getattr(settings, name))
     if call.target_return is not None and settings.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
     keep_compiled()
@@ -94,8 +86,8 @@ def prepare(
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
         available = 1 if cluster else max(available // seeds, 1)
-    actors = _actors(settings.actors, algorithm, available)
-    workers = 1 if seeds else _workers(call.workers, actors, config, cluster)
+    actors = staffing.actors(settings.actors, algorithm, available)
+    workers = 1 if seeds else staffing.workers(call.workers, actors, config, cluster)
     if seeds or cluster or not workers:
         end_head_start()
 
@@ -130,35 +122,6 @@ def prepare(
     blueprint = Blueprint(algorithm, spaces, opponents)
     config = Config(algorithm, settings)
     return Prepared(config, blueprint, plan, episode_limit, workers, processor, cluster)
-
-
-def first_snapshot(prepared: Prepared) -> Snapshot:
-    algorithm, settings = prepared.config
-    rng = seeds.generator(settings.seed, Purpose.NETWORKS)
-    state = algorithm.init(prepared.blueprint.spaces.spec, rng)
-    if settings.init_from is not None:
-        state = replace(
-            state, model=_inherited(state.model, settings.init_from, prepared.blueprint)
-        )
-    buffer = make_buffer(prepared.blueprint, settings.replay_from)
-    policy = algorithm.policy(
-        state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
-    )
-    return Snapshot(state, [policy] * (algorithm.data().lag + 1), [None] * algorithm.envs, buffer)
-
-
-def local_workers(cores: int, settings: Settings) -> int:
-    """On one core it acts inline, unless a hang must be ended: that takes a process of its own."""
-    return cores if cores > 1 else int(settings.env_timeout is not None)
-
-
-def refuse_unnamed(option: str, value: Any) -> None:
-    if any(map(imports.is_unnamed, value if isinstance(value, tuple) else [value])):
-        raise UsageError(
-            f"This run's {option} has no import path, as with a lambda or a script's own class, so"
-            f" it was not stored. Pass it again, as in covey.resume(run, {option}=...), or put it"
-            f" in a file and give --{option} file.py:name."
-        )
 
 
 def _for_workers(settings: Settings, cluster: Cluster | None) -> Settings:
@@ -205,59 +168,3 @@ def _refuse_too_large(algorithm: Algorithm, spec: Spec) -> None:
 def _eval_episodes(asked: int | None, episode_limit: int | None) -> int:
     """Short episodes are cheap, and each says little."""
     return min(max(1000 // (episode_limit or 1000), 5), 40) if asked is None else asked
-
-
-def _actors(asked: int | None, algorithm: Algorithm, available: int) -> int:
-    envs = algorithm.envs
-    # In arrival order any actor's rollout can stand in for another's, so all must be alike.
-    alike = algorithm.data().arrival_order
-    if asked is None:
-        return max(n for n in range(1, min(available, envs) + 1) if not (alike and envs % n))
-    if asked > envs:
-        raise UsageError(f"--actors {asked} needs an environment each. Raise --envs to {asked}.")
-    if alike and envs % asked:
-        raise UsageError(
-            f"--arrival-order needs as many environments in each of the {asked} actors."
-            f" Raise --envs to {envs + -envs % asked}."
-        )
-    return asked
-
-
-def _workers(asked: int | None, actors: int, config: Config, cluster: Cluster | None) -> int:
-    if cluster and asked == 0:
-        raise UsageError("--workers 0 acts in this process, and --cluster elsewhere. Drop one.")
-    if cluster and asked is None:
-        return actors
-    if asked is None:
-        return local_workers(min(actors, cpus()), config.settings)
-    if asked > actors:
-        envs = config.algorithm.envs
-        raise UsageError(
-            f"--workers {asked} needs an actor each, and there are {actors}. Raise --actors"
-            f"{' and --envs' if asked > envs else ''} to {asked}; both are fixed when a run starts."
-        )
-    return asked
-
-
-def _inherited(model: Any, run: str, ours: Blueprint) -> Any:
-    """The networks and statistics of another run's latest checkpoint."""
-    stored = latest_checkpoint(RunFolder.existing(run))
-    theirs = Blueprint.from_header(stored.header)
-    if difference := theirs.spaces.mismatch(ours.spaces):
-        raise UsageError(f"--init-from {run} does not fit this environment: {difference}.")
-    template = theirs.algorithm.init(ours.spaces.spec, np.random.default_rng(0)).model
-    if _outline(template) != _outline(model):
-        old, new = (
-            {"algorithm": registry.name_of(each.algorithm)} | each.algorithm.model_dump()
-            for each in (theirs, ours)
-        )
-        differing = (f"{k}: {v}" for k, v in old.items() if k in new and new[k] != v)
-        raise UsageError(
-            f"--init-from {run} has other networks. Its settings differ in: {'; '.join(differing)}."
-        )
-    return storage.filled("state/model", model, stored.arrays)
-
-
-def _outline(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [leaf.shape for leaf in leaves]

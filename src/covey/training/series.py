@@ -20,10 +20,12 @@ from covey.runs.mirror import Difference, Mirror
 from covey.runs.run import Run
 from covey.runs.series import Runs
 from covey.runs.settings import Call
+from covey.training.beginning import first_snapshot
 from covey.training.clock import Clock
 from covey.training.monitor import Callback
-from covey.training.preparation import Prepared, first_snapshot, local_workers
+from covey.training.preparation import Prepared
 from covey.training.series_display import SeriesDisplay
+from covey.training.staffing import local_workers
 
 _PROGRAM = "covey.training.series_worker"
 _SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

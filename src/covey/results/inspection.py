@@ -8,10 +8,11 @@ import gymnasium as gym
 import numpy as np
 
 from covey.algorithms import registry
-from covey.envs.episodes import Episode, tracked
+from covey.envs.episodes import Episode
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import describe
 from covey.envs.spaces import View
+from covey.envs.tracking import tracked
 from covey.errors import user_code
 
 SECONDS = 2.0

@@ -12,16 +12,16 @@ import numpy as np
 
 from covey.acting.policy import Policy
 from covey.acting.scoring import played
-from covey.envs.episodes import Episode, means, notices, tally, tracked
+from covey.envs.episodes import Episode, means, notices, tally
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import describe
 from covey.envs.spaces import View
+from covey.envs.tracking import tracked
 from covey.errors import UsageError, user_code
-from covey.imports import Reference, is_unnamed
+from covey.imports import Reference, is_unnamed, refuse_unnamed
+from covey.results.settings import EvalSettings
 from covey.runs.folder import RunFolder
 from covey.runs.run import loaded, opponents_named
-from covey.runs.settings import EvalSettings
-from covey.training.preparation import refuse_unnamed
 
 log = logging.getLogger("covey")
 

@@ -1,0 +1,54 @@
+"""The options of evaluating, playing, exporting and inspecting."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from covey.options import Options, Whole
+from covey.runs.settings import (
+    Env,
+    EnvArg,
+    LogInfo,
+    MaxEpisodeSteps,
+    Opponent,
+    PathText,
+    Seed,
+    Wrapper,
+)
+
+Episodes = Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")]
+Checkpoint = Annotated[
+    str | Whole | None, Field(description="best (the default), latest, or a kept step")
+]
+
+
+class EvalSettings(Options):
+    episodes: Episodes = 10
+    seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
+    checkpoint: Checkpoint = None
+    stochastic: Annotated[bool, Field(description="sample actions, as in training")] = False
+    env: Annotated[Env | None, Field(description="by default the run's own")] = None
+    env_arg: EnvArg = {}
+    max_episode_steps: MaxEpisodeSteps = None
+    wrapper: Wrapper = ()
+    log_info: LogInfo = ()
+    opponent: Opponent = {}
+
+
+class PlaySettings(EvalSettings):
+    video: Annotated[
+        PathText | None, Field(description="write this .mp4 or .gif, and open no window")
+    ] = None
+    episodes: Episodes = 1
+
+
+class ExportSettings(Options):
+    onnx: Annotated[PathText, Field(description="the file to write")]
+    checkpoint: Checkpoint = None
+    agent: Annotated[str | None, Field(description="only this one of a team")] = None
+
+
+class InspectSettings(Options):
+    env_arg: EnvArg = {}
+    max_episode_steps: MaxEpisodeSteps = None
+    wrapper: Wrapper = ()
