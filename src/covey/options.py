@@ -47,7 +47,7 @@ def _explain(error: ValidationError) -> str:
     for problem in error.errors():
         name = str(problem["loc"][0])
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        given = reprlib.repr(problem["input"])
+        given = reprlib.repr(problem["input"])[:200]
         lines.setdefault(name, f"{name} ({flag(name)}) cannot be {given}: {reason}.")
     return "\n".join(lines.values())
 

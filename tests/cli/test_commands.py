@@ -155,3 +155,15 @@ def test_a_run_has_its_workers_and_no_other_process(workers):
     process.terminate()
     process.communicate()
     assert len(children) == workers
+
+
+@pytest.mark.slow
+def test_all_workers_start_alike_whatever_a_users_file_changes():
+    Path("noting.py").write_text("""
+import os, pathlib
+from probes import Aim
+pathlib.Path(f"saw-{os.getpid()}").write_text(os.environ.get("IMPORTED", "nothing"))
+os.environ["IMPORTED"] = "once"
+""")
+    harness.start_training("noting.py:Aim", "run", workers=2).communicate()
+    assert [path.read_text() for path in Path().glob("saw-*")] == ["nothing"] * 3

@@ -22,3 +22,9 @@ def test_it_has_second_derivatives_for_an_algorithm_that_wants_them():
     x = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
     hessian = jax.hessian(lambda w: (product(x, w[:, None]) ** 2).sum() / 2)(np.ones(2, np.float32))
     np.testing.assert_array_equal(hessian, x.T @ x)
+
+
+def test_it_can_be_mapped_over_a_numpy_constant():
+    x, weight = np.eye(2, dtype=np.float32), np.ones((2, 3), np.float32)
+    mapped = jax.jit(lambda weight: jax.vmap(lambda row: product(row, weight))(x))
+    np.testing.assert_array_equal(mapped(weight), weight)

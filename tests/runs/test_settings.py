@@ -38,6 +38,9 @@ def test_a_file_as_people_save_it_reads_the_same(content):
 BOMB = "env_arg:\n  a0: &a0 [1]\n" + "".join(
     f"  a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(12)
 )
+MERGES = "m0: &m0 {a: 1}\n" + "".join(
+    f"m{i + 1}: &m{i + 1} {{<<: [*m{i}, *m{i}, *m{i}]}}\n" for i in range(25)
+)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +59,10 @@ BOMB = "env_arg:\n  a0: &a0 [1]\n" + "".join(
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("seed: " + "[" * 2000 + "]" * 2000, "nested too deeply"),
         ("#" * 1_000_000, "over the limit"),
-        (BOMB, "over 100,000 values"),
+        ("seed: !!bool perhaps", "not valid YAML"),
+        ("env_arg: {[[1]]: 1}", "not valid YAML"),
+        (BOMB, "over 200,000 values"),
+        (MERGES, "over 200,000 values"),
     ],
     ids=lambda value: value[:20],
 )
@@ -68,3 +74,5 @@ def test_a_mistake_is_named(more, message):
 def test_an_argument_that_config_yaml_cannot_hold_is_refused():
     with pytest.raises(covey.UsageError, match="ndarray cannot be stored"):
         covey.train("ppo", "CartPole-v1", env_arg={"map": np.zeros(3)})
+    with pytest.raises(covey.UsageError, match="over 100,000 values"):
+        covey.train("ppo", "CartPole-v1", env_arg={"map": [[0] * 400] * 400})

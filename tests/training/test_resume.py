@@ -119,6 +119,13 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(caplog):
     assert "is damaged" in caplog.text
 
 
+def test_a_line_of_metrics_that_is_no_record_is_named():
+    metrics = train(probes.Troubled, "run").path / "metrics.jsonl"
+    metrics.write_text(metrics.read_text() + "{}\n")
+    with pytest.raises(covey.UsageError, match="metrics.jsonl has a damaged line"):
+        resume("run")
+
+
 def test_a_run_killed_before_its_first_checkpoint_starts_again():
     twin = train(probes.Troubled, "twin")
     shutil.copytree("twin", "run", ignore=shutil.ignore_patterns("checkpoints"))

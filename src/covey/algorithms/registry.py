@@ -23,11 +23,13 @@ BUILT_IN = {
 }
 
 
-def find(name: str) -> Any:
+def find(name: object) -> Any:
     """The class that a name such as `ppo` or `module:Class` stands for."""
     from covey.algorithms.protocol import Algorithm  # not at the top: it brings JAX
     from covey.options import Options
 
+    if not isinstance(name, str):
+        raise UsageError(f"The algorithm should be a name, not a {type(name).__name__}.")
     if name.lower() in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[name.lower()])
     if ":" not in name:

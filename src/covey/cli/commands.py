@@ -49,7 +49,8 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
     named = vars(early).get("algorithm") if arguments and arguments[0][:1] != "-" else None
     named = named or next((a for a in arguments if a.lower() in registry.BUILT_IN), None)
     if name := named or in_file.get("algorithm"):
-        parser.add_options(f"hyperparameters of {name}", registry.find(str(name)))
+        kind = registry.find(name)
+        parser.add_options(f"hyperparameters of {name}", kind)
     typed = parser.values(arguments)
     typed.pop("config", None)
     for key, value in typed.items():

@@ -19,6 +19,7 @@ ONE_CPU_THREAD = ONE_THREAD | {"JAX_PLATFORMS": "cpu"}
 _MAIN = "import sys; sys.path.append(sys.argv[1]); import covey.hosting.worker_main as w; w.main()"
 
 _ahead: dict[str, subprocess.Popen[bytes]] = {}  # by program
+_origins: dict[str, tuple[dict[str, str], Path]] = {}  # the variables and directory that it had
 
 
 def cpus() -> int:
@@ -29,23 +30,30 @@ def interpreter(program: str, environ: Mapping[str, str]) -> subprocess.Popen[by
     """One that imports the program, and then waits to be written to."""
     if program in _ahead and environ == ONE_CPU_THREAD:
         return _ahead.pop(program)
+    variables, directory = _origins.get(program, (os.environ, None))
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _MAIN, str(Path(__file__).parents[2]), program],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**os.environ, **environ},
+        env={**variables, **environ},
+        cwd=directory,
         process_group=0,  # Ctrl-C is the learner's to handle
     )
 
 
 @contextmanager
 def head_start(program: str) -> Iterator[None]:
-    """Let the first worker do its imports on another core, while this process does its own."""
+    """Let the first worker do its imports on another core, while this process does its own.
+
+    Later ones start as it did, whatever the user's files have changed since.
+    """
+    _origins[program] = dict(os.environ), Path.cwd()
     if cpus() > 1:
         _ahead[program] = interpreter(program, ONE_CPU_THREAD)
     try:
         yield
     finally:
+        del _origins[program]
         end_head_start()
 
 

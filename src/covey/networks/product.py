@@ -1,14 +1,20 @@
 """A layer's matrix product, with a gradient that suits XLA on a CPU."""
 
+import functools
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
 
-@jax.custom_jvp
+@functools.partial(jax.jit, inline=True)  # without it, `vmap` over a NumPy constant fails
 def product(x: jax.Array, weight: jax.Array) -> jax.Array:
     """[..., inputs] and [inputs, outputs] to [..., outputs]."""
+    return _product(x, weight)
+
+
+@jax.custom_jvp
+def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
     return x @ weight
 
 
@@ -17,8 +23,9 @@ def _with_change(given: tuple[jax.Array, jax.Array], changes: tuple[Any, Any]) -
     if not isinstance(dx, SymbolicZero):
         terms.append(dx @ weight)
     if not isinstance(dweight, SymbolicZero):
-        terms.append(_of_weights(x.reshape(-1, x.shape[-1]), dweight).reshape(*x.shape[:-1], -1))
-    return product(x, weight), sum(terms[1:], terms[0])
+        change = _of_weights(jax.lax.collapse(x[None], 0, x.ndim), dweight)
+        terms.append(change.reshape(*x.shape[:-1], weight.shape[1]))
+    return _product(x, weight), sum(terms[1:], terms[0])
 
 
 def _of_weights(x: jax.Array, dweight: jax.Array) -> jax.Array:
@@ -34,4 +41,4 @@ def _of_weights(x: jax.Array, dweight: jax.Array) -> jax.Array:
     return held(dot(held(dweight.T), x, (1, 1))).T
 
 
-product.defjvp(_with_change, symbolic_zeros=True)
+_product.defjvp(_with_change, symbolic_zeros=True)

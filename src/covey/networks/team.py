@@ -34,8 +34,7 @@ class Ensemble(eqx.Module):
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(member, *arguments)` for each agent."""
         if not self.shared:
-            # Under `jit`, mapping a layer's product over NumPy's own arrays fails.
-            return jax.vmap(function)(jax.tree.map(jnp.asarray, self.members), *arguments)
+            return jax.vmap(function)(self.members, *arguments)
         member = jax.tree.map(lambda leaf: leaf[0], self.members)
         return jax.vmap(lambda *own: function(member, *own))(*arguments)
 

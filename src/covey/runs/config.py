@@ -28,7 +28,7 @@ class Config(NamedTuple):
         if isinstance(given, Options):
             values = given.model_dump(exclude_unset=True) | dict(values)
             given = type(given)
-        kind = registry.find(imports.keep(given) if callable(given) else str(given))
+        kind = registry.find(imports.keep(given) if callable(given) else given)
         groups = (kind, Settings, Call, Destination)
         refuse_unknown(values, ["algorithm", *(name for g in groups for name in g.model_fields)])
         algorithm: Any = pick(kind, values)

@@ -63,7 +63,10 @@ def read(folder: RunFolder) -> list[Record]:
         return []
     lines = [line for line in folder.metrics.read_bytes().split(b"\n")[:-1] if line.strip()]
     try:
-        return from_json(b"[%b]" % b",".join(lines))  # thrice json's speed
+        records = from_json(b"[%b]" % b",".join(lines))  # thrice json's speed
+        if not all(isinstance(each, dict) and {"step", "time"} <= each.keys() for each in records):
+            raise ValueError("it has no step or no time")
+        return records
     except ValueError as error:
         raise storage.DamagedError(f"{folder.metrics} has a damaged line: {error}.") from None
 

@@ -1,23 +1,39 @@
 """YAML 1.2, in which `1e-4` is a number."""
 
 import io
+import itertools
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
 from covey.errors import UsageError
 
-MAX_BYTES = 1_000_000
+MAX_BYTES, MAX_VALUES = 1_000_000, 200_000
 
 
 def parse(text: str | bytes, source: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
     try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError) as error:
-        raise UsageError(f"{source} is not valid YAML: {error}") from None
+        root = yaml.compose(text)
+        if not _expands_beyond(root, MAX_VALUES):
+            return root and yaml.constructor.construct_document(root)
     except RecursionError:
         raise UsageError(f"{source} is nested too deeply.") from None
+    except Exception as error:  # on some mistakes the parser raises KeyError, TypeError and others
+        raise UsageError(f"{source} is not valid YAML: {error}") from None
+    raise UsageError(f"{source} has over {MAX_VALUES:,} values, counting each use of an alias.")
+
+
+def _expands_beyond(root: Node | None, limit: int) -> bool:
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, CollectionNode):
+            nodes += itertools.chain(*node.value) if isinstance(node, MappingNode) else node.value
+        if len(nodes) > limit:
+            return True
+    return False
 
 
 def read_settings(path: Path) -> dict[str, Any]:
