@@ -9,7 +9,7 @@ import pytest
 from covey.algorithms import registry
 from covey.algorithms.protocol import Progress
 from covey.rollout import Replayed
-from covey.training.learner import _update
+from covey.training.update import Work, steps
 
 import harness
 
@@ -119,7 +119,8 @@ def mathematics(name, option=None):
     algorithm, state = prepared.config.algorithm, snapshot.state
     policy = algorithm.policy(state, progress)
     batches = snapshot.buffer.example(prepared.blueprint.example(policy))
-    program = _update.lower(algorithm, state, batches, np.zeros(2, np.uint32), progress).as_text()
+    work = Work(state, batches, np.zeros(2, np.uint32), progress)
+    program = steps.lower(algorithm, work).as_text()
     arrays = jax.tree.leaves((state, policy))
     return program, [array.tobytes() for array in arrays]
 
