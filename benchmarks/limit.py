@@ -88,7 +88,9 @@ def _measure(run: str) -> dict[str, Any]:
     return {
         "env": settings.env,
         "gflops": matrix / 1e9,
-        "arithmetic": steps * matrix / operations(update.steps.trace(algorithm, work).jaxpr),
+        "arithmetic": steps
+        * matrix
+        / operations(update.compiled(algorithm, False).steps.trace(work).jaxpr),
         "updates": steps * calls_per_second(lambda: learner.update(batches, rng, progress)),
     }
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from covey.compilation import keep_compiled
+from covey.hosting.starting import cpus
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -26,4 +27,4 @@ def _shared_compilation(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     cache = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
     os.environ["XDG_CACHE_HOME"] = harness.CHILD_ENV["XDG_CACHE_HOME"] = cache
-    keep_compiled()
+    keep_compiled(threads=cpus())

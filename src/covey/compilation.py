@@ -4,9 +4,14 @@ import os
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+from jax._src import compilation_cache
+from jax._src.xla_bridge import backends_are_initialized
+
+gpu_failure: str | None = None  # why JAX was started without its GPU, if it was
 
 
 def work_in_calling_thread() -> None:
@@ -17,14 +22,52 @@ def work_in_calling_thread() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
-def keep_compiled() -> None:
+def cpu_device() -> jax.Device:
+    """Start JAX if need be. It starts all its backends at once, and a busy GPU fails them all."""
+    global gpu_failure
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if platforms and "cpu" not in platforms.split(",") and not backends_are_initialized():
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # policies always act there
+    try:
+        return jax.devices("cpu")[0]
+    except RuntimeError as error:
+        gpu_failure = str(error).splitlines()[0]
+        jax.config.update("jax_platforms", "cpu")
+        return jax.devices("cpu")[0]
+
+
+def keep_compiled(threads: int) -> None:
     """For later runs, unless the user has chosen a cache for JAX or there is nowhere to write."""
     if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         return
-    # Machines that share a home directory may differ in the instructions that they have.
+    # JAX's keys leave out two things that shape the code: the threads, and the processor's
+    # instructions, in which machines that share a home directory may differ.
     processor = zlib.crc32(str(np.show_config("dicts")["SIMD Extensions"]).encode())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    with suppress(OSError):
-        (directory := root / "covey" / f"{processor:08x}").mkdir(parents=True, exist_ok=True)
+    with suppress(OSError, RuntimeError):  # the second is for a user with no home
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        directory = (root / "covey" / f"{processor:08x}-{threads}").absolute()
+        directory.mkdir(parents=True, exist_ok=True)
+        usual: Any = compilation_cache.get_file_cache
+        compilation_cache.get_file_cache = lambda path: (
+            (_Cache(directory), path) if path == str(directory) else usual(path)
+        )
         jax.config.update("jax_compilation_cache_dir", str(directory))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+class _Cache(compilation_cache.CacheInterface):
+    """JAX's own writes in place and never replaces an entry, so one cut short would stay so."""
+
+    def __init__(self, path: Path) -> None:
+        self._path: Any = path
+
+    def get(self, key: str) -> bytes | None:
+        with suppress(OSError):
+            content = (self._path / key).read_bytes()
+            if len(content) > 4 and content[:4] == zlib.crc32(content[4:]).to_bytes(4):
+                return content[4:]
+        return None
+
+    def put(self, key: str, value: bytes) -> None:
+        with suppress(OSError):
+            (self._path / key).write_bytes(zlib.crc32(value).to_bytes(4) + value)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from covey.shutdown import Terminated
+
 _PACKAGE = str(Path(__file__).parent)
 
 
@@ -20,6 +22,10 @@ class UsageError(CoveyError):
 
 class RunError(CoveyError):
     """A failure while running. The command exits with status 1."""
+
+
+class LateUsageError(UsageError, RunError):
+    """A mistake that showed only once the run folder had changed, so the exit status is 1."""
 
 
 class RaisedError(RunError):
@@ -48,9 +54,9 @@ def user_code(what: str) -> Iterator[None]:
     """
     try:
         yield
-    except CoveyError:
+    except (CoveyError, Terminated):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         report = traceback.TracebackException.from_exception(error)
         theirs = [
             frame
@@ -58,6 +64,5 @@ def user_code(what: str) -> Iterator[None]:
             if not frame.filename.startswith(_PACKAGE) and Path(frame.filename).stem != "contextlib"
         ]
         report.stack = traceback.StackSummary.from_list(theirs or report.stack)
-        raise RaisedError(
-            f"{what} raised an exception.\n{''.join(report.format())}".strip()
-        ) from error
+        how = "called sys.exit" if isinstance(error, SystemExit) else "raised an exception"
+        raise RaisedError(f"{what} {how}.\n{''.join(report.format())}".strip()) from error

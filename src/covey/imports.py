@@ -1,16 +1,18 @@
 """The user's own code, named as `module:name` or `file.py:name`."""
 
-import hashlib
 import importlib
 import importlib.util
-import os
+import itertools
 import sys
+import weakref
 from collections.abc import Callable
+from contextlib import chdir
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from covey import by_path
 from covey.errors import UsageError, missing_extra, suggestion, user_code
 
 Reference = str | Callable[..., Any]
@@ -25,7 +27,10 @@ EXTRAS = {  # the extra that installs each optional package
 }
 _UNNAMED = "<no import path: "
 _files: dict[str, str] = {}  # the module name of each file imported by path, to that path
+_sources: dict[str, bytes] = {}  # and to its content then
+_directories: dict[str, Path] = {}  # where importing a module moved to, if it did
 _kept: dict[str, Callable[..., Any]] = {}  # algorithms and networks with no path, by their markers
+_serials, _counter = weakref.WeakKeyDictionary[Any, int](), itertools.count()
 
 
 class Code(NamedTuple):
@@ -58,9 +63,12 @@ def import_module(name: str) -> ModuleType:
     if not name.endswith(".py") and not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name} is neither a module's name nor a file that ends in .py.")
     _search(Path.cwd())
-    with user_code(f"Importing {name}"):
+    with user_code(f"Importing {name}"), chdir(home := Path.cwd()):
         try:
-            return _import_file(name) if name.endswith(".py") else importlib.import_module(name)
+            module = _imported(name)
+            if Path.cwd() != home:
+                _directories[module.__name__] = Path.cwd()
+            return module
         except ModuleNotFoundError as error:
             missing = error.name or ""
             if missing in EXTRAS:
@@ -72,6 +80,19 @@ def import_module(name: str) -> ModuleType:
                 f"There is no module {name}, either installed or in {Path.cwd()}."
                 + suggestion(name, set(nearby) - {name})
             ) from None
+
+
+def directory_of(module: ModuleType) -> Path:
+    """The working directory that a module's code expects: the one that importing it chose."""
+    return _directories.get(module.__name__, Path.cwd())
+
+
+def forget_edited_files() -> None:
+    """A new worker imports a file as it is now, and this process must then run the same code."""
+    for unique in list(_sources):
+        file = getattr(sys.modules.get(unique), "__file__", None)
+        if file and Path(file).is_file() and Path(file).read_bytes() != _sources[unique]:
+            del sys.modules[unique], _sources[unique]
 
 
 def resolve(reference: Reference) -> Callable[..., Any]:
@@ -101,7 +122,16 @@ def resolve(reference: Reference) -> Callable[..., Any]:
     return found
 
 
-def name_of(reference: Reference) -> str:
+def serial(reference: Reference) -> int:
+    """A number for the very object that a reference names now."""
+    found = resolve(reference)
+    try:
+        return _serials.setdefault(found, next(_counter))
+    except TypeError:  # it cannot be hashed or weakly referred to
+        return id(found)
+
+
+def name_of(reference: Any) -> str:
     """How a reference is stored: its import path, or a marker if it has none."""
     if isinstance(reference, str):
         return reference
@@ -114,7 +144,7 @@ def name_of(reference: Reference) -> str:
     return f"{_files.get(module, module)}:{name}" if importable else f"{_UNNAMED}{name}>"
 
 
-def is_unnamed(reference: Reference | None) -> bool:
+def is_unnamed(reference: Any) -> bool:
     """Whether this is the marker that `name_of` leaves for a lambda or a script's own class."""
     return isinstance(reference, str) and reference.startswith(_UNNAMED)
 
@@ -133,19 +163,37 @@ def _search(directory: Path) -> None:
         sys.path.insert(0, str(directory))
 
 
+def _imported(name: str) -> ModuleType:
+    load = _import_file if name.endswith(".py") else importlib.import_module
+    try:
+        return load(name)
+    except SystemExit as error:
+        if error.code != 2 or len(sys.argv) < 2:
+            raise
+    # argparse refused arguments that were meant for a notebook's kernel, or for another program.
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    try:
+        return load(name)
+    finally:
+        sys.argv[1:] = arguments
+
+
 def _import_file(name: str) -> ModuleType:
     path = Path(name).expanduser().resolve()
     if not path.is_file():
         nearby = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.py")]
         raise UsageError(f"There is no file {path}.{suggestion(name, nearby)}")
-    # Two projects may each have an envs.py, so the module's name carries its whole path.
-    unique = f"{path.stem}_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
-    if unique not in _files:
+    unique = by_path.module_name(path)
+    if unique not in sys.modules:
         _search(path.parent)
-        spec = importlib.util.spec_from_file_location(unique, path)
+        spec, source = importlib.util.spec_from_file_location(unique, path), path.read_bytes()
         assert spec is not None
-        assert spec.loader is not None
-        sys.modules[unique] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[unique])
-        _files[unique] = name
+        sys.modules[unique] = module = importlib.util.module_from_spec(spec)
+        try:  # from the source, as cached bytecode misses an edit made within a second
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[unique]
+            raise
+        _sources[unique] = source
+    _files[unique] = name
     return sys.modules[unique]

@@ -1,5 +1,6 @@
 """How an option is declared: once, with its type, range and help, for flags, YAML and Python."""
 
+import re
 import reprlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,6 +9,51 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from covey.errors import UsageError, suggestion
+
+# Stable-Baselines3's and RL Zoo's names, each with those of Covey's that it may stand for.
+_ELSEWHERE = {
+    "lr": "learning_rate",
+    "n_steps": "n_step rollout_length",
+    "train_freq": "updates_per_step",
+    "gradient_steps": "updates_per_step",
+    "n_envs": "envs",
+    "num_envs": "envs",
+    "n_epochs": "epochs",
+    "total_timesteps": "steps",
+    "n_timesteps": "steps",
+    "timesteps": "steps",
+    "clip_range": "clip",
+    "ent_coef": "entropy_bonus alpha",
+    "log_std_init": "initial_std",
+    "buffer_size": "replay_capacity",
+    "learning_starts": "warmup_steps",
+    "target_update_interval": "target_every",
+    "n_critics": "critics",
+    "net_arch": "hidden",
+    "policy_kwargs": "hidden",
+    "activation_fn": "activation",
+    "action_noise": "exploration_noise",
+    "target_policy_noise": "target_noise",
+    "exploration_initial_eps": "initial_epsilon",
+    "exploration_final_eps": "final_epsilon",
+    "env_kwargs": "env_arg",
+    "eval_freq": "eval_every",
+    "n_eval_episodes": "eval_episodes episodes",
+    "save_freq": "checkpoint_every",
+    "log_interval": "log_every",
+    "tensorboard_log": "out",
+    "verbose": "quiet",
+    "target_kl": "epochs clip",
+    "vf_coef": "critic_learning_rate",
+    "clip_range_vf": "",
+    "use_sde": "",
+}
+_ABSENT = {
+    "target_kl": "early stop by KL divergence",
+    "vf_coef": "weight for the value loss, as the critic has its own optimiser",
+    "clip_range_vf": "clipping of values",
+    "use_sde": "state-dependent exploration",
+}
 
 
 class Options(BaseModel):
@@ -20,7 +66,7 @@ class Options(BaseModel):
     def __init__(self, **values: Any) -> None:
         refuse_unknown(values, type(self).model_fields)
         try:
-            super().__init__(**values)
+            super().__init__(**{name: unwrapped(value) for name, value in values.items()})
         except ValidationError as error:
             raise UsageError(_explain(error)) from None
 
@@ -34,7 +80,19 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for name in names:
         if name not in known:
-            raise UsageError(f"There is no option {name}.{suggestion(name, known)}")
+            raise UsageError(f"There is no option {name}.{hint(name, known)}")
+
+
+def hint(name: str, known: Iterable[str]) -> str:
+    """As `suggestion`, for options or flags. Other libraries' names often resemble a wrong one."""
+    ours = {each.lstrip("-").replace("-", "_"): each for each in known}
+    theirs = name.lstrip("-").replace("-", "_")
+    if theirs not in _ELSEWHERE:
+        return suggestion(name, ours.values())
+    meant = [ours[each] for each in _ELSEWHERE[theirs].split() if each in ours]
+    if theirs in _ABSENT:
+        return f" Covey has no {_ABSENT[theirs]}." + f" See {' and '.join(meant)}." * bool(meant)
+    return f" Did you mean {meant[0]}?" if meant else ""
 
 
 def flag(name: str) -> str:
@@ -52,13 +110,29 @@ def _explain(error: ValidationError) -> str:
     return "\n".join(lines.values())
 
 
-def _whole_number(value: Any) -> Any:
-    """Let `1e6` stand for an integer, and keep `true` from standing for 1."""
+def unwrapped(value: Any) -> Any:
+    """A NumPy number as Python's own."""
+    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
+
+
+def count(value: Any) -> Any:
+    """Let `1e6` or `1M` stand for an integer, and keep `true` from standing for 1."""
+    value = unwrapped(value)
     if isinstance(value, bool):
         raise ValueError("it should be a whole number")
     if isinstance(value, str) and not value.isdecimal():
+        power = {"k": "e3", "m": "e6", "g": "e9", "b": "e9"}.get(value[-1:].lower())
         with suppress(ValueError):
-            return float(value)
+            return float(value[:-1] + power if power else value)
+    return value
+
+
+def _seconds(value: Any) -> Any:
+    """From a duration such as `90s`, `1h30m` or `2d`."""
+    units = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+    part = r"(\d+(?:\.\d+)?)(min|[smhd])"
+    if isinstance(value, str) and re.fullmatch(f"(?:{part})+", value):
+        return sum(float(number) * units[unit] for number, unit in re.findall(part, value))
     return value
 
 
@@ -66,9 +140,10 @@ def _several(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Whole = Annotated[int, BeforeValidator(_whole_number)]
+Whole = Annotated[int, BeforeValidator(count)]
 Steps = Annotated[Whole, Field(ge=1, le=10**15)]
 Positive = Annotated[float, Field(gt=0)]
+Seconds = Annotated[Positive, BeforeValidator(_seconds)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 OneOrMore = BeforeValidator(_several)

@@ -1,10 +1,14 @@
 """Files that are either whole or absent: arrays in safetensors, with JSON in its header."""
 
+import errno
+import fnmatch
 import json
 import os
+import sys
+import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +18,7 @@ import safetensors.numpy
 
 from covey.errors import RunError, UsageError
 
-FORMAT = 1
+FORMAT = 2
 PARTIAL = ".partial"
 
 Tree = TypeVar("Tree")
@@ -22,7 +26,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class DamagedError(UsageError):
-    """A stored file is not what was written."""
+    """A stored file is not what was written. One that merely cannot be read is a `RunError`."""
 
 
 class Stored(NamedTuple):
@@ -36,21 +40,65 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from error
+        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def listed(directory: Path, pattern: str) -> list[Path]:
+    """Sorted. Unlike `glob`, it does not take a directory that it cannot read for an empty one."""
+    with reading(directory), suppress(FileNotFoundError):
+        return sorted(directory / name for name in fnmatch.filter(os.listdir(directory), pattern))  # noqa: PTH208
+    return []
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
-        path.parent.mkdir(exist_ok=True)
+        if not path.parent.exists():
+            path.parent.mkdir()
+            _sync_directory(path.parent.parent)
         try:
             with partial.open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            _replace(partial, path)
+        except BaseException:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+        _sync_directory(path.parent)
+
+
+def _replace(new: Path, old: Path) -> None:
+    """Windows refuses while the old file is open, as in a virus scanner or in `covey eval`."""
+    for _ in range(50 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            new.replace(old)
+            return
+        time.sleep(0.1)
+    new.replace(old)
+
+
+def _sync_directory(directory: Path) -> None:
+    """Or a power cut could undo a rename, and keep the deletions that followed it."""
+    if sys.platform == "win32":  # which cannot open one
+        return
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as on some mounts
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def write(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
@@ -61,8 +109,11 @@ def write(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any
 
 
 def read(path: Path) -> Stored:
-    with _opened(path) as (file, envelope):
-        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    """Into memory and not by a mapping, which some network mounts refuse."""
+    with _interpreting(path):
+        content = path.read_bytes()
+        envelope = _envelope(path, content[8 : 8 + int.from_bytes(content[:8], "little")])
+        arrays = safetensors.numpy.load(content)
         if _checksum(arrays, envelope["header"]) != envelope["crc32"]:
             raise ValueError("its checksum does not match")
         return Stored(arrays, envelope["header"])
@@ -70,26 +121,32 @@ def read(path: Path) -> Stored:
 
 def read_header(path: Path) -> dict[str, Any]:
     """Quick, because it leaves the checksum unchecked."""
-    with _opened(path) as (_, envelope):
-        return envelope["header"]
+    with _interpreting(path), path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+        return _envelope(path, file.read(size))["header"]
+
+
+def _envelope(path: Path, header: bytes) -> dict[str, Any]:
+    envelope = json.loads(json.loads(header)["__metadata__"]["covey"])
+    check_format(path, envelope["format"])
+    return envelope
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            envelope = json.loads(file.metadata()["covey"])
-            check_format(path, envelope["format"])
-            yield file, envelope
-    except (
-        safetensors.SafetensorError,
-        OSError,
-        KeyError,
-        ValueError,
-        TypeError,
-        RecursionError,
-    ) as error:
-        raise DamagedError(f"{path} is damaged: {error}.") from None
+def _interpreting(path: Path) -> Iterator[None]:
+    with reading(path):
+        try:
+            yield
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing.") from None
+        except (
+            safetensors.SafetensorError,
+            KeyError,
+            ValueError,
+            TypeError,
+            RecursionError,
+        ) as error:
+            raise DamagedError(f"{path} is damaged: {error}.") from None
 
 
 def check_format(path: Path, version: int) -> None:
@@ -128,4 +185,8 @@ def filled(prefix: str, template: Tree, arrays: Arrays) -> Tree:
             )
         return arrays[name]
 
-    return jax.tree.map_with_path(stored, template)
+    tree = jax.tree.map_with_path(stored, template)
+    used = {_name(prefix, path) for path, _ in jax.tree.leaves_with_path(template)}
+    if unused := sorted(n for n in arrays if n.startswith(f"{prefix}/") and n not in used):
+        raise UsageError(f"The stored array {unused[0]} has no place in these settings' networks.")
+    return tree

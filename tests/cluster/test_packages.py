@@ -36,4 +36,4 @@ def test_a_missing_package_is_named_with_the_learners_version():
 def test_a_file_that_a_node_lacks_points_to_ship():
     factory = EnvFactory(lambda: Path("gains.csv").read_text())
     with pytest.raises(RunError, match=r"(?s)gains\.csv.*--ship"):
-        packages.vet(pack(factory), {})
+        packages.vet(pack(factory.try_out), {})

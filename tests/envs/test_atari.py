@@ -34,7 +34,8 @@ def test_an_episode_depends_on_its_seed_and_not_on_those_before():
 
 
 def test_a_reported_score_is_a_whole_game_unclipped():
-    tracked = Tracked(EnvFactory("ALE/SpaceInvaders-v5")(), ["lives"], clip_rewards=True)
+    game = EnvFactory("ALE/SpaceInvaders-v5")
+    tracked = Tracked(game(), probe(game).spaces, game.name, ["lives"], clip_rewards=True)
     tracked.reset(seed=0)
     rewards, last = [], False
     while not last:

@@ -1,7 +1,6 @@
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import pytest
 
 import covey
@@ -121,8 +120,3 @@ def test_an_exception_in_the_users_module_shows_its_own_traceback():
     Path("broken.py").write_text("import gymnasium\nimport not_installed_anywhere\n")
     with pytest.raises(covey.RunError, match=r'(?s)broken.py", line 2.*not_installed_anywhere'):
         EnvFactory("broken:Env")()
-
-
-def test_an_instance_is_refused_in_favour_of_a_function():
-    with pytest.raises(covey.UsageError, match="pass the id, the class or a function"):
-        covey.train("ppo", gym.make("CartPole-v1"))

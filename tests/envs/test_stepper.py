@@ -12,9 +12,12 @@ import probes
 
 
 def stepper_of(make, at=(None, None), **tracking):
-    envs = [Tracked(make(), **tracking) for _ in at]
-    spaces = Spaces(envs[0].env.observation_space, envs[0].env.action_space)
-    return Stepper(envs, spaces, range(len(at)), [100, 200][: len(at)], at)
+    envs = [make() for _ in at]
+    spaces = Spaces(envs[0].observation_space, envs[0].action_space)
+    envs = [Tracked(env, spaces, "It", **tracking) for env in envs]
+    stepper = Stepper(envs, spaces, range(len(at)), [100, 200][: len(at)], at, "replay")
+    assert stepper.catch_up() is None
+    return stepper
 
 
 def roll(stepper, length, seed=0):
@@ -25,7 +28,9 @@ def roll(stepper, length, seed=0):
 
 
 def after(rollout, before=(None, None)):
-    return [positions.advanced(position, rollout, env) for env, position in enumerate(before)]
+    return [
+        positions.advanced(position, rollout, env, "replay") for env, position in enumerate(before)
+    ]
 
 
 @pytest.mark.parametrize("length", [1, 2, 7])
@@ -81,7 +86,7 @@ def test_an_episode_too_long_to_replay_is_given_up(monkeypatch):
     stepper, at = stepper_of(probes.Constant), (None, None)
     for _ in range(3):
         at = after(roll(stepper, 3), at)
-    assert at[0].actions is None
+    assert at[0].trace is None
     assert not stepper_of(probes.Constant, at).exact
 
 

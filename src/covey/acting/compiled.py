@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from covey.compilation import cpu_device
 from covey.networks.policies import Dice, Extras, PolicyNetwork
 from covey.networks.torso import Memory
 from covey.rollout import Observation, Rollout
@@ -62,7 +63,7 @@ def with_records(rollout: Rollout, network: PolicyNetwork) -> Rollout:
 @functools.cache
 def _mover() -> Callable[[list[Any]], list[jax.Array]]:
     """Puts arrays on the CPU device in a tenth of the time that `jax.device_put` takes."""
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    cpu = jax.sharding.SingleDeviceSharding(cpu_device())
     return jax.jit(lambda leaves: leaves, out_shardings=cpu)
 
 

@@ -2,18 +2,22 @@
 
 import itertools
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from covey.acting.actor import Plan
 from covey.acting.courier import Parcel, Sender
 from covey.acting.station import Collect, Dismiss, Evaluate, Failed, Request
 from covey.envs import watchdog
 from covey.envs.position import Position
+from covey.envs.stepper import Replaying, traces_to_replay
 from covey.errors import RunError
 from covey.hosting.crew import MAX_LOSSES, Crew, Joined, Lost, Worker
 from covey.networks.policies import PolicyNetwork
+
+REPLAY_SECONDS = 1.0  # between reports of a long replay
 
 log = logging.getLogger("covey")
 
@@ -35,11 +39,13 @@ class _Post:
     worker: Worker
     sender: Sender = field(default_factory=Sender)
     actors: dict[int, bool] = field(default_factory=dict)  # whether it has built each yet
-    unanswered: deque[Job | None] = field(default_factory=deque)  # None: the reply is not wanted
+    unanswered: deque[Job | Dismiss | None] = field(default_factory=deque)  # None: unwanted
+    eval_index: int | None = None  # the number of its copy for evaluation
 
     @property
     def evaluations(self) -> list[Job]:
-        return [job for job in self.unanswered if job and isinstance(job.task, Evaluate)]
+        jobs = (job for job in self.unanswered if isinstance(job, Job))
+        return [job for job in jobs if isinstance(job.task, Evaluate)]
 
     def send(self, job: Job, task: Collect | Evaluate) -> None:
         self.unanswered.append(job)
@@ -47,20 +53,25 @@ class _Post:
 
     def dismiss(self, actor: int, jobs: Sequence[Job]) -> None:
         del self.actors[actor]
-        self.unanswered = deque([*(None if job in jobs else job for job in self.unanswered), None])
+        kept = (None if job in jobs else job for job in self.unanswered)
+        self.unanswered = deque([*kept, Dismiss(actor)])
         self.worker.send(Request(Dismiss(actor), Parcel(None, {})))
 
 
 class Dispatcher:
     def __init__(
-        self, crew: Crew, actors: int, positions: Callable[[int], Sequence[Position | None]]
+        self, crew: Crew, plan: Plan, positions: Callable[[int], Sequence[Position | None]]
     ) -> None:
         """`positions` says where an actor stands before the first of its `jobs`."""
-        self._crew, self._positions = crew, positions
+        self._crew, self._plan, self._positions = crew, plan, positions
         self._posts = {worker: _Post(worker) for worker in crew.workers}
         self._arrivals = itertools.count()
-        self._unsent: list[Job] = []  # while there is no worker at all
-        self.jobs = [deque[Job]() for _ in range(actors)]  # asked of each, and not yet taken
+        self._unsent: list[Job] = []  # while there is no worker for them
+        self.jobs = [deque[Job]() for _ in range(plan.actors)]  # asked of each, and not yet taken
+        self._leaving = Counter[int]()  # actors whose old copies must close before new ones open
+        self._replaying: dict[int, Replaying] = {}  # actors that are sent only their first job
+        self._replayed = 0  # steps, by those that have arrived since the last time that all had
+        self.on_replay: Callable[[Replaying], None] = lambda progress: None
 
     @property
     def workers(self) -> int:
@@ -78,25 +89,86 @@ class Dispatcher:
             self._take_over(self._posts.pop(worker), reply)
         elif isinstance(reply, Joined):
             self._share_out()
-        elif job := self._posts[worker].unanswered.popleft():
-            if isinstance(reply, Failed):
-                self._restart(self._posts[worker], job, reply.report)
-            else:
-                job.reply, job.arrival = reply, next(self._arrivals)
+        elif isinstance(job := self._posts[worker].unanswered.popleft(), Dismiss):
+            self._send_all(self._left(job.actor))
+        elif job and isinstance(reply, Failed):
+            self._restart(self._posts[worker], job, reply.report)
+        elif job:
+            self._answered(job, reply)
+
+    def _answered(self, job: Job, reply: Any) -> None:
+        actor = job.task.actor if isinstance(job.task, Collect) else -1
+        if isinstance(reply, Replaying):
+            self._replaying[actor] = reply
+            self._send(job)
+            done, total = map(sum, zip(*self._replaying.values(), strict=True))
+            self.on_replay(Replaying(self._replayed + done, self._replayed + total))
+            return
+        job.reply, job.arrival = reply, next(self._arrivals)
+        if actor in self._replaying:
+            self._replayed += self._replaying.pop(actor).total
+            self._replayed *= bool(self._replaying)
+            self._send_all(list(self.jobs[actor])[1:])
+
+    def _send_all(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self._send(job)
 
     def _send(self, job: Job) -> None:
-        posts, task, job.reply = self._posts.values(), job.task, None
-        if not posts:
+        task, job.reply = job.task, None
+        if not self._posts:
             self._unsent.append(job)
         elif isinstance(task, Evaluate):
-            min(posts, key=lambda post: len(post.evaluations)).send(job, task)
+            post = self._evaluator()
+            post.send(job, task._replace(copy=post.eval_index or 0))
         else:
-            actor = task.actor
-            post = min(posts, key=lambda post: (actor not in post.actors, len(post.actors)))
-            if not post.actors.get(actor):
-                task = task._replace(positions=self._positions(actor))
-            post.actors[actor] = True
-            post.send(job, task)
+            self._send_to_actor(job, task)
+
+    def _send_to_actor(self, job: Job, task: Collect) -> None:
+        actor, post = task.actor, self._host(task.actor)
+        if self._leaving[actor] or (actor in self._replaying and job is not self.jobs[actor][0]):
+            return
+        if not post.actors[actor]:
+            post.actors[actor], positions = True, self._positions(actor)
+            task = task._replace(positions=positions)
+            if steps := self._steps_to_replay(positions):
+                self._replaying[actor] = Replaying(0, steps)
+        if actor in self._replaying:
+            task = task._replace(patience=REPLAY_SECONDS)
+        post.send(job, task)
+
+    def _host(self, actor: int) -> _Post:
+        posts = self._posts.values()
+        post = min(posts, key=lambda post: (actor not in post.actors, len(post.actors)))
+        post.actors.setdefault(actor, False)
+        return post
+
+    def _evaluator(self) -> _Post:
+        """The least busy of the workers that have a copy for evaluation, or may build one."""
+        if not self._plan.eval_copies:
+            return self._host(0)
+        taken = {post.eval_index for post in self._posts.values()} - {None}
+        room = len(taken) < self._plan.eval_copies
+        able = [post for post in self._posts.values() if room or post.eval_index is not None]
+        post = min(able, key=lambda post: (len(post.evaluations), post.eval_index is None))
+        if post.eval_index is None:
+            post.eval_index = next(i for i in itertools.count(self._plan.envs) if i not in taken)
+        return post
+
+    def _steps_to_replay(self, positions: Sequence[Position | None]) -> int:
+        return sum(
+            len(trace.actions)
+            for column, position in enumerate(positions)
+            if position
+            for trace in traces_to_replay(position, self._plan.restore, column).values()
+        )
+
+    def _left(self, actor: int) -> Sequence[Job]:
+        """One of its old hosts has closed it. Gives the jobs that were waiting for that."""
+        if not self._leaving[actor]:
+            return ()
+        self._leaving[actor] -= 1
+        return self.jobs[actor]
 
     def _restart(self, post: _Post, job: Job, report: str) -> None:
         job.losses += 1
@@ -104,16 +176,21 @@ class Dispatcher:
             where = f"On {post.worker.node}: " if post.worker.node else ""
             raise RunError(f"The same work failed {MAX_LOSSES} times. {where}{report}")
         log.warning("An environment is restarted after %s", report.splitlines()[-1])
-        again: Sequence[Job] = [job]
         if isinstance(job.task, Collect):
-            post.dismiss(job.task.actor, again := self.jobs[job.task.actor])
-        for each in again:
-            self._send(each)
+            self._move(job.task.actor, post, post)
+        else:
+            self._send(job)
+
+    def _move(self, actor: int, old: _Post, new: _Post) -> None:
+        old.dismiss(actor, self.jobs[actor])
+        new.actors[actor] = False
+        self._leaving[actor] += self._plan.train_env.is_scarce
+        self._send_all(self.jobs[actor])
 
     def _take_over(self, lost: _Post, how: Lost) -> None:
         hung = watchdog.is_hang(how.cause)
         cause = "an environment that hung past --env-timeout" if hung else how.cause
-        if how.crashed and lost.unanswered and (job := lost.unanswered[0]):
+        if how.crashed and lost.unanswered and isinstance(job := lost.unanswered[0], Job):
             job.losses += 1
             if job.losses == MAX_LOSSES:
                 raise RunError(
@@ -123,24 +200,21 @@ class Dispatcher:
                 )
         if how.crashed:
             log.warning("A worker ended with %s. Another takes over its actors.", cause)
+        dismissed = [task.actor for task in lost.unanswered if isinstance(task, Dismiss)]
+        actors = {*lost.actors, *filter(self._left, dismissed)}
         # Answered jobs are done again too: only they bring the actor to where the next one starts.
-        self._unsent += [job for actor in sorted(lost.actors) for job in self.jobs[actor]]
+        self._unsent += [job for actor in sorted(actors) for job in self.jobs[actor]]
         self._unsent += lost.evaluations
         self._share_out()
 
     def _share_out(self) -> None:
-        """Until no worker has two actors more than another."""
+        """Until no worker has two actors more than another. Actor 0, which may lend, stays."""
         self._posts = {w: self._posts.get(w) or _Post(w) for w in self._crew.workers}
         unsent, self._unsent = self._unsent, []
-        for job in unsent:
-            self._send(job)
+        self._send_all(unsent)
         while self._posts:
             ranked = sorted(self._posts.values(), key=lambda post: len(post.actors))
             idlest, busiest = ranked[0], ranked[-1]
             if len(busiest.actors) - len(idlest.actors) < 2:
                 break
-            actor = max(busiest.actors)
-            busiest.dismiss(actor, self.jobs[actor])
-            idlest.actors[actor] = False
-            for job in self.jobs[actor]:
-                self._send(job)
+            self._move(max(busiest.actors), busiest, idlest)

@@ -3,7 +3,8 @@
 from collections import deque
 
 from covey.acting.actor import Plan
-from covey.acting.station import Reply, Request, Station
+from covey.acting.station import Collect, Reply, Request, Station
+from covey.hosting.children import in_process
 from covey.hosting.crew import Worker
 
 
@@ -20,7 +21,11 @@ class Inline:
         self._requests.append(request)
 
     def receive(self) -> tuple[Worker, Reply]:
-        return self, self._station.answer(self._requests.popleft())
+        request = self._requests.popleft()
+        task = request.task
+        with in_process(building=not isinstance(task, Collect) or task.positions is not None):
+            return self, self._station.answer(request)
 
     def close(self) -> None:
-        self._station.close()
+        with in_process():
+            self._station.close()

@@ -1,5 +1,6 @@
 """A trained policy as its user sees it."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from gymnasium import Space
 from covey import frames
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.opponents import Lineup, Opponents
-from covey.envs import atari
+from covey.envs import atari, keys
+from covey.envs.checks import MisfitError
 from covey.envs.spaces import Spaces
+from covey.errors import UsageError
 from covey.networks.policies import PolicyNetwork
 from covey.networks.torso import Memory
 from covey.rollout import Observation
@@ -50,7 +53,11 @@ class Policy:
         A team's policy takes a dict with any of its agents' observations, and gives their actions.
         A recurrent policy, or one with a frame stack, must be shown each observation once.
         """
-        return self._action(observation, self._frame(observation), deterministic)
+        action = self._action(self._frame(observation), deterministic)
+        action = keys.answering(action) if self._spaces.has_labels else action
+        if self._spaces.spec.team:
+            return {agent: action[agent] for agent in observation if keys.plain(agent) in action}
+        return action
 
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""
@@ -64,12 +71,41 @@ class Policy:
         return f"<Policy at step {self.step}: {self.observation_space} -> {self.action_space}>"
 
     def _frame(self, observation: Any) -> Observation:
-        size = self._spaces.view.screen_size
-        if size and np.shape(observation)[2:] == (3,):
-            observation = atari.from_colour(observation, size)
-        return self._spaces.checked(observation)
+        spaces, size = self._spaces, self._spaces.view.screen_size
+        try:
+            in_colour = (
+                size and not isinstance(observation, tuple) and np.shape(observation)[2:] == (3,)
+            )
+            frame = spaces.checked(
+                atari.from_colour(observation, size) if in_colour else observation
+            )
+        except MisfitError as misfit:
+            raise UsageError(self._misuse(observation) or str(misfit)) from None
+        if fault := spaces.out_of_range(frame):
+            raise UsageError(f"The policy was given {fault}, and no action can follow from that.")
+        return frame
 
-    def _action(self, observation: Any, frame: Observation, deterministic: bool) -> Any:
+    def _misuse(self, given: Any) -> str | None:
+        """The likely reason why something is no observation."""
+        if given is None:
+            return "The policy was given None, and needs an observation."
+        if isinstance(given, tuple) and len(given) in (2, 5) and isinstance(given[-1], dict):
+            method = "reset" if len(given) == 2 else "step"
+            return (
+                f"The policy was given all that {method} returned, and needs only the observation,"
+                " which is the first part: observation, info = env.reset()"
+            )
+        if isinstance(given, list | np.ndarray) and np.iterable(given) and len(given):
+            with suppress(UsageError):
+                self._spaces.checked(given[0])
+                return (
+                    f"The policy was given a batch of {len(given)} observations, and takes one at a"
+                    " time: [policy.act(each) for each in batch]"
+                )
+        return None
+
+    def _action(self, frame: Observation, deterministic: bool) -> Any:
+        """For a team, every agent's."""
         seen, compiled = tuple(part[None] for part in frame), self._compiled
         if (count := self._spaces.view.frames) > 1:
             before = self._stack or frames.filled(seen, count)
@@ -79,5 +115,4 @@ class Policy:
         else:
             noise = compiled.noise(self._rng, 1)
             action, self._memory, _ = compiled.explore(seen, self._memory, noise, _ENV)
-        (chosen,) = self._spaces.to_env(self._lineup.replaced(action, seen, self._rng))
-        return {agent: chosen[agent] for agent in observation} if self._spaces.spec.team else chosen
+        return self._spaces.to_env(self._lineup.replaced(action, seen, self._rng))[0]

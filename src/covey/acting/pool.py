@@ -1,7 +1,8 @@
 """The learner's view of its actors: a round at a time, wherever they run."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from covey import frames
@@ -10,6 +11,7 @@ from covey.acting.dispatch import Dispatcher, Job
 from covey.acting.station import Collect, Evaluate
 from covey.envs.episodes import Episode
 from covey.envs.position import Position, advanced, stack_of
+from covey.envs.stepper import Replaying
 from covey.hosting.crew import Crew
 from covey.networks.policies import PolicyNetwork
 from covey.rollout import Rollout, side_by_side
@@ -24,6 +26,7 @@ class Round(NamedTuple):
     positions: list[Position | None]  # of every environment, after it
     lag: float  # rounds that were learned from since its policy was made
     busy_seconds: float  # that a worker spent on it, on average
+    notices: set[str]
 
 
 class Pool:
@@ -32,10 +35,14 @@ class Pool:
     ) -> None:
         self._plan, self._arrival_order = plan, arrival_order
         self._positions = list(positions)
-        self._dispatcher = Dispatcher(crew, plan.actors, self._positions_of)
+        self._dispatcher = Dispatcher(crew, plan, self._positions_of)
         self._jobs = self._dispatcher.jobs
         self._round, self._policies = 0, list[PolicyNetwork]()
         self._draws = Counter[int]()  # how often each actor has been asked during this round
+
+    def watch_replays(self, watcher: Callable[[Replaying], None]) -> None:
+        """It is called about once a second during a long replay, and may raise to end the wait."""
+        self._dispatcher.on_replay = watcher
 
     def request(self, round_: int, policies: list[PolicyNetwork]) -> None:
         """Keep every actor asked for a rollout with each of the policies, the newest last."""
@@ -63,18 +70,25 @@ class Pool:
             positions=list(self._positions),
             lag=self._round - sum(job.version for job in taken) / len(taken),
             busy_seconds=sum(part.seconds for part in parts) / self._dispatcher.workers,
+            notices=set().union(*(part.notices for part in parts)),
         )
 
     def evaluate(
-        self, network: PolicyNetwork, seeds: Sequence[int], at_random: Sequence[str] = ()
-    ) -> list[Episode]:
-        """An episode for each seed, in the seeds' order."""
-        count = min(self._dispatcher.workers, len(seeds))
-        jobs = [Job(Evaluate(seeds[i::count], at_random), network) for i in range(count)]
+        self,
+        network: PolicyNetwork,
+        seeds: Sequence[int],
+        at_random: Sequence[str] = (),
+        seconds: float = math.inf,
+    ) -> list[Episode] | None:
+        """An episode for each seed, in the seeds' order; or None if they take longer than that."""
+        count = int(min(self._dispatcher.workers, len(seeds), self._plan.eval_copies or 1))
+        jobs = [Job(Evaluate(seeds[i::count], at_random, seconds), network) for i in range(count)]
         for job in jobs:
             self._dispatcher.submit(job)
         while any(job.reply is None for job in jobs):
             self._dispatcher.wait()
+        if sum(len(job.reply) for job in jobs) < len(seeds):
+            return None
         return [jobs[i % count].reply[i // count] for i in range(len(seeds))]
 
     def _ask(self, actor: int) -> None:
@@ -107,7 +121,10 @@ class Pool:
             rollout = frames.stacked(rollout, stack)
             job.reply = job.reply._replace(rollout=rollout)
         for column, env in enumerate(self._plan.envs_of(actor)):
-            self._positions[env] = advanced(self._positions[env], rollout, column, memory)
+            before, state = self._positions[env], job.reply.states[column]
+            self._positions[env] = advanced(
+                before, rollout, column, self._plan.restore, memory, state
+            )
         return job
 
     def _positions_of(self, actor: int) -> list[Position | None]:

@@ -1,47 +1,39 @@
 """Whole episodes played for their returns, during a run or after it."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from covey.acting.policy import Policy
-from covey.envs.episodes import Episode
-from covey.envs.tracking import Tracked
-from covey.errors import RunError
+from covey.envs.episodes import EVALUATION_CAP, Episode
+from covey.envs.tracking import Tracked, episode_limit
 
 
 def played(
     policy: Policy | Callable[[Any], Any],
     env: Tracked,
-    name: str,
     seeds: Iterable[int],
     deterministic: bool = True,
+    seconds: float = math.inf,
 ) -> list[Episode]:
-    """An episode for each seed. A NaN or infinity is refused, with its place in `name`."""
-
-    def refuse(fault: str | None) -> None:
-        if fault:
-            raise RunError(
-                f"{name} gave {fault}, at step {env.length} of the evaluation episode with seed"
-                f" {seed}."
-            )
-
-    def check_rewards() -> None:
-        total = env.episode.total_reward
-        refuse(None if math.isfinite(total) else f"{total} as its reward")
-
-    def act(observation: Any) -> Any:
-        check_rewards()
-        if not isinstance(policy, Policy):
-            return policy(observation)
-        frame = policy._frame(observation)
-        refuse(policy._spaces.non_finite(frame))
-        return policy._action(observation, frame, deterministic)
-
-    episodes = []
+    """An episode for each seed, or those that end in time. One that seems endless is cut."""
+    episodes, deadline = list[Episode](), time.monotonic() + seconds
+    most = max(episode_limit(env.env) or 0, EVALUATION_CAP)
     for seed in seeds:
         if isinstance(policy, Policy):
             policy.reset(seed)
-        episodes.append(env.play(act, seed))
-        check_rewards()
+        arrays, last = env.reset(seed), False
+        while not last and env.length < most:
+            if time.monotonic() > deadline:
+                return episodes
+            if isinstance(policy, Policy):
+                env.refuse_non_finite(frame := env.spaces.copied(arrays))
+                action = policy._action(frame, deterministic)
+            else:
+                env.refuse_non_finite()
+                action = env.ask(policy)
+            arrays, _, _, last = env.step(action)
+        env.refuse_non_finite()
+        episodes.append(env.episode._replace(capped=not last))
     return episodes

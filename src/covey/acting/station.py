@@ -1,9 +1,14 @@
 """What a worker does: it keeps some actors, and answers the learner's requests in order."""
 
+import math
+import signal
+import threading
+import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import NamedTuple
 
+from covey import shutdown
 from covey.acting.actor import Actor, Experience, Plan
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.courier import Parcel, Receiver
@@ -11,22 +16,29 @@ from covey.acting.policy import Policy
 from covey.acting.scoring import played
 from covey.compilation import keep_compiled, work_in_calling_thread
 from covey.envs import space_json, watchdog
+from covey.envs.copies import Copy
 from covey.envs.episodes import Episode
 from covey.envs.position import Position
-from covey.envs.tracking import Tracked, tracked
+from covey.envs.stepper import Replaying
+from covey.envs.tracking import tracked
 from covey.errors import RaisedError, user_code
-from covey.hosting.channel import Channel
+from covey.hosting.channel import Channel, signal_main_thread
+
+_SECONDS_FOR_A_STEP = 2  # after a hang-up; a longer one is interrupted
 
 
 class Collect(NamedTuple):
     actor: int
     draw: tuple[int, ...]  # with the actor's number, this fixes the rollout's random numbers
     positions: Sequence[Position | None] | None = None  # given when the actor is new here
+    patience: float = math.inf  # seconds of replay, after which the reply is `Replaying`
 
 
 class Evaluate(NamedTuple):
     seeds: Sequence[int]
     at_random: Sequence[str] = ()  # agents that do not use the policy
+    seconds: float = math.inf  # after which it gives the episodes that it has
+    copy: int = 0  # the number of the one to play in
 
 
 class Dismiss(NamedTuple):
@@ -44,27 +56,47 @@ class Failed(NamedTuple):
     report: str
 
 
-Reply = Experience | list[Episode] | Failed | None
+Reply = Experience | Replaying | list[Episode] | Failed | None
 
 
 def serve(channel: Channel) -> None:
     """The program of a worker process."""
     work_in_calling_thread()
-    keep_compiled()
+    keep_compiled(threads=1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=_stop_on_hang_up, args=(channel,), daemon=True).start()
     plan = channel.receive()
     if plan.train_env.timeout:
         watchdog.make_fatal()
     plan.code.install()
     with closing(Station(plan)) as station:
-        for request in channel:
-            channel.send(station.answer(request))
+        try:
+            for request in channel:
+                channel.send(station.answer(request))
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            _closing.set()
+
+
+_closing = threading.Event()
+
+
+def _stop_on_hang_up(channel: Channel) -> None:
+    """Between two steps if may be, since a simulator that is cut short may not close."""
+    channel.hung_up.wait()
+    shutdown.requested = True
+    time.sleep(_SECONDS_FOR_A_STEP)
+    if not _closing.is_set():
+        signal_main_thread(signal.SIGINT)
 
 
 class Station:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._receiver = plan, Receiver()
         self._actors: dict[int, Actor] = {}
-        self._eval_env: Tracked | None = None
+        self._eval_env: Copy | None = None
+        # Where evaluation borrows environment 0, one copy serves both if it is built alike.
+        self._borrows, self._alike = not plan.eval_copies, plan.eval_env is plan.train_env
 
     def answer(self, request: Request) -> Reply:
         if self._receiver.open(request.policy):
@@ -76,36 +108,51 @@ class Station:
                     return self._collect(task)
                 if isinstance(task, Evaluate):
                     return self._evaluate(task)
-                self._discard(task)
-                return None
         except RaisedError as error:
-            with suppress(Exception):  # a broken environment may not close either
-                self._discard(task)
+            self._discard(task)
             return Failed(str(error))
+        self._discard(task)
+        return None
 
     def close(self) -> None:
         for actor in self._actors.values():
             actor.close()
-        if self._eval_env is not None:
-            self._eval_env.env.close()
+        self._close_eval_env()
 
     def _discard(self, task: Collect | Evaluate | Dismiss) -> None:
         if isinstance(task, Evaluate):
-            env, self._eval_env = self._eval_env, None
-            if env is not None:
-                env.env.close()
+            self._close_eval_env()
         elif actor := self._actors.pop(task.actor, None):
             actor.close()
 
-    def _collect(self, task: Collect) -> Experience | None:
+    def _close_eval_env(self) -> None:
+        env, self._eval_env = self._eval_env, None
+        if env is not None:
+            env.close()
+
+    def _collect(self, task: Collect) -> Experience | Replaying | None:
+        returned = None
+        if self._borrows and task.actor == 0:
+            if self._alike and 0 in self._actors:
+                returned, self._eval_env = self._eval_env, None
+            self._close_eval_env()
         if task.positions is not None:
             self._actors[task.actor] = Actor(self._plan, task.actor, task.positions)
-        actor = self._actors.get(task.actor)  # after a failure, what was asked ahead is dropped
-        return actor.collect(self._compiled, task.draw) if actor else None
+        actor = self._actors.get(task.actor)
+        if actor is None:  # after a failure, what was asked ahead is dropped
+            return None
+        actor.take_back(returned)
+        return actor.catch_up(task.patience) or actor.collect(self._compiled, task.draw)
 
     def _evaluate(self, task: Evaluate) -> list[Episode]:
-        env = self._eval_env = self._eval_env or tracked(self._plan.eval_env(), self._plan.log_info)
-        spaces = space_json.load(self._plan.spaces)
-        opponents = {**self._plan.opponents, **dict.fromkeys(task.at_random)}
+        plan = self._plan
+        if self._borrows and 0 in self._actors and (lent := self._actors[0].lend()):
+            self._eval_env = lent
+            if not self._alike:
+                self._close_eval_env()
+        env = self._eval_env = self._eval_env or plan.eval_env(task.copy)
+        spaces = space_json.load(plan.spaces)
+        opponents = {**plan.opponents, **dict.fromkeys(task.at_random)}
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
-        return played(policy, env, self._plan.eval_env.name, task.seeds)
+        checked = tracked(env, spaces, env.name, plan.log_info, episode_kind="evaluation episode")
+        return played(policy, checked, task.seeds, seconds=task.seconds)

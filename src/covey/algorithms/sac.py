@@ -23,7 +23,7 @@ from covey.networks.optimizer import AdamState, adam_state, descend
 from covey.networks.policies import PolicyNetwork, SquashedHead
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
-from covey.options import Positive, Whole
+from covey.options import Positive, Steps, Whole
 from covey.rollout import Array, Observation, Rollout, Transitions
 from covey.spec import Spec
 
@@ -53,7 +53,10 @@ class SAC(CriticOptions):
     actor_objective: Annotated[
         Literal["min", "mean"], Field(description="which of the critics' values the actor raises")
     ] = "min"
-    target_every: off_policy.TargetEvery = 1
+    target_every: Annotated[
+        Steps | None,
+        Field(description="environment steps between target moves; by default every gradient step"),
+    ] = None
     alpha: Annotated[Positive, Field(description="the temperature, or its first value")] = 0.05
     learn_alpha: Annotated[bool, Field(description="tune α toward --target-entropy")] = True
     alpha_learning_rate: Annotated[
@@ -145,7 +148,7 @@ class SAC(CriticOptions):
             state.model, state.critic_adam, rows, target, decay * self.critic_learning_rate
         )
         targets, _ = every(
-            self.in_updates(self.target_every),
+            self.in_updates(self.target_every) if self.target_every else 1,
             adam.count,
             lambda targets: (toward(targets, model.critics, self.tau), {}),
             model.targets,

@@ -77,6 +77,32 @@ class Replay:
         self._counters.imported += sum(map(self._append, experience))
         return self._counters.imported
 
+    def as_rollouts(self) -> Iterator[Rollout]:
+        """Every transition, in rollouts of one step and one size. Spare columns are invalid."""
+        ring = self.ring
+        size = max(min(_MAX_BYTES // (2 * self._spec.frames * self._row_bytes), 4096), 1)
+        ids = np.arange(ring.oldest, ring.end)
+        ids = ids[ring.begins_transition(ids)]
+        for start in range(0, len(ids), size):
+            batch = ring.transitions(np.resize(ids[start : start + size], size), 1, 1.0)
+            spare, ended, no = (
+                start + np.arange(size) >= len(ids),
+                batch.discount == 0,
+                np.zeros(size, bool),
+            )
+            yield Rollout(
+                observation=tuple(
+                    map(np.stack, zip(batch.observation, batch.next_observation, strict=True))
+                ),
+                action=batch.action[None],
+                reward=batch.reward[None],
+                first=np.stack([no, no]),
+                last=np.stack([spare, ended]),
+                terminal=np.stack([no, ended]),
+                extras={},
+                env=np.zeros(size, np.int32),
+            )
+
     def batches(self, rng: np.random.Generator) -> Iterator[Batches]:
         counters, wanted = self._counters, self._wanted
         warmup = max(wanted.warmup_steps - counters.imported, 0)

@@ -9,6 +9,7 @@ from covey.buffers.ring import Columns, Ring
 Segment = Sequence[int]  # the id of its first row, and the id after its last
 
 MAX_BYTES = 32_000_000  # saving and loading each hold a copy or two of one segment
+_PATTERN = "rows-*.safetensors*"
 
 
 def write_new(directory: Path, ring: Ring, saved: list[Segment], row_bytes: int) -> list[Segment]:
@@ -30,11 +31,15 @@ def read(directory: Path, segments: Iterable[Segment], oldest: int) -> Iterator[
             yield {name: column[max(oldest - segment[0], 0) :] for name, column in rows.items()}
 
 
-def delete_others(directory: Path, needed: Iterable[Segment]) -> None:
+def others(directory: Path, needed: Iterable[Segment]) -> list[Path]:
     kept = {_path(directory, segment) for segment in needed}
-    for path in directory.glob("rows-*.safetensors*"):
-        if path not in kept:
-            path.unlink()
+    return [path for path in storage.listed(directory, _PATTERN) if path not in kept]
+
+
+def after(directory: Path, row: int) -> list[Path]:
+    """The files that begin at that id or later."""
+    first = _path(directory, (row, 0))
+    return [path for path in storage.listed(directory, _PATTERN) if path >= first]
 
 
 def _path(directory: Path, segment: Segment) -> Path:

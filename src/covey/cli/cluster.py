@@ -64,12 +64,17 @@ def _start(**values: Any) -> Result:
     options = _Start(**values)
     node = nodes.start(options.host, options.port, options.offered)
     join, token = f"covey cluster join {node.address}", switches.token_file()
+    access = f"Every machine needs its token: copy {token} to ~/.ray/auth_token there."
+    if not switches.uses_token():
+        access = (
+            "It has no token, as RAY_AUTH_MODE is disabled: whoever reaches it can run any code."
+        )
+    elif token is None:
+        access = "Every machine needs its token: set the same RAY_AUTH_TOKEN there."
     lines = [
         f"Started a cluster at {node.address} with {options.offered} CPUs.",
         f"Its logs are in {node.logs}",
-        f"Every machine needs its token: copy {token} to ~/.ray/auth_token there."
-        if token
-        else "Every machine needs its token: set the same RAY_AUTH_TOKEN there.",
+        access,
         f"To add a machine, run this on it:\n  {join}",
         f"To train, from any machine:\n  covey train ALGORITHM ENV --cluster {node.address}",
     ]

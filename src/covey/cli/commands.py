@@ -1,13 +1,17 @@
 """The commands. Each reads its flags, calls the library, and gives a result to print."""
 
+import importlib
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import covey
 from covey.algorithms import registry
+from covey.cli.defaults import by_spaces
 from covey.cli.flags import Parser
-from covey.cli.output import Result, report, table
+from covey.cli.output import Result, table
 from covey.hosting.starting import importing_much
 from covey.results.settings import EvalSettings, ExportSettings, InspectSettings, PlaySettings
 from covey.runs import yaml_text
@@ -22,11 +26,25 @@ ENV is one of:
   mpe2.simple_push_v3       a PettingZoo module"""
 
 
-def run(command: str, summary: str, arguments: list[str]) -> None:
+_Execute = Callable[[dict[str, Any]], Result]
+
+
+def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, dict[str, Any]]:
+    """What carries a command out, with its imports done, and the values to call that with."""
     parse, execute = _COMMANDS[command]
+    trains = command in ("train", "resume")
     with importing_much():  # finding the algorithm brings JAX
+        is_new = "jax" not in sys.modules
         values = parse(summary.capitalize() + ".", arguments)
-    report(execute, values)
+        importlib.import_module("covey.training.launch" if trains else "covey.runs.run")
+    # Merely starting a GPU takes some of its memory, and fails if it is busy.
+    if (
+        is_new
+        and (not trains or values.get("device") == "cpu")
+        and "JAX_PLATFORMS" not in os.environ
+    ):
+        sys.modules["jax"].config.update("jax_platforms", "cpu")
+    return execute, values
 
 
 def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
@@ -50,7 +68,8 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
     named = named or next((a for a in arguments if a.lower() in registry.BUILT_IN), None)
     if name := named or in_file.get("algorithm"):
         kind = registry.find(name)
-        parser.add_options(f"hyperparameters of {name}", kind)
+        defaults = by_spaces(kind) if {"-h", "--help"} & set(arguments) else {}
+        parser.add_options(f"hyperparameters of {name}", kind, defaults=defaults)
     typed = parser.values(arguments)
     typed.pop("config", None)
     for key, value in typed.items():
@@ -154,11 +173,9 @@ def _report(values: dict[str, Any]) -> Result:
 
 
 def _inspect(values: dict[str, Any]) -> Result:
-    from covey.envs.factory import EnvFactory
     from covey.results.inspection import inspect
 
-    env, settings = values.pop("env"), InspectSettings(**values)
-    found = inspect(EnvFactory(env, settings.env_arg, settings.max_episode_steps, settings.wrapper))
+    found = inspect(values.pop("env"), InspectSettings(**values))
     at_random = (
         "{random_return:.6g} ± {random_return_std:.4g}"
         " (episodes: {random_episodes}, mean length: {random_length:.0f})"
@@ -170,17 +187,21 @@ def _inspect(values: dict[str, Any]) -> Result:
         "environment": found["env"],
         **({"agents": ", ".join(found["agents"])} if "agents" in found else {}),
         "observations": found["observation_space"],
+        **{f"  {each['name']}": each["reading"] for each in found["fields"]},
         "actions": found["action_space"],
         "episode limit": str(found["max_episode_steps"] or "none declared"),
         "steps per second": f"{rate:,.{0 if rate >= 10 else 2}f} on one core",
         "random return": at_random.format(**found),
+        "repeatable": {True: "yes", False: "no", None: "not tried"}[found["repeatable"]],
+        "restored by": found["restore"],
         "algorithms": ", ".join(found["algorithms"]),
     }
-    return Result(found, table(rows.items()))
+    verdict = [f"Warning: {each}" for each in found["warnings"]] or ["No fault was found."]
+    return Result(found, "\n\n".join([table(rows.items()), *verdict]))
 
 
 _Parse = Callable[[str, list[str]], dict[str, Any]]
-_COMMANDS: dict[str, tuple[_Parse, Callable[[dict[str, Any]], Result]]] = {
+_COMMANDS: dict[str, tuple[_Parse, _Execute]] = {
     "train": (_parse_train, lambda values: _trained(covey.train(**values))),
     "resume": (_parse_resume, lambda values: _trained(covey.resume(**values))),
     "eval": (_parse_eval, lambda values: _evaluated(covey.evaluate(**values))),

@@ -1,16 +1,21 @@
 """Flags derived from `Options` classes. Values stay text until those classes validate them."""
 
 import argparse
+import ast
+import datetime
+import json
+import logging
 import re
+import shlex
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from covey.errors import UsageError, suggestion
-from covey.options import Options, flag
+from covey.errors import UsageError
+from covey.options import Options, flag, hint
 from covey.runs import yaml_text
 
 _METAVARS = {
@@ -33,7 +38,10 @@ _METAVARS = {
     "checkpoint": "WHICH",
     "env_timeout": "SECONDS",
     "time_limit": "SECONDS",
+    "env_index": "NAME",
 }
+
+log = logging.getLogger("covey")
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,16 +57,27 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        self.told: set[str] = set()
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is not a flag
         self.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
-    def add_options(self, title: str, *kinds: type[Options], skip: Sequence[str] = ()) -> None:
+    def add_options(
+        self,
+        title: str,
+        *kinds: type[Options],
+        skip: Sequence[str] = (),
+        defaults: Mapping[str, str] = {},
+    ) -> None:
+        """`defaults` describes those that are not simply as their fields declare."""
         group = self.add_argument_group(title)
         for name, field in (item for kind in kinds for item in kind.model_fields.items()):
             if name not in skip:
                 form = _form(name, field)
                 group.add_argument(
-                    flag(name), help=_help(field), required=field.is_required(), **form
+                    flag(name),
+                    help=_help(field, defaults.get(name)),
+                    required=field.is_required(),
+                    **form,
                 )
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
@@ -66,8 +85,7 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             word = next((w for w in unknown if w.startswith("-")), unknown[0]).partition("=")[0]
             if word.startswith("-"):
-                hint = suggestion(word, self._option_string_actions)
-                self.error(f"There is no option {word}.{hint}")
+                self.error(f"There is no option {word}.{hint(word, self._option_string_actions)}")
             self.error(f"{word} is one argument too many.")
         return vars(found)
 
@@ -83,8 +101,46 @@ class _Pairs(argparse.Action):
         if not key or not equals:
             raise UsageError(f"{option} takes {self.metavar}, not {text}.")
         if self.metavar == "KEY=VALUE":  # any other value is text
-            value = yaml_text.parse(value, f"{option} {key}")
+            typed, value = value, yaml_text.parse(value, f"{option} {key}")
+            if (notice := _surprise(f"{option} ", key, typed, value)) and notice not in parser.told:
+                parser.told.add(notice)  # the arguments are read more than once
+                log.warning("%s", notice)
         vars(found).setdefault(self.dest, {})[key] = value
+
+
+def _surprise(option: str, key: str, typed: str, value: Any) -> str | None:
+    """Where YAML reads a value otherwise than its author is likely to mean: both spellings."""
+    meant: Any = typed
+    if (isinstance(value, str | list | dict) and value == typed) or re.search(
+        r"\bNone\b|\(", typed
+    ):
+        try:
+            meant = json.loads(json.dumps(ast.literal_eval(typed)))
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            meant = value if isinstance(value, list | dict) else typed
+        if meant == value or json.dumps(meant) == json.dumps(value, default=str):
+            return None
+    elif isinstance(value, str) and typed[:1] not in "'\"" and "#" in typed:
+        pass  # the rest was taken for a comment
+    elif not _loses_text(typed.strip(), value):
+        return None
+    spelling = shlex.quote(f"{key}={json.dumps(meant, ensure_ascii=False)}")
+    wanted = "the text" if isinstance(meant, str) else f"Python's {typed}"
+    wanted += ", as a list," * typed.startswith("(")
+    return (
+        f"{option}{key}={typed} is read as YAML, which makes it {value!r}, of type"
+        f" {type(value).__name__}. For {wanted} write: {option}{spelling}"
+    )
+
+
+def _loses_text(typed: str, value: Any) -> bool:
+    if value is None:
+        return typed.lower() not in ("null", "~")  # empty, or a comment
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return bool(re.match(r"[-+]?0\d", typed)) or "#" in typed
+    if isinstance(value, dict):
+        return not typed.startswith("{") and "\n" not in typed
+    return isinstance(value, datetime.date)
 
 
 def _form(name: str, field: FieldInfo) -> dict[str, Any]:
@@ -118,9 +174,16 @@ def _parts(annotation: Any) -> Iterator[Any]:
         yield origin or annotation
 
 
-def _help(field: FieldInfo) -> str:
+def _help(field: FieldInfo, described: str | None) -> str:
     text, default = (field.description or "").replace("%", "%%"), field.default
+    if described:
+        return f"{text} (default: {described})"
     if field.is_required() or default is None or default is False or default in ((), {}):
         return text
-    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
-    return f"{text} (default: {'on' if default is True else shown})"
+    return f"{text} (default: {shown(default)})"
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "none"
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)

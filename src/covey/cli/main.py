@@ -1,12 +1,14 @@
 """The entry point. It imports little, so that `covey --help` answers at once."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from covey import __version__
-from covey.errors import CoveyError, UsageError, suggestion
+from covey import __version__, streams
+from covey.errors import CoveyError, RunError, UsageError, suggestion
 
 COMMANDS = {
     "train": "train a policy in a new run folder",
@@ -15,7 +17,7 @@ COMMANDS = {
     "play": "watch a run's policy in a window, or film it",
     "export": "write a run's policy as an ONNX file",
     "report": "compare runs on one HTML page",
-    "inspect": "show an environment's spaces, speed and random return",
+    "inspect": "check an environment, and show its spaces, speed and random return",
     "cluster": "start, join, show or stop a cluster of machines",
 }
 _EXAMPLES = """\
@@ -29,11 +31,36 @@ examples:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is not None:
+        return _status(list(arguments))
+    # This process is the command's own. An environment may parse sys.argv, and expects no flags.
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    streams.make_lenient()
+    # Python drops or garbles an interruption in parts of an import, and nothing needs saving yet.
+    signal.signal(signal.SIGINT, _exit_at_once)
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        return _status(arguments)
+    finally:
+        if children := sys.modules.get("covey.hosting.children"):
+            children.end_own()
+
+
+def _exit_at_once(*_: object) -> None:
+    os._exit(130)
+
+
+def begin_work() -> None:
+    """From here on, Ctrl-C lets the command tidy up."""
+    if signal.getsignal(signal.SIGINT) is _exit_at_once:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _status(arguments: list[str]) -> int:
+    try:
+        _dispatch(arguments)
     except CoveyError as error:
         print(f"covey: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return 1 if isinstance(error, RunError) or not isinstance(error, UsageError) else 2
     except KeyboardInterrupt:
         return 130
     return 0
@@ -44,6 +71,7 @@ def _dispatch(arguments: list[str]) -> None:
         from covey.cli import cluster, output
 
         summary = COMMANDS["cluster"].capitalize() + "."
+        begin_work()
         output.report(cluster.execute, cluster.parse(summary, arguments[1:]))
         return
     if arguments and arguments[0] in COMMANDS:
@@ -51,9 +79,11 @@ def _dispatch(arguments: list[str]) -> None:
 
         trains = arguments[0] in ("train", "resume") and "jax" not in sys.modules
         with head_start("covey.acting.station") if trains else nullcontext():
-            from covey.cli import commands
+            from covey.cli import commands, output
 
-            commands.run(arguments[0], COMMANDS[arguments[0]], arguments[1:])
+            execute, values = commands.parsed(arguments[0], COMMANDS[arguments[0]], arguments[1:])
+            begin_work()
+            output.report(execute, values)
         return
     if arguments and not arguments[0].startswith("-"):
         hint = suggestion(arguments[0], COMMANDS)

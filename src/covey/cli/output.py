@@ -1,9 +1,12 @@
 """What a command prints."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+from covey.streams import lenient
 
 
 class Result(NamedTuple):
@@ -16,9 +19,18 @@ def report(execute: Callable[[dict[str, Any]], Result], values: dict[str, Any]) 
         # Whatever else prints goes to standard error. For good, since C libraries flush at exit.
         with os.fdopen(os.dup(1), "w") as stdout:
             os.dup2(2, 1)
-            print(json.dumps(execute(values).data), file=stdout)
+            print(json.dumps(_valid(execute(values).data)), file=lenient(stdout), flush=True)
     elif text := execute(values).text:
-        print(text)
+        print(text, flush=True)
+
+
+def _valid(data: Any) -> Any:
+    """JSON has no NaN and no infinity, so each becomes null."""
+    if isinstance(data, dict):
+        return {key: _valid(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(_valid, data))
+    return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def table(rows: Iterable[tuple[str, str]]) -> str:

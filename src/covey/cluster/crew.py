@@ -5,13 +5,15 @@ import logging
 import math
 import pickle
 import queue
+import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from covey.cluster import packages, shipping
 from covey.cluster.messages import Connected, Gone, Hire, Letter, Placed, Ready, Release
+from covey.envs.factory import EnvFactory
 from covey.errors import CoveyError, RunError
 from covey.hosting.crew import Joined, Lost, Worker
 from covey.hosting.packing import pack
@@ -39,8 +41,7 @@ class Cluster:
     def __init__(self, address: str, ship: Iterable[str]) -> None:
         self.address, self.shipment = address, shipping.select(ship)
         self._inbox = queue.SimpleQueue[bytes | None]()
-        self._relay = Process("covey.cluster.relay")
-        self._relay.listen(self._inbox.put)
+        self._relay = Process("covey.cluster.relay", deliver=self._inbox.put)
         self._relay.write(pickle.dumps((address, self.shipment)))
         self._starting: dict[int, _Remote] = {}
         self._ready: dict[int, _Remote] = {}  # but not yet announced
@@ -58,13 +59,15 @@ class Cluster:
         return list(self._working.values())
 
     def hire(
-        self, program: str, setup: object, count: int, label: str, factory: Callable[[], Any]
+        self, program: str, setup: object, count: int, label: str, factory: EnvFactory
     ) -> None:
         """Up to so many workers, as CPUs are free. Each first tries the environment's factory."""
         self._complain_at = time.monotonic() + _SECONDS_TO_PLACE * bool(self.connected.free_cpus)
-        check = pack(functools.partial(packages.vet, pack(factory), packages.installed()))
-        paths = self.shipment.import_paths()
-        self._relay.write(pickle.dumps(Hire(count, label, program, paths, check, pack(setup))))
+        # A copy that has a number, or counts against a limit, is built only where it is needed.
+        trial = pack(factory.find if factory.is_scarce else factory.try_out)
+        check = pack(functools.partial(packages.vet, trial, packages.installed()))
+        start = (program, self.shipment.import_paths(), sys.argv, check, pack(setup))
+        self._relay.write(pickle.dumps(Hire(count, label, *start)))
 
     def receive(self) -> tuple[Worker, Any]:
         while True:

@@ -31,9 +31,14 @@ class Head:
             self._client = GcsClient(self.address)
             about = self._client.internal_kv_get(b"CLUSTER_METADATA", b"cluster", _SECONDS)
         except AuthenticationError:
+            if not switches.uses_token():
+                raise UsageError(
+                    f"The cluster at {address} wants a token. Unset RAY_AUTH_MODE."
+                ) from None
             raise UsageError(
                 f"The cluster at {address} refused the token in"
                 f" {switches.token_file() or 'RAY_AUTH_TOKEN'}. Put the head's token there."
+                " If the cluster uses none, set RAY_AUTH_MODE=disabled."
             ) from None
         except RayError:
             raise UsageError(f"What listens at {address} is not the head of a cluster.") from None

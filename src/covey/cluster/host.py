@@ -20,12 +20,14 @@ class Host:
         versions = {name: each[0].version if each else None for name, each in found.items()}
         return f"{ray.util.get_node_ip_address()} ({socket.gethostname()})", versions
 
-    def start(self, program: str, paths: Sequence[str], check: bytes, setup: bytes) -> bytes | str:
+    def start(
+        self, program: str, paths: Sequence[str], argv: Sequence[str], check: bytes, setup: bytes
+    ) -> bytes | str:
         from covey.hosting.process import Process
         from covey.hosting.starting import ONE_CPU_THREAD
 
         whole = [str(Path(path).absolute()) for path in paths]
-        self._process = Process(program, whole, ONE_CPU_THREAD, check)
+        self._process = Process(program, whole, ONE_CPU_THREAD, check, argv)
         return self.exchange(setup)
 
     def exchange(self, request: bytes) -> bytes | str:

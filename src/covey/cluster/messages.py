@@ -13,6 +13,7 @@ class Hire(NamedTuple):
     label: str  # for `covey cluster status`
     program: str
     paths: list[str]
+    argv: list[str]
     check: bytes
     setup: bytes
 

@@ -1,5 +1,6 @@
 """Starting and stopping Ray's nodes on this machine. `ray stop` would end other people's too."""
 
+import importlib.util
 import json
 import os
 import socket
@@ -19,6 +20,7 @@ from covey.cluster.head import Head
 from covey.errors import RunError, UsageError
 
 _PREFIX, _RECORD = "covey-", "node.json"
+_LONGEST_HOME = 20  # characters; Ray's sockets lie deep within, and their paths may have only 103
 _SECONDS_TO_START, _SECONDS_TO_STOP = 60, 5
 
 
@@ -26,14 +28,16 @@ class Node(NamedTuple):
     address: str  # of its cluster's head
     logs: str  # a directory of its own
     pid: int
-    born: float  # tells its process from a later one with that id
+    born: float  # orders the nodes
     network: str
 
     @property
     def process(self) -> psutil.Process | None:
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if process.create_time() == self.born and process.status() != psutil.STATUS_ZOMBIE:
+            # A later process may have the id. Its time of birth would move with the clock.
+            is_ours = f"--temp-dir={self.logs}" in process.cmdline()
+            if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
 
@@ -65,8 +69,9 @@ def start(host: str | None, port: int, cpus: int) -> Node:
         ) from None
     switches.make_token()
     flags = ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor"]
-    with socket.create_server((host, 0)) as spare:  # or two heads would both want 10001
-        flags.append(f"--ray-client-server-port={spare.getsockname()[1]}")
+    if importlib.util.find_spec("grpc"):  # only then does Ray serve clients, or accept the flag
+        with socket.create_server((host, 0)) as spare:  # or two heads would both want 10001
+            flags.append(f"--ray-client-server-port={spare.getsockname()[1]}")
     return _recorded(ready(launch(f"{host}:{port}", host, cpus, flags)))
 
 
@@ -82,7 +87,7 @@ def running() -> list[Node]:
 
 def launch(address: str, own_ip: str, cpus: int, flags: Sequence[str]) -> Node:
     environ = os.environ | switches.for_ray()
-    directory = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    directory = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_homes()[0]))
     if "--head" in flags:
         environ |= switches.for_head(directory)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
@@ -97,7 +102,10 @@ def launch(address: str, own_ip: str, cpus: int, flags: Sequence[str]) -> Node:
             env=environ,
             start_new_session=True,
         )
-    return Node(address, str(directory), process.pid, process.create_time(), _network())
+    node = Node(address, str(directory), process.pid, time.time(), _network())
+    while process.poll() is None and node.process is None:  # its command line shows a moment late
+        time.sleep(0.01)
+    return node
 
 
 def ready(node: Node, abandoned: Callable[[], bool] = bool) -> Node:
@@ -124,12 +132,20 @@ def _recorded(node: Node) -> Node:
 
 
 def _records() -> Iterator[Node]:
-    for directory in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    for directory in {path for home in _homes() for path in Path(home).glob(f"{_PREFIX}*")}:
         with suppress(OSError):
-            if directory.lstat().st_uid == os.getuid():
+            if sys.platform == "win32" or directory.lstat().st_uid == os.getuid():
                 node = Node(**json.loads((directory / _RECORD).read_text()))
                 if node.network == _network() and node.process:
                     yield node
+
+
+def _homes() -> list[str]:
+    """Where a new node's directory goes, and then where else an older one's may be."""
+    usual = tempfile.gettempdir()
+    if chosen := os.environ.get("RAY_TMPDIR"):
+        return [chosen, usual]
+    return ["/tmp", usual] if len(usual) > _LONGEST_HOME and sys.platform != "win32" else [usual]
 
 
 def _network() -> str:

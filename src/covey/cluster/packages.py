@@ -29,15 +29,17 @@ def refuse_differences(theirs: Versions, ours: Versions) -> None:
             f"{name} is {theirs[name] or 'missing'} there, and {ours[name]} here"
             for name in differing
         )
-        wanted = " ".join(f"{name}=={ours[name]}" for name in differing)
-        raise UsageError(f"{'; '.join(facts)}. On that machine, run: pip install {wanted}")
+        wanted = " ".join(f"{name}=={ours[name]}" for name in differing if name != "covey")
+        cures = [f"run: pip install {wanted}"] * bool(wanted)
+        cures += ["install Covey from the same source as here"] * ("covey" in differing)
+        raise UsageError(f"{'; '.join(facts)}. On that machine, {', and '.join(cures[::-1])}")
 
 
-def vet(factory: bytes, learners: Mapping[str, tuple[str, str]]) -> None:
-    """On a worker: build an environment, and compare the packages that this imports."""
+def vet(trial: bytes, learners: Mapping[str, tuple[str, str]]) -> None:
+    """On a worker: try an environment, and compare the packages that this imports."""
     before = set(sys.modules)
     try:
-        pickle.loads(factory)().close()
+        pickle.loads(trial)()
     except (UsageError, RunError, ModuleNotFoundError) as error:
         if (module := _missing(error)) in learners:
             name, version = learners[module]

@@ -34,6 +34,16 @@ def serve(channel: Channel) -> None:
             relay.forward(message)
 
 
+def ending_by_ray(error: Exception) -> str | None:
+    """How Ray itself ended a worker, for which its work may be to blame. None for a lost node."""
+    words = ("OutOfMemoryError", "running low on memory", "memory pressure")
+    return (
+        "a kill by Ray for lack of memory"
+        if any(w in repr(error) + str(error) for w in words)
+        else None
+    )
+
+
 class _Relay:
     """Ray holds a `Host` back until a CPU is free, so a node that joins is used without asking."""
 
@@ -92,6 +102,7 @@ class _Relay:
             raise type(error)(f"On {node}: {error}") from None
         except ray.exceptions.RayError as error:
             cause = str(error)
+            ending = ending_by_ray(error)
         finally:
             self._hosts.pop(number, None)
             if not self._channel.hung_up.is_set():

@@ -11,6 +11,7 @@ SCREEN_SIZE = 84
 FRAME_STACK = 4
 MAX_NOOPS = 30
 
+_LEAST_NOOPS = 2
 _LUMINANCE = np.array([0.2989, 0.5870, 0.1140])  # the emulator's own
 
 
@@ -46,14 +47,18 @@ class Preprocessed(gym.Wrapper):
         self.metadata = game.metadata | {"render_fps": 60 / skip}
         game.reset(seed=0)
         self._ale, self._buttons = game.ale, game._action_set
-        self._start = self._ale.cloneState(include_rng=True)
         self._screens = np.zeros((2, *self._ale.getScreenDims()), np.uint8)
+        # A saved state lacks one of the emulator's flags, which some games set only in their first
+        # frames. Q*bert's episodes would otherwise depend on those before them.
+        self._play([0] * _LEAST_NOOPS)
+        self._start = self._ale.cloneState(include_rng=True), self._screens.copy()
         self._rng, self._held = np.random.default_rng(), 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
         self._rng, self._held = np.random.default_rng(self._rng if seed is None else seed), 0
-        self._ale.restoreState(self._start)
-        self._play([0] * int(self._rng.integers(2, MAX_NOOPS + 1)))
+        self._ale.restoreState(self._start[0])
+        self._screens = self._start[1].copy()
+        self._play([0] * int(self._rng.integers(_LEAST_NOOPS, MAX_NOOPS + 1) - _LEAST_NOOPS))
         return self._observation(), {"lives": self._ale.lives()}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:

@@ -1,5 +1,6 @@
 """Finished episodes, and what they add up to."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,8 +26,9 @@ def tally(episodes: Sequence[Episode], earlier: Totals | None = None) -> Totals:
             values["total_return"] = sum(episode.agents.values())
             values |= {f"{name}/return": value for name, value in episode.agents.items()}
         for name, value in (values | {f"info/{k}": v for k, v in episode.info.items()}).items():
-            total, count = totals.get(name, (0.0, 0))
-            totals[name] = (total + value, count + 1)
+            if math.isfinite(value):  # an infinite reward may have been clipped for learning
+                total, count = totals.get(name, (0.0, 0))
+                totals[name] = (total + value, count + 1)
     return totals
 
 

@@ -1,8 +1,12 @@
 """From any way of naming an environment to a recipe that builds it in any process."""
 
+import copy
+import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import chdir
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -10,8 +14,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from covey import imports
 from covey.envs import atari
+from covey.envs.checks import OLD_INTERFACE
+from covey.envs.copies import Copy, Habits
 from covey.envs.joint import Joint
-from covey.envs.watchdog import Timed
 from covey.errors import UsageError, missing_extra, suggestion, user_code
 from covey.imports import Reference
 
@@ -20,12 +25,16 @@ from covey.imports import Reference
 class EnvFactory:
     """Environments do not survive pickling, so this travels to the workers in their place."""
 
-    source: Reference | EnvSpec
+    source: Any  # a reference, a registration, or the one environment that there is
     arguments: Mapping[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     wrappers: tuple[Reference, ...] = ()
     screen_size: int = atari.SCREEN_SIZE  # of an Atari game's frames; 0 leaves the game as it is
     timeout: float | None = None  # seconds for one reset or step
+    index_name: str | None = None  # the argument that takes each copy's number
+    first_index: int = 0  # runs side by side must not share numbers
+    copies: int | None = None  # how many may be alive at once
+    habits: Habits = field(default_factory=Habits)
 
     @property
     def name(self) -> str:
@@ -41,24 +50,49 @@ class EnvFactory:
             spec = replace(spec, entry_point=creator)
         return replace(self, source=spec)
 
-    def __call__(self) -> gym.Env:
-        found = _find(self.source) if isinstance(self.source, str) else self.source
-        with user_code(f"Building {self.name}"):
-            env = self._build(found)
-            for wrapper in self.wrappers:
-                env = imports.resolve(wrapper)(env)
-                _check_kind(env, f"The wrapper {imports.name_of(wrapper)}")
+    @property
+    def may_return_one_object(self) -> bool:
+        """Whether the environment comes from a function. A class makes a new one each time."""
+        found, _ = self.find()
+        return not (is_instance(found) or isinstance(_creator(found), type))
+
+    @property
+    def is_scarce(self) -> bool:
+        """Whether a copy holds something, such as a port or a licence, that another would want."""
+        return bool(self.index_name or self.copies)
+
+    def try_out(self) -> None:
+        self().close()
+
+    def find(self) -> tuple[Any, Path]:
+        """What builds the environment, imported, and the directory in which it should."""
+        return _find(self.source) if isinstance(self.source, str) else (self.source, Path.cwd())
+
+    def __call__(self, index: int = 0) -> Copy:
+        (found, directory), home = self.find(), Path.cwd()
+        wrappers = [(imports.resolve(each), imports.name_of(each)) for each in self.wrappers]
+        arguments = copy.deepcopy(dict(self.arguments))
+        if self.index_name:
+            arguments.setdefault(self.index_name, self.first_index + index)
+        with user_code(f"Building {self.name}"), chdir(directory):
+            env = self._build(found, arguments)
+            for wrapper, name in wrappers:
+                env = wrapper(env)
+                _check_kind(env, f"The wrapper {name}")
             env = env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
-            return env if self.timeout is None else Timed(env, self.timeout)
+            moved = self.habits.changes_directory or Path.cwd() != home
+            habits = self.habits._replace(changes_directory=moved)
+            return Copy(env, self.name, habits, self.timeout, owned=not is_instance(found))
 
     def _limited(self, env: gym.Env) -> gym.Env:
         limit = self.max_episode_steps
         return env if limit is None else gym.wrappers.TimeLimit(env, limit)
 
-    def _build(self, found: EnvSpec | Callable[..., Any]) -> Any:
-        arguments = dict(self.arguments)
+    def _build(self, found: Any, arguments: dict[str, Any]) -> Any:
         try:
-            if not isinstance(found, EnvSpec):
+            if is_instance(found):
+                env = found
+            elif not isinstance(found, EnvSpec):
                 env = found(**arguments)
             elif self.screen_size and atari.is_game(found, arguments):
                 env = atari.make(found, arguments, self.screen_size)
@@ -71,41 +105,46 @@ class EnvFactory:
                 raise missing_extra(self.name, imports.EXTRAS[package]) from None
             raise UsageError(f"{self.name} needs a package that is missing: {error}") from None
         except TypeError as error:
-            self._refuse_arguments(found, error)
+            self._refuse_arguments(found, arguments, error)
             raise
         _check_kind(env, self.name)
         return self._limited(env) if isinstance(env, gym.Env) else env
 
-    def _refuse_arguments(self, found: EnvSpec | Callable[..., Any], error: TypeError) -> None:
+    def _refuse_arguments(self, found: Any, arguments: dict[str, Any], error: TypeError) -> None:
         """Raise `UsageError` if the arguments, and not the environment's code, caused the error."""
-        creator: Any = found.entry_point if isinstance(found, EnvSpec) else found
-        creator = load_env_creator(creator) if isinstance(creator, str) else creator
-        signature = inspect.signature(creator)
-        for key in self.arguments:
+        signature = inspect.signature(_creator(found))
+        for key in arguments:
             if f"unexpected keyword argument {key!r}" in str(error):
                 hint = suggestion(key, signature.parameters)
                 raise UsageError(f"{self.name} takes no argument {key}.{hint}") from None
         try:
-            signature.bind(
-                **(found.kwargs if isinstance(found, EnvSpec) else {}) | {**self.arguments}
-            )
+            signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | arguments)
         except TypeError as mismatch:
             raise UsageError(
                 f"{self.name} cannot be built: {mismatch}. Pass it with --env-arg KEY=VALUE."
             ) from None
 
 
-def _find(name: str) -> EnvSpec | Callable[..., Any]:
+def is_instance(source: Any) -> bool:
+    """Whether it is an environment itself, and not something that builds one."""
+    return hasattr(source, "step") and not isinstance(source, type)
+
+
+def _creator(found: Any) -> Any:
+    creator = found.entry_point if isinstance(found, EnvSpec) else found
+    return load_env_creator(creator) if isinstance(creator, str) else creator
+
+
+def _find(name: str) -> tuple[EnvSpec | Callable[..., Any], Path]:
     module_name, _, rest = name.rpartition(":")
     if module_name:
         module = imports.import_module(module_name)
         is_id = not all(part.isidentifier() for part in rest.split("."))
-        if is_id or (rest in gym.registry and not hasattr(module, rest)):
-            return _registered(rest)
-        return imports.resolve(name)
+        is_id |= rest in gym.registry and not hasattr(module, rest)
+        return _registered(rest) if is_id else imports.resolve(name), imports.directory_of(module)
     if name.endswith(".py"):
         raise UsageError(f"Name the class or function in the file too, as in {name}:MyEnv.")
-    if name.startswith("ALE/"):
+    if name.startswith("ALE/") or ("NoFrameskip-v" in name and name not in gym.registry):
         imports.import_module("ale_py")
     elif "." in name and name not in gym.registry and "-" not in name:
         module = imports.import_module(name)
@@ -113,8 +152,10 @@ def _find(name: str) -> EnvSpec | Callable[..., Any]:
             raise UsageError(f"{name} {_TURN_BASED}")
         if not hasattr(module, "parallel_env"):
             raise UsageError(f"Name the class or function in the module too, as in {name}:MyEnv.")
-        return module.parallel_env
-    return _registered(name)
+        return module.parallel_env, imports.directory_of(module)
+    elif name not in gym.registry and importlib.util.find_spec("ale_py"):
+        imports.import_module("ale_py")  # its older ids, such as Pong-v4, have no mark
+    return _registered(name), Path.cwd()
 
 
 def _registered(name: str) -> EnvSpec:
@@ -146,10 +187,3 @@ _TURN_BASED = """\
 is turn-based, and Covey needs agents that act at the same time. Name its parallel_env if it has
 one. If it changes only after every agent's turn, pettingzoo.utils.aec_to_parallel converts it.
 Otherwise wrap it as a gymnasium.Env for one player, with the others' moves made inside step."""
-
-OLD_INTERFACE = """\
-To adapt an environment written for the old Gym, subclass gymnasium.Env, use gymnasium.spaces, and:
-  reset(self, *, seed=None, options=None) returns (observation, info)
-  step(self, action) returns (observation, reward, terminated, truncated, info)
-where `truncated` marks a time limit and `terminated` any other end.
-The shimmy package has a wrapper that does this: shimmy.GymV21CompatibilityV0(env=old_env)."""

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from gymnasium.spaces import Dict
 
+from covey.envs import checks
+from covey.envs.checks import MisfitError
 from covey.errors import UsageError
 from covey.spec import Status
 
@@ -30,7 +32,7 @@ class Joint(gym.Env):
     """
 
     def __init__(self, env: Any, name: str) -> None:
-        self.parallel, self.metadata = env, getattr(env, "metadata", {})
+        self.env, self.metadata = env, getattr(env, "metadata", {})
         if not getattr(env, "possible_agents", None):
             raise UsageError(f"{name} should list every agent that may appear in possible_agents.")
         pairs = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
@@ -41,28 +43,47 @@ class Joint(gym.Env):
         self.state_space = getattr(env, "state_space", None)
         self.max_cycles = getattr(getattr(env, "unwrapped", env), "max_cycles", None)
         self._state = getattr(env, "state", None)
-        self._acting: list[Any] = []
+        self.acting: list[Any] = []
+        self._possible = set(self.agents)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Scene, Any]:
-        observations, infos = self.parallel.reset(seed=seed)
+        observations, infos = checks.returned(self.env.reset(seed=seed), 2)
         return self._scene(observations, {}, {}), infos
 
     def step(self, action: Any) -> tuple[Scene, Any, bool, bool, Any]:
-        if missing := [agent for agent in self._acting if agent not in action]:
+        if missing := [agent for agent in self.acting if agent not in action]:
             raise UsageError(f"The policy gave no action for {missing[0]}.")
-        given = self.parallel.step({agent: action[agent] for agent in self._acting})
-        observations, rewards, terminated, truncated, infos = given
-        scene = self._scene(observations, terminated, truncated)
-        return scene, rewards, False, not self._acting, infos
+        given = self.env.step({agent: action[agent] for agent in self.acting})
+        observations, rewards, terminated, truncated, infos = checks.returned(given, 5)
+        ends = self._ended(terminated, "terminated"), self._ended(truncated, "truncated")
+        return self._scene(observations, *ends), rewards, False, not self.acting, infos
 
     def render(self) -> Any:
-        return self.parallel.render()
+        return self.env.render()
 
     def close(self) -> None:
-        self.parallel.close()
+        self.env.close()
+
+    def _ended(self, flags: Any, name: str) -> dict[Any, bool]:
+        """Other keys than agents are ignored, but for RLlib's "__all__"."""
+        _require_dict(flags, f"{name} flags")
+        ended = {
+            agent: flag if type(flag) is bool else checks.flag(flag, f"{name}[{agent!r}]")
+            for agent, flag in flags.items()
+            if agent in self._possible
+        }
+        if checks.flag(flags.get("__all__"), f"{name}['__all__']"):
+            ended |= dict.fromkeys(self.acting, True)
+        return ended
 
     def _scene(self, observations: Any, terminated: Any, truncated: Any) -> Scene:
-        status = dict.fromkeys(self.parallel.agents, Status.ACTING)
+        _require_dict(observations, "observations")
+        status = dict.fromkeys(self.env.agents, Status.ACTING)
+        if not self._possible.issuperset(status):
+            raise MisfitError(
+                f"Its agents are {list(status)}, and its possible_agents only {self.agents}."
+                " List every agent that may appear there."
+            )
         for agent, over in truncated.items():
             if over:
                 status[agent] = Status.TRUNCATED
@@ -70,5 +91,16 @@ class Joint(gym.Env):
             # With no last observation there is nothing to bootstrap from.
             if terminated.get(agent) or agent not in observations:
                 status[agent] = Status.TERMINATED
-        self._acting = [agent for agent in status if status[agent] == Status.ACTING]
+        self.acting = [agent for agent in status if status[agent] == Status.ACTING]
+        strays = observations.keys() - self._possible
+        if status and strays and len(strays) == len(observations) and not any(terminated.values()):
+            raise MisfitError(
+                f"The observations are under the keys {list(observations)}, and none is an agent."
+                f" Use those of possible_agents, {self.agents}."
+            )
         return Scene(observations, status, self._state)
+
+
+def _require_dict(value: Any, name: str) -> None:
+    if not isinstance(value, Mapping):
+        raise MisfitError(f"The {name} are {checks.shown(value)}, and should be a dict by agent.")

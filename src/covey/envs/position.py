@@ -1,7 +1,9 @@
-"""Where an environment is, as a small value from which it can be played back to that point."""
+"""Where an environment is, as a value from which it can be brought back to that point."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,39 +12,72 @@ from covey.rollout import Observation, Rollout
 
 MAX_REPLAYED = 100_000  # steps; a longer episode is given up at a resume
 
+Restore = Literal["auto", "state", "replay", "reset"]
+
+
+class Trace(NamedTuple):
+    """An episode since its reset, to be replayed."""
+
+    actions: np.ndarray  # [steps, A]
+    checksum: int | None  # of its rewards; format 1 has none
+
 
 @dataclass(frozen=True)
 class Position:
     episode: int  # how many episodes came before this one
-    actions: np.ndarray | None  # [steps, A] since its reset; None if there were too many
-    observation: tuple[np.ndarray, ...]  # where they led, as the policy saw it
+    observation: tuple[np.ndarray, ...]  # as the policy saw it
+    first: bool
     last: bool
     terminal: bool
     memory: np.ndarray | None = None  # [M], a recurrent policy's
+    state: np.ndarray | None = None  # the environment's own, packed
+    trace: Trace | None = None  # None if it is too long, or is not to be replayed
+    # A whole episode shows what a part may not, such as a final reward that a curriculum scales.
+    # So an actor's first environment keeps the one before this.
+    earlier: Trace | None = None
 
 
 def advanced(
-    position: Position | None, rollout: Rollout, env: int, memory: np.ndarray | None = None
+    position: Position | None,
+    rollout: Rollout,
+    column: int,
+    restore: Restore,
+    memory: np.ndarray | None = None,
+    state: np.ndarray | None = None,
 ) -> Position:
     """The position of a rollout's column after it. None stands before the very first reset."""
-    (resets,) = rollout.first[1:, env].nonzero()
-    actions: np.ndarray | None
-    if len(resets):
-        actions = rollout.action[resets[-1] + 1 :, env].copy()
-    elif position is None:
-        actions = rollout.action[:, env].copy()
-    elif position.actions is None or len(position.actions) > MAX_REPLAYED:
-        actions = None
-    else:
-        actions = np.concatenate([position.actions, rollout.action[:, env]])
+    resets = rollout.first[1:, column].nonzero()[0].tolist()
+    trace = earlier = None
+    if restore == "replay":
+        empty = Trace(rollout.action[:0, column], 0)
+        trace, earlier = (position.trace, position.earlier) if position else (empty, None)
+        if resets and column == 0:
+            before, start = (empty, resets[-2] + 1) if len(resets) > 1 else (trace, 0)
+            earlier = _extended(before, rollout, np.s_[start : resets[-1], column])
+        trace, start = (empty, resets[-1] + 1) if resets else (trace, 0)
+        trace = _extended(trace, rollout, np.s_[start:, column])
     return Position(
         episode=(position.episode if position else 0) + len(resets),
-        actions=actions,
-        observation=tuple(np.array(part[-1, env]) for part in rollout.observation),
-        last=bool(rollout.last[-1, env]),
-        terminal=bool(rollout.terminal[-1, env]),
-        memory=None if memory is None else memory[env],
+        observation=tuple(np.array(part[-1, column]) for part in rollout.observation),
+        first=bool(rollout.first[-1, column]),
+        last=bool(rollout.last[-1, column]),
+        terminal=bool(rollout.terminal[-1, column]),
+        memory=None if memory is None else memory[column],
+        state=state,
+        trace=trace,
+        earlier=earlier,
     )
+
+
+def checksum(rewards: object, before: int) -> int:
+    return zlib.crc32(np.asarray(rewards, np.float32).tobytes(), before)
+
+
+def _extended(trace: Trace | None, rollout: Rollout, rows: tuple[slice, int]) -> Trace | None:
+    if trace is None or len(trace.actions) > MAX_REPLAYED:
+        return None
+    total = None if trace.checksum is None else checksum(rollout.reward[rows], trace.checksum)
+    return Trace(np.concatenate([trace.actions, rollout.action[rows]]), total)
 
 
 def stack_of(positions: Sequence[Position | None], frame: Observation, count: int) -> Observation:

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from covey import imports
+from covey.envs import checks
 from covey.errors import UsageError, suggestion
 from covey.imports import Reference
 
@@ -33,16 +34,17 @@ class RewardFunction:
                 f"The reward function has a parameter {unknown[0]}."
                 f"{suggestion(unknown[0], OFFERED)} It may take any of: {', '.join(OFFERED)}."
             )
-        self._observations: dict[Any, Any] = {}  # by agent; a lone one is None
+        self.observations: dict[int, Any] = {}  # the latest, by the agent's number
 
-    def remember(self, observation: Any, agent: Any = None) -> None:
+    def remember(self, observation: Any, number: int = 0) -> None:
         if "observation" in self._names:  # copied, as the environment may reuse its array
-            self._observations[agent] = copy.deepcopy(observation)
+            self.observations[number] = copy.deepcopy(observation)
 
-    def __call__(self, agent: Any = None, **offered: Any) -> float:
+    def __call__(self, agent: Any = None, number: int = 0, **offered: Any) -> float:
         if self._of_reward_alone:
-            return float(self._function(offered["reward"]))
-        offered |= {"observation": self._observations.get(agent), "agent": agent}
-        reward = self._function(**{name: offered[name] for name in self._names})
-        self.remember(offered["next_observation"], agent)
-        return float(reward)
+            reward = self._function(offered["reward"])
+        else:
+            offered |= {"observation": self.observations.get(number), "agent": agent}
+            reward = self._function(**{name: offered[name] for name in self._names})
+            self.remember(offered["next_observation"], number)
+        return checks.reward(reward, "reward function's result")

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from covey.envs import keys
 from covey.envs.spaces import Spaces, View
 from covey.envs.team_spaces import TeamSpaces
 from covey.errors import UsageError
@@ -33,7 +34,8 @@ def load(data: dict[str, Any]) -> Spaces:
 
 def _dump(space: Space) -> dict[str, Any]:
     if isinstance(space, Dict):
-        return {"type": "Dict", "items": [[key, _dump(child)] for key, child in space.items()]}
+        items = [[keys.dump(key), _dump(child)] for key, child in space.items()]
+        return {"type": "Dict", "items": items}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "items": [_dump(child) for child in space]}
     if isinstance(space, MultiBinary):
@@ -68,7 +70,7 @@ def _load(data: dict[str, Any]) -> Space:
         raise UsageError(f"A space of {size:,} values is over the limit of {_MAX_SIZE:,}.")
     match data["type"]:
         case "Dict":
-            return Dict([(key, _load(child)) for key, child in data["items"]])
+            return Dict([(keys.load(key), _load(child)) for key, child in data["items"]])
         case "Tuple":
             return Tuple([_load(child) for child in data["items"]])
         case "MultiBinary":

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from covey.envs import checks, keys
+from covey.envs.checks import FieldCheck, MisfitError
 from covey.envs.images import Channels, image_of
 from covey.errors import UsageError
 from covey.spec import Choices, Continuous, Field, Network, Spec
@@ -33,56 +35,61 @@ class Spaces:
     """An environment's two spaces, with their `Spec` and the conversions for both."""
 
     def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
+        observation, action = keys.plain_space(observation), keys.plain_space(action)
         self.observation, self.action, self.view = observation, action, view
-        self.routes, leaves = _leaves(observation, "observation")
+        self.routes, self.leaves = _leaves(observation, "observation")
         self.action_routes, action_leaves = _leaves(action, "action")
         self.action_fields = [_field(leaf) for leaf in action_leaves]
         self._parts = [_ActionPart(leaf) for leaf in action_leaves]
         self._cuts = np.cumsum([part.size for part in self._parts])[:-1]
         fields = tuple(
-            replace(_field(leaf), image=image_of(leaf, view.channels, self.field_name(index)))
+            replace(
+                _field(leaf),
+                dtype=checks.carrier(leaf),
+                image=image_of(leaf, view.channels, self.field_name(index)),
+            )
             if isinstance(leaf, Box)
             else _field(leaf)
-            for index, leaf in enumerate(leaves)
+            for index, leaf in enumerate(self.leaves)
         )
+        self._checks = [
+            (self.routes[index], FieldCheck(self.leaves[index], field, self.field_name(index)))
+            for index, field in enumerate(fields)
+        ]
         nesting = _assemble(observation, iter(range(len(fields))))
         network = Network(view.network, nesting) if view.network else None
         self.spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
 
-    def split(self, observation: Any) -> list[Any]:
-        """An observation's arrays, in the space's order. They are not copies."""
+    def split(self, observation: Any, terminal: bool = False) -> list[Any]:
+        """An observation's arrays, checked, in the space's order. They may not be copies."""
         arrays = []
-        for route in self.routes:
-            value = observation
-            for key in route:
-                value = value[key]
-            arrays.append(value)
+        for route, check in self._checks:
+            value = _part(observation, route, terminal) if route else observation
+            exact = type(value) is np.ndarray and value.shape == check.shape
+            arrays.append(value if exact and value.dtype in check.safe else check(value, terminal))
         return arrays
 
     def checked(self, observation: Any) -> tuple[np.ndarray, ...]:
-        """As `split`, but copied into the fields' dtypes, and refused if it misfits the space."""
-        try:
-            pairs = zip(self.split(observation), self.spec.observation, strict=True)
-            arrays = tuple(np.array(value, field.dtype) for value, field in pairs)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"An observation does not fit the space {self.observation}: {error!r}."
-            ) from None
-        for index, (array, field) in enumerate(zip(arrays, self.spec.observation, strict=True)):
-            if array.shape != field.shape:
-                raise UsageError(
-                    f"The {self.field_name(index)} has shape {array.shape},"
-                    f" but its space says {field.shape}."
-                )
-        return arrays
+        """As `split`, for an observation that the user gives, and copied."""
+        if self.has_labels:
+            observation = keys.to_plain(observation)
+        return self.copied(self.split(observation))
 
-    def non_finite(self, arrays: Sequence[np.ndarray]) -> str | None:
-        """The first NaN or infinity in one observation's arrays, with its place."""
+    def copied(self, arrays: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        pairs = zip(arrays, self.spec.observation, strict=True)
+        return tuple(np.array(value, field.dtype) for value, field in pairs)
+
+    def out_of_range(self, arrays: Sequence[np.ndarray], limit: float = np.inf) -> str | None:
+        """The first NaN, or value as large as the limit, in one observation, with its place."""
         for index, array in enumerate(arrays):
-            if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-                element = np.argwhere(~finite)[0].tolist()
-                return f"{array[tuple(element)]} as its {self.field_name(index)}{element or ''}"
+            if array.dtype.kind == "f" and (beyond := checks.beyond(array, limit)).any():
+                element = np.argwhere(beyond)[0].tolist()
+                return f"{array[tuple(element)]!s} as its {self.field_name(index)}{element or ''}"
         return None
+
+    @functools.cached_property
+    def has_labels(self) -> bool:
+        return keys.has_labels(self.observation) or keys.has_labels(self.action)
 
     def field_name(self, index: int) -> str:
         return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
@@ -157,6 +164,23 @@ class _ActionPart:
             xp, values = values.__array_namespace__(), values.round() if self.integer else values
             values = xp.minimum(xp.maximum(values, self.low[None]), self.high[None])
         return values.reshape(-1, *self.shape)
+
+
+def _part(observation: Any, route: Route, terminal: bool) -> Any:
+    value = observation
+    for depth, key in enumerate(route):
+        try:
+            value = value[key]
+        except (KeyError, IndexError, TypeError, ValueError):
+            if terminal and value is None:
+                return None
+            name = "observation" + "".join(f"[{each!r}]" for each in route[:depth])
+            has = f"has the keys {list(value)}" if isinstance(value, Mapping) else None
+            raise MisfitError(
+                f"The {name} {has or f'is {checks.shown(value)}'}, but its space has a part"
+                f" {key!r}. Return every part at every step, or correct the space."
+            ) from None
+    return value
 
 
 def _leaves(space: Space, role: str) -> tuple[list[Route], list[Leaf]]:

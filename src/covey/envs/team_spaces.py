@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from covey.envs import keys
+from covey.envs.checks import MisfitError
 from covey.envs.joint import Scene
 from covey.envs.spaces import Spaces, View
 from covey.errors import UsageError, suggestion
@@ -18,6 +20,8 @@ _SHOWN = (Status.ACTING, Status.TRUNCATED)  # the others' observations are zeros
 class TeamSpaces(Spaces):
     def __init__(self, observation: Any, action: Any, state: Space | None, view: View) -> None:
         """The first two are Dicts by agent, with like agents next to each other."""
+        observation, action = keys.plain_space(observation), keys.plain_space(action)
+        state = None if state is None else keys.plain_space(state)
         self.observation, self.action, self.state, self.view = observation, action, state, view
         self.agents = list(observation)
         flat = View(view.frames, "none")
@@ -40,19 +44,41 @@ class TeamSpaces(Spaces):
         joint = Continuous(team.columns[-1].stop, bounded=False)  # it holds choices exactly too
         self.spec = Spec(tuple(fields), joint, view.frames, team)
 
-    def split(self, observation: Scene) -> list[Any]:
-        return self._arrays(observation, Spaces.split)
+    def split(self, observation: Scene, terminal: bool = False) -> list[Any]:
+        arrays = [np.zeros(field.shape, field.dtype) for field in self.spec.observation]
+        for agent, status in observation.status.items():
+            if agent not in self._places:
+                raise UsageError(f"{agent!r} is not among the possible agents, {self.agents}.")
+            number, own, first, row = self._places[agent]
+            arrays[0][number] = status
+            if status in _SHOWN:
+                try:
+                    parts = own.split(observation.observations[agent])
+                except MisfitError as misfit:
+                    raise MisfitError(f"For the agent {agent!r}: {misfit}") from None
+                for field, part in enumerate(parts, first):
+                    arrays[field][row] = part
+        if self._state and observation.state:
+            over = not any(status in _SHOWN for status in observation.status.values())
+            try:
+                parts = self._state.split(observation.state(), over)
+            except MisfitError as misfit:
+                raise MisfitError(f"For state(), with state_space: {misfit}") from None
+            arrays[-len(parts) :] = self._state.copied(parts)
+        return arrays
 
     def checked(self, observation: Any) -> tuple[np.ndarray, ...]:
-        """Also takes a plain dict with the observations of any of the agents."""
-        if not isinstance(observation, Scene):
-            if not isinstance(observation, Mapping):
-                raise UsageError(
-                    "A team's policy takes a dict of observations by agent, such as"
-                    f" {{{self.agents[0]!r}: ...}}, not a {type(observation).__name__}."
-                )
-            observation = Scene(observation, dict.fromkeys(observation, Status.ACTING))
-        return tuple(self._arrays(observation, Spaces.checked))
+        """From a dict with the observations of any of the agents."""
+        if not isinstance(observation, Mapping):
+            raise MisfitError(
+                "A team's policy takes a dict of observations by agent, such as"
+                f" {{{self.agents[0]!r}: ...}}, not a {type(observation).__name__}."
+            )
+        given = keys.to_plain(observation)
+        if agents := [agent for agent in given if agent in self._places]:
+            # Beside agents' own, a text key such as "common" is the environment's affair.
+            agents += [key for key in given if key not in self._places and not isinstance(key, str)]
+        return tuple(self.split(Scene(given, dict.fromkeys(agents or given, Status.ACTING))))
 
     def field_name(self, index: int) -> str:
         names = ["status"]
@@ -84,20 +110,6 @@ class TeamSpaces(Spaces):
             if difference := own.mismatch(others):
                 return f"for {agent}, {difference}"
         return None
-
-    def _arrays(self, scene: Scene, parts_of: Any) -> list[np.ndarray]:
-        arrays = [np.zeros(field.shape, field.dtype) for field in self.spec.observation]
-        for agent, status in scene.status.items():
-            if agent not in self._places:
-                raise UsageError(f"{agent!r} is not among the possible agents, {self.agents}.")
-            number, own, first, row = self._places[agent]
-            arrays[0][number] = status
-            if status in _SHOWN:
-                for field, part in enumerate(parts_of(own, scene.observations[agent]), first):
-                    arrays[field][row] = part
-        if self._state and scene.state:
-            arrays[-len(self._state.routes) :] = self._state.checked(scene.state())
-        return arrays
 
 
 def refuse_unknown_agent(name: str, names: Sequence[str]) -> None:

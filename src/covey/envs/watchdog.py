@@ -1,56 +1,91 @@
-"""`--env-timeout`: an alarm around each reset and step."""
+"""Time limits on an environment's calls: `--env-timeout`, and the one on `close`."""
 
 import faulthandler
 import signal
+import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import gymnasium as gym
+from covey import shutdown
 
-from covey.errors import UsageError
+SECONDS_TO_CLOSE = 20
+_SECONDS_AFTER_A_HANG = 3  # the other copies will most likely hang too
 
 _fatal = False
+_close_hung = False
 
 
 def make_fatal() -> None:
-    """For a worker: the alarm shows where the environment is, and ends the process.
+    """For a worker: `--env-timeout` shows where the environment is, and ends the process.
 
-    The kernel does the ending, so it works on compiled code that never returns to Python.
+    That needs no Python code to run, so it works on compiled code that never returns.
     """
     global _fatal
     _fatal = True
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
 
 
 def is_hang(cause: str) -> bool:
     """Whether a worker that ended like this was ended by the alarm."""
-    return cause.split()[:2] == ["signal", str(signal.SIGALRM.value)]
+    return sys.platform != "win32" and cause.split()[:2] == ["signal", str(signal.SIGALRM.value)]
 
 
-class Timed(gym.Wrapper):
-    def __init__(self, env: gym.Env, seconds: float) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            raise UsageError("--env-timeout uses a signal, so it needs the main thread.")
-        super().__init__(env)
-        self._seconds = seconds
+def can_interrupt() -> bool:
+    """Whether a call in this thread can be cut short without ending the process."""
+    return sys.platform != "win32" and threading.current_thread() is threading.main_thread()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        return self._timed(lambda: self.env.reset(seed=seed))
 
-    def step(self, action: Any) -> Any:
-        return self._timed(lambda: self.env.step(action))
+def limit(seconds: float | None) -> AbstractContextManager[None]:
+    if seconds is None:
+        return nullcontext()
+    return _ending(seconds) if _fatal else _raising(seconds, " of --env-timeout")
 
-    def _timed(self, call: Callable[[], Any]) -> Any:
-        previous = None if _fatal else signal.signal(signal.SIGALRM, self._interrupt)
-        signal.setitimer(signal.ITIMER_REAL, self._seconds)
+
+@contextmanager
+def closing(timeout: float | None) -> Iterator[None]:
+    global _close_hung
+    seconds = _SECONDS_AFTER_A_HANG if _close_hung else max(timeout or 0, SECONDS_TO_CLOSE)
+    shutdown.needs(seconds)
+    try:
+        with _raising(seconds, " that a close may take, which --env-timeout can raise"):
+            yield
+    except TimeoutError:
+        _close_hung = True
+        raise
+    _close_hung = False
+
+
+@contextmanager
+def _ending(seconds: float) -> Iterator[None]:
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(seconds, exit=True)
         try:
-            return call()
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+    else:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            if previous is not None:
-                signal.signal(signal.SIGALRM, previous)
 
-    def _interrupt(self, *_: object) -> None:
-        raise TimeoutError(f"It hung for the {self._seconds:g} s of --env-timeout.")
+
+@contextmanager
+def _raising(seconds: float, which: str) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(f"It hung for the {seconds:g} s{which}.")
+
+    if not can_interrupt():
+        yield
+        return
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)

@@ -3,14 +3,18 @@
 import os
 import pickle
 import queue
+import signal
+import sys
 import threading
 import time
+from _thread import interrupt_main
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from covey.hosting import pipe
 
-_SECONDS_TO_CLOSE = 3
+SECONDS_TO_STOP = 4  # after a hang-up, beyond any that the worker asks for
 
 
 class Channel:
@@ -19,6 +23,7 @@ class Channel:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._inbox, self._replies = queue.SimpleQueue[bytes | None](), replies
         self._sending, self.hung_up = threading.Lock(), threading.Event()
+        self._busy_until = 0.0
         threading.Thread(target=self._listen, args=(requests,), daemon=True).start()
 
     def __iter__(self) -> Iterator[Any]:
@@ -31,8 +36,21 @@ class Channel:
         raise BrokenPipeError
 
     def send(self, reply: Any) -> None:
-        with self._sending:
-            pipe.write(self._replies, pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+        self._write(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+
+    def ask_for_time(self, seconds: float) -> None:
+        """Keep both ends from giving up on this process for so long."""
+        if self.hung_up.is_set():
+            self._busy_until = time.monotonic() + seconds
+            with suppress(BrokenPipeError):
+                self._write(pipe.MORE_TIME + str(seconds).encode())
+
+    def _write(self, message: bytes) -> None:
+        try:
+            with self._sending:
+                pipe.write(self._replies, message)
+        except OSError:  # Windows calls a dead pipe an invalid argument
+            raise BrokenPipeError from None
 
     def _listen(self, requests: IO[bytes]) -> None:
         """Keep the pipe drained, so that the other end never blocks on it."""
@@ -40,5 +58,15 @@ class Channel:
             self._inbox.put(message)
         self.hung_up.set()
         self._inbox.put(None)
-        time.sleep(_SECONDS_TO_CLOSE)  # time for the environments to close, unless one is stuck
+        self._busy_until = max(self._busy_until, time.monotonic())
+        while time.monotonic() < self._busy_until + SECONDS_TO_STOP:
+            time.sleep(0.1)
         os._exit(0)
+
+
+def signal_main_thread(number: int) -> None:
+    """Run its handler, and on POSIX wake it from a wait."""
+    if sys.platform == "win32":
+        interrupt_main(signal.Signals(number))
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, number)

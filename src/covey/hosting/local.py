@@ -3,19 +3,26 @@
 import pickle
 import queue
 import sys
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from covey.errors import CoveyError
 from covey.hosting.crew import Lost, Worker
 from covey.hosting.packing import pack
-from covey.hosting.process import SECONDS_TO_CLOSE, Process
+from covey.hosting.process import Process
 from covey.hosting.starting import ONE_CPU_THREAD
 
 
 class _Local(Process):
     node = ""
+
+    def __init__(
+        self, program: str, environ: Mapping[str, str], put: Callable[[Any], None]
+    ) -> None:
+        super().__init__(
+            program, sys.path, environ, argv=sys.argv, deliver=lambda reply: put((self, reply))
+        )
 
     def send(self, request: Any) -> None:
         self.write(pack(request))
@@ -36,9 +43,11 @@ class Processes:
         return list(self._processes)
 
     def receive(self) -> tuple[Worker, Any]:
-        process, message = self._inbox.get()
-        while process not in self._processes:  # it was released
-            process, message = self._inbox.get()
+        process, message = None, None
+        while process not in self._processes:  # one that was released may still report
+            with suppress(queue.Empty):  # on Windows, Ctrl-C cannot end a wait
+                process, message = self._inbox.get(timeout=0.2)
+        assert process is not None
         if message is None:
             self._processes[self._processes.index(process)] = self._start()
             return process, Lost(process.end())
@@ -56,12 +65,10 @@ class Processes:
     def close(self) -> None:
         for process in self._processes:
             process.hang_up()
-        deadline = time.monotonic() + SECONDS_TO_CLOSE
         for process in self._processes:
-            process.end(deadline)
+            process.end()
 
     def _start(self) -> _Local:
-        process = _Local(self._program, sys.path, self._environ)
-        process.listen(lambda message: self._inbox.put((process, message)))
+        process = _Local(self._program, self._environ, self._inbox.put)
         process.write(self._setup)
         return process

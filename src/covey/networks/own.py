@@ -1,7 +1,9 @@
 """The user's own network, `--network`, between an observation and the features of the heads."""
 
 import functools
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import imports
+from covey.compilation import cpu_device
 from covey.errors import UsageError, user_code
 from covey.networks.encoder import Encoder, Inputs
 from covey.rollout import Array
 from covey.spec import Field, Network
+
+_ROUNDING = 1e-3  # how far two processors may disagree on a signature
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,17 @@ class Recipe:
     network: Network
     fields: tuple[Field, ...]
     images: tuple[Field, ...]
+    # A name may come to mean another network, and compiled code is looked up by this record.
+    definition: int = 0  # tells the classes or functions that have had the name in this process
+    signature: tuple[float, ...] = ()  # what it computes from fixed weights and a fixed input
+
+    def refuse_other(self, signature: Sequence[float], when: str) -> None:
+        ours, theirs = np.array(self.signature), np.array(signature)
+        if np.abs(ours - theirs).max() > _ROUNDING * np.abs(theirs).max():
+            raise UsageError(
+                f"The network {self.network.name} computes something else than it did {when}. Bring"
+                " back that definition, or train the new one from the start."
+            )
 
     def observation(self, inputs: Inputs) -> Any:
         """One row's inputs, in the structure of the observation space."""
@@ -48,7 +64,9 @@ class OwnNetwork(eqx.Module):
 
     @classmethod
     def create(cls, network: Network, encoder: Encoder, rng: np.random.Generator) -> Self:
-        recipe = Recipe(network, encoder.fields, tuple(encoder.images))
+        recipe = Recipe(
+            network, encoder.fields, tuple(encoder.images), imports.serial(network.name)
+        )
         module, example = _built(recipe, int(rng.integers(2**31)))
         with user_code(f"The network {network.name}"):
             features = eqx.filter_eval_shape(module, example) if callable(module) else module
@@ -60,6 +78,7 @@ class OwnNetwork(eqx.Module):
             )
         found = jax.tree.leaves_with_path(eqx.filter(module, eqx.is_inexact_array))
         weights = {_name(path): np.asarray(leaf, np.float32) for path, leaf in found}
+        recipe = replace(recipe, signature=_signature(recipe, *_built(recipe, 0)))
         return cls(weights, recipe, features.shape[0])
 
     def __call__(self, inputs: Inputs) -> jax.Array:
@@ -85,7 +104,29 @@ def _built(recipe: Recipe, seed: int) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _structure(recipe: Recipe) -> Any:
-    return _built(recipe, 0)[0]
+    module, example = _built(recipe, 0)
+    here = replace(recipe, signature=_signature(recipe, module, example))
+    here.refuse_other(recipe.signature, "when the run began, as its file has been edited since")
+    return module
+
+
+def _signature(recipe: Recipe, module: Any, example: Any) -> tuple[float, ...]:
+    rng = np.random.default_rng(0)
+
+    def drawn(like: Any, spread: float) -> np.ndarray:
+        return spread * rng.standard_normal(like.shape, np.float32)
+
+    weights, rest = eqx.partition(module, eqx.is_inexact_array)
+    weights = jax.tree.map(lambda x: drawn(x, 1 / math.sqrt(math.prod(x.shape[1:]) or 1)), weights)
+    observation = jax.tree.map(lambda x: drawn(x, 2), example)
+    with (
+        jax.ensure_compile_time_eval(),
+        jax.default_device(cpu_device()),
+        user_code(f"The network {recipe.network.name}"),
+    ):
+        features = jax.jit(lambda w, x: eqx.combine(w, rest)(x))(weights, observation)
+    finite = np.nan_to_num(np.asarray(features, np.float64), posinf=0, neginf=0)
+    return tuple((rng.standard_normal((8, len(finite))) * finite).sum(1).tolist())
 
 
 def _name(path: tuple[Any, ...]) -> str:

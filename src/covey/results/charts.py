@@ -74,7 +74,7 @@ def _draw(axes: Any, chart: Chart, groups: Sequence[Group]) -> dict[str, Any]:
     for group in groups:
         runs = [found for each in group.members if (found := each.series(chart.key, chart.by))]
         if runs:
-            (x, mean, half), (colour, kind) = band(runs), pen(group)
+            (x, mean, half), (colour, kind) = band(runs, holding=chart.by == "time"), pen(group)
             style = {"color": colour, "linestyle": _DASHES[kind], "marker": "." * (len(x) < 20)}
             name = f"{group.number}. {group.label} ({len(runs)} run{'s' * (len(runs) > 1)})"
             (lines[name],) = axes.plot(x, mean, linewidth=1.5, **style)

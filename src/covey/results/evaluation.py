@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,15 +13,16 @@ import numpy as np
 from covey.acting.policy import Policy
 from covey.acting.scoring import played
 from covey.envs.episodes import Episode, means, notices, tally
-from covey.envs.factory import EnvFactory
-from covey.envs.probe import describe
+from covey.envs.factory import EnvFactory, is_instance
+from covey.envs.probe import refusing_faults, spaces_of
 from covey.envs.spaces import View
 from covey.envs.tracking import tracked
-from covey.errors import UsageError, user_code
-from covey.imports import Reference, is_unnamed, refuse_unnamed
+from covey.errors import UsageError
+from covey.hosting.children import in_process
+from covey.imports import is_unnamed, refuse_unnamed
 from covey.results.settings import EvalSettings
 from covey.runs.folder import RunFolder
-from covey.runs.run import loaded, opponents_named
+from covey.runs.run import code_of, loaded, opponents_named
 
 log = logging.getLogger("covey")
 
@@ -38,7 +39,7 @@ class Evaluation:
 
 def evaluate(
     policy: Policy | Callable[[Any], Any] | str | os.PathLike[str],
-    env: Reference | None = None,
+    env: Any = None,
     **options: Any,
 ) -> Evaluation:
     """Play whole episodes, one after another, and report their returns.
@@ -46,7 +47,7 @@ def evaluate(
     `policy` is a loaded policy, a function from observation to action, or a run. A run brings its
     own environment, wrappers and evaluation arguments. `options` are those of `covey eval`:
     `episodes`, `seed`, `stochastic`, `checkpoint`, `env_arg`, `max_episode_steps`, `wrapper`,
-    `log_info` and `opponent`.
+    `env_index`, `log_info` and `opponent`. An environment object is left open.
     """
     trial = Trial.of(policy, EvalSettings(env=env, **options))
     return trial.run(trial.factory)
@@ -65,7 +66,7 @@ class Trial(NamedTuple):
         folder = None
         if isinstance(policy, str | os.PathLike):
             folder = RunFolder.existing(policy)
-            settings = _with_run_defaults(settings, folder)
+            settings = _with_run_defaults(settings, folder, code_of(policy))
         policy = loaded(policy, settings.checkpoint)
         if settings.env is None:
             raise UsageError("Name the environment, as in evaluate(policy, 'Hopper-v5').")
@@ -81,6 +82,7 @@ class Trial(NamedTuple):
             settings.max_episode_steps,
             settings.wrapper,
             screen_size if folder is None else folder.read_config().env_factory().screen_size,
+            index_name=settings.env_index,
         )
         return cls(policy, factory, settings, folder)
 
@@ -88,7 +90,7 @@ class Trial(NamedTuple):
         return self.folder.finding_user_code() if self.folder else nullcontext()
 
     def run(self, build: Callable[[], gym.Env]) -> Evaluation:
-        with self.building(), closing(build()) as env:
+        with self.building(), in_process(building=True), closing(build()) as env:
             episodes = _play(self.policy, env, self.factory.name, self.settings)
         keys = self.settings.log_info
         for notice in notices(episodes, keys):
@@ -104,17 +106,26 @@ class Trial(NamedTuple):
         )
 
 
-def _with_run_defaults(given: EvalSettings, folder: RunFolder) -> EvalSettings:
+def _with_run_defaults(
+    given: EvalSettings, folder: RunFolder, code: Mapping[str, Any]
+) -> EvalSettings:
     config = folder.read_config()
     own = config.env_factory(evaluation=True)
     # Arguments belong to the environment that they were meant for.
     same = given.env in (None, own.source) or is_unnamed(config.settings.env)
+    source = code.get("env", own.source) if is_unnamed(own.source) else own.source
+    wrappers = own.wrappers
+    if any(map(is_unnamed, wrappers)):
+        wrappers = code.get("wrapper", wrappers)
+    env = source if given.env is None else given.env
+    same &= not is_instance(env)
     settings = given.model_copy(
         update={
-            "env": given.env or own.source,
+            "env": env,
+            "env_index": given.env_index or (own.index_name if same else None),
             "env_arg": (dict(own.arguments) if same else {}) | given.env_arg,
             "max_episode_steps": given.max_episode_steps or own.max_episode_steps,
-            "wrapper": given.wrapper or own.wrappers,
+            "wrapper": given.wrapper or wrappers,
             "log_info": given.log_info or config.settings.log_info,
         }
     )
@@ -126,12 +137,17 @@ def _with_run_defaults(given: EvalSettings, folder: RunFolder) -> EvalSettings:
 def _play(
     policy: Policy | Callable[[Any], Any], env: gym.Env, name: str, settings: EvalSettings
 ) -> list[Episode]:
-    with user_code(f"Evaluating on {name}"):
-        spaces = describe(env, name, View(channels="none")).spaces
+    with refusing_faults(f"Evaluating on {name}"):
+        spaces = spaces_of(env, name, View(channels="none"))
         if isinstance(policy, Policy):
             if difference := policy._spaces.mismatch(spaces):
                 raise UsageError(f"The policy does not fit {name}: {difference}.")
+            spaces = policy._spaces
         elif settings.stochastic:
             raise UsageError("stochastic applies to a trained policy, not to a plain function.")
         seeds = range(settings.seed, settings.seed + settings.episodes)
-        return played(policy, tracked(env, settings.log_info), name, seeds, not settings.stochastic)
+        checked = tracked(env, spaces, name, settings.log_info, episode_kind="evaluation episode")
+        episodes = played(policy, checked, seeds, not settings.stochastic)
+    for notice in sorted(checked.notices):
+        log.warning("%s", notice)
+    return episodes

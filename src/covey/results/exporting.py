@@ -43,7 +43,10 @@ def export(
         with storage.writing(onnx):
             path.write_bytes(content)
     sides = {"inputs": wanted.inputs, "outputs": wanted.outputs}
-    return {side: [port._asdict() for port in ports] for side, ports in sides.items()}
+    return {
+        side: [{"name": port.name, "shape": port.shape, "dtype": port.dtype} for port in ports]
+        for side, ports in sides.items()
+    }
 
 
 def _converted(wanted: Signature) -> Any:
@@ -104,4 +107,4 @@ def _check(content: bytes, wanted: Signature) -> None:
 
 
 def _narrow(port: Port) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(port.dtype)
+    return jax.dtypes.canonicalize_dtype(port.carrier or port.dtype)

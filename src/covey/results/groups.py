@@ -15,6 +15,7 @@ from covey.runs.folder import RunFolder
 
 # Beside the seed, those that change neither the weights nor the evaluations.
 _IGNORED = {"seed", "log_every", "checkpoint_every", "keep_every", "ship", "env_timeout"}
+_IGNORED |= {"env_index", "env_copies", "restore"}
 _IN_A_LABEL = 3  # settings
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from covey.acting.policy import Policy
 from covey.envs.factory import EnvFactory
 from covey.errors import CoveyError, UsageError, missing_extra, user_code
-from covey.imports import Reference
+from covey.hosting.children import in_process
 from covey.results.evaluation import Evaluation, Trial
 from covey.results.output import require, whole
 from covey.results.screens import Gif, Mp4, Screen, Window
@@ -31,7 +31,7 @@ _HOW_TO_RENDER = (
 
 def play(
     policy: Policy | Callable[[Any], Any] | str | os.PathLike[str],
-    env: Reference | None = None,
+    env: Any = None,
     **options: Any,
 ) -> Evaluation:
     """As `evaluate`, in a window, and by default for one episode.
@@ -46,7 +46,7 @@ def play(
         path = settings.video and stack.enter_context(whole(settings.video, [".mp4", ".gif"]))
         stack.enter_context(_graphics())
         trial = Trial.of(policy, settings)
-        with trial.building(), closing(trial.factory()) as plain:
+        with trial.building(), in_process(building=True), closing(trial.factory()) as plain:
             modes = plain.metadata.get("render_modes") or ["rgb_array"]
         if "rgb_array" not in modes and "human" in modes and not path:
             return trial.run(lambda: _drawing(trial.factory, "human"))
@@ -78,11 +78,11 @@ class _Watched(gym.Wrapper):
         super().__init__(env)
         rate = env.metadata.get("render_fps") or 30
         self._screen, self._name, self._every = screen, name, math.ceil(rate / MOST_FRAMES)
-        self._rate, self._resets, self._steps = rate / self._every, 0, 0
+        self._rate, self._steps = rate / self._every, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         result = self.env.reset(seed=seed)
-        self._resets, self._steps = self._resets + 1, 0
+        self._steps = 0
         self._show()
         return result
 
@@ -94,8 +94,7 @@ class _Watched(gym.Wrapper):
         return result
 
     def _show(self) -> None:
-        if self._resets > 1:  # the first episode is the check of its spaces
-            self._screen.show(self._frame(), self._rate)
+        self._screen.show(self._frame(), self._rate)
 
     def _frame(self) -> np.ndarray:
         with user_code(f"Rendering {self._name}"):

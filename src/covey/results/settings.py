@@ -8,10 +8,14 @@ from covey.options import Options, Whole
 from covey.runs.settings import (
     Env,
     EnvArg,
+    EnvCopies,
+    EnvIndex,
+    ImageChannels,
     LogInfo,
     MaxEpisodeSteps,
     Opponent,
     PathText,
+    Restore,
     Seed,
     Wrapper,
 )
@@ -31,6 +35,7 @@ class EvalSettings(Options):
     env_arg: EnvArg = {}
     max_episode_steps: MaxEpisodeSteps = None
     wrapper: Wrapper = ()
+    env_index: EnvIndex = None
     log_info: LogInfo = ()
     opponent: Opponent = {}
 
@@ -52,3 +57,7 @@ class InspectSettings(Options):
     env_arg: EnvArg = {}
     max_episode_steps: MaxEpisodeSteps = None
     wrapper: Wrapper = ()
+    env_index: EnvIndex = None
+    env_copies: EnvCopies = None
+    restore: Restore = "auto"
+    image_channels: ImageChannels = "auto"

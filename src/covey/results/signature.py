@@ -1,6 +1,7 @@
 """A policy as one pure function from named arrays to named arrays, for a converter."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ class Port(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of one row
     dtype: str
+    carrier: str | None = None  # what the policy takes it as, if that differs
 
 
 class Signature(NamedTuple):
@@ -115,7 +117,12 @@ def _remembering(
 
 
 def _observations(spaces: Spaces, prefix: str = "") -> list[Port]:
-    return _ports(f"{prefix}observation", spaces.routes, spaces.spec.observation)
+    pairs = zip(spaces.spec.observation, spaces.leaves, strict=True)
+    fields = [replace(field, dtype=str(leaf.dtype)) for field, leaf in pairs]
+    ports = _ports(f"{prefix}observation", spaces.routes, fields)
+    return [
+        p._replace(carrier=f.dtype) for p, f in zip(ports, spaces.spec.observation, strict=True)
+    ]
 
 
 def _actions(spaces: Spaces, prefix: str = "") -> list[Port]:

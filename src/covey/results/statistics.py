@@ -32,14 +32,20 @@ def bootstrap_interval(scores: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def band(runs: Sequence[Series]) -> Band:
-    """At each x, the mean of the runs that span it, and its 95% interval by Student's t."""
+def band(runs: Sequence[Series], holding: bool = False) -> Band:
+    """At each x, the mean of the runs that span it, and its 95% interval by Student's t.
+
+    With `holding`, as by time, each run keeps its last value, and the band begins once all have
+    one. The mean would otherwise fall whenever a quick run ends, or a slow one begins.
+    """
     thinned = [_thinned(*run) for run in runs]
     x = np.unique(np.concatenate([x for x, _ in thinned]))
     # Runs begin within a record of each other, and a mean of the earliest alone would mislead.
-    x = x[x >= min(max(x[0] for x, _ in thinned), min(x[-1] for x, _ in thinned))]
+    start = max(x[0] for x, _ in thinned)
+    x = x[x >= (start if holding else min(start, *(x[-1] for x, _ in thinned)))]
     x = x if len(x) <= POINTS else np.linspace(x[0], x[-1], POINTS)
-    y = np.ma.masked_invalid([np.interp(x, *run, left=np.nan, right=np.nan) for run in thinned])
+    after = None if holding else np.nan
+    y = np.ma.masked_invalid([np.interp(x, *run, left=np.nan, right=after) for run in thinned])
     spread = y.std(0, ddof=1).filled(np.nan)
     return Band(x, y.mean(0).filled(np.nan), half_width(spread, y.count(0)))
 

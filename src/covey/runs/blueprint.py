@@ -1,5 +1,6 @@
 """What must be known to give stored arrays their structure again."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm, Progress
 from covey.envs import space_json
 from covey.envs.spaces import Spaces
+from covey.networks.own import OwnNetwork
 from covey.networks.policies import PolicyNetwork
 from covey.rollout import Rollout, blank
 
@@ -23,18 +25,20 @@ class Blueprint(NamedTuple):
     algorithm: Algorithm
     spaces: Spaces
     opponents: Opponents = {}
+    signature: Sequence[float] | None = None  # of the user's own network, when it was stored
 
     @classmethod
     def from_header(cls, header: dict[str, Any]) -> "Blueprint":
         """Without its opponents, whose weights `opponents_from` reads."""
         try:
             algorithm = registry.find(header["algorithm"])(**header["hyperparameters"])
-            return cls(algorithm, space_json.load(header["spaces"]))
+            return cls(algorithm, space_json.load(header["spaces"]), {}, header.get("signature"))
         except (KeyError, TypeError, ValueError, AssertionError, RecursionError) as error:
             raise storage.DamagedError(f"A stored header is damaged: {error!r}.") from None
 
-    def header(self, step: int) -> dict[str, Any]:
-        return {
+    def header(self, step: int, network: PolicyNetwork) -> dict[str, Any]:
+        own = _own(network)
+        return ({"signature": own.recipe.signature} if own else {}) | {
             "step": step,
             "algorithm": registry.name_of(self.algorithm),
             "hyperparameters": self.algorithm.model_dump(),
@@ -45,7 +49,14 @@ class Blueprint(NamedTuple):
     def templates(self) -> tuple[Any, PolicyNetwork]:
         """A state and a policy network of the right structure, to be filled."""
         state = self.algorithm.init(self.spaces.spec, np.random.default_rng(0))
-        return state, self.algorithm.policy(state, Progress(np.float32(0)))
+        return state, self.policy_of(state)
+
+    def policy_of(self, state: Any) -> PolicyNetwork:
+        """Refuses if the user's own network is not the one that was stored."""
+        network = self.algorithm.policy(state, Progress(np.float32(0)))
+        if self.signature and (own := _own(network)):
+            own.recipe.refuse_other(self.signature, "when these weights were stored")
+        return network
 
     def example(self, policy: PolicyNetwork) -> Rollout:
         """A round of zeros, with all that this policy would record."""
@@ -59,7 +70,7 @@ class Blueprint(NamedTuple):
         return storage.named("policy", network) | storage.named("opponents", others)
 
     def write_policy(self, path: Path, network: PolicyNetwork, step: int) -> None:
-        storage.write(path, self.policy_arrays(network), self.header(step))
+        storage.write(path, self.policy_arrays(network), self.header(step, network))
 
 
 def policy_from(stored: storage.Stored) -> Policy:
@@ -80,6 +91,10 @@ def player_from(stored: storage.Stored, agent: str) -> Player | None:
         return opponents_from(stored)[agent]
     header = {key: stored.header[key] for key in ("algorithm", "hyperparameters", "spaces")}
     return Player(_network("policy", header, stored.arrays)[0], header)
+
+
+def _own(network: PolicyNetwork) -> OwnNetwork | None:
+    return getattr(network.torso, "own", None)
 
 
 def _network(

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from covey import storage
 from covey.buffers import segments
+from covey.errors import CoveyError, UsageError
+from covey.runs import metrics
 from covey.runs.blueprint import Blueprint
 from covey.runs.folder import RunFolder, step_file, step_files
 from covey.runs.snapshot import Snapshot
@@ -21,14 +23,15 @@ log = logging.getLogger("covey")
 def write(folder: RunFolder, snapshot: Snapshot, blueprint: Blueprint) -> None:
     path = step_file(folder.checkpoints, snapshot.ledger.steps)
     storage.write(path, *snapshot.stored(blueprint, folder.replay))
-    paths = list(step_files(folder.checkpoints).values())
-    for path in paths[:-KEPT]:
-        path.unlink()
-    needed = []
-    for path in paths[-KEPT:]:
-        with suppress(storage.DamagedError):
-            needed += storage.read_header(path)["buffer"].get("segments", [])
-    segments.delete_others(folder.replay, needed)
+    # What is needed is not known for sure after any failure, so the next checkpoint prunes instead.
+    with suppress(CoveyError, OSError):
+        paths = list(step_files(folder.checkpoints).values())
+        headers = [storage.read_header(path) for path in paths[-KEPT:]]
+        for path in paths[:-KEPT]:
+            path.unlink()
+        needed = [each for header in headers for each in header["buffer"].get("segments", [])]
+        for path in segments.others(folder.replay, needed):
+            path.unlink()
 
 
 def latest(folder: RunFolder, opened: Callable[[storage.Stored], Opened]) -> Opened | None:
@@ -44,16 +47,43 @@ def latest(folder: RunFolder, opened: Callable[[storage.Stored], Opened]) -> Ope
     return None
 
 
+def refuse_results_without_checkpoint(folder: RunFolder) -> None:
+    """A run that was killed before its first checkpoint has no results, and may start again."""
+    if step_files(folder.checkpoints):
+        return
+    if folder.best.exists() or step_files(folder.policies) or metrics.read(folder):
+        raise UsageError(
+            f"{folder.path} has results but no checkpoint, so it cannot be resumed. Copy its"
+            f" {folder.checkpoints.name} folder back, if you have it. {folder.how_to_salvage}"
+        )
+
+
 def roll_back(folder: RunFolder, snapshot: Snapshot, blueprint: Blueprint) -> None:
-    """Remove what a killed run wrote after this snapshot, which will now be written again."""
-    for directory in (folder.checkpoints, folder.policies):
-        for step, path in step_files(directory).items():
-            if step > snapshot.ledger.steps:
+    """Set aside what was written after this snapshot, since training will write there again."""
+    step = snapshot.ledger.steps
+    checkpoints, policies = (
+        [path for later, path in step_files(directory).items() if later > step]
+        for directory in (folder.checkpoints, folder.policies)
+    )
+    with storage.writing(folder.path):
+        for directory in (folder.root, folder.checkpoints, folder.policies, folder.replay):
+            for path in storage.listed(directory, f"*{storage.PARTIAL}"):
                 path.unlink()
-    for directory in (folder.root, folder.checkpoints, folder.policies, folder.replay):
-        for path in directory.glob(f"*{storage.PARTIAL}"):
-            path.unlink()
-    if snapshot.best is None:
-        folder.best.unlink(missing_ok=True)
-    else:
+        rows = segments.after(folder.replay, snapshot.stored_rows) if checkpoints else []
+        keeps_best = (
+            snapshot.best is not None and _step_of_best(folder) == snapshot.ledger.best_step
+        )
+        best = [folder.best] if folder.best.exists() and not keeps_best else []
+        for path in [*rows, *policies, *best, *checkpoints]:
+            path.rename(folder.place_aside(path))
+    if checkpoints:
+        log.warning("What came after step %s is now in %s.", f"{step:,}", folder.aside)
+    if snapshot.best is not None and not keeps_best:
         blueprint.write_policy(folder.best, snapshot.best, snapshot.ledger.best_step)
+
+
+def _step_of_best(folder: RunFolder) -> int | None:
+    try:
+        return storage.read(folder.best).header["step"]
+    except storage.DamagedError:
+        return None

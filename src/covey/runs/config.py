@@ -45,6 +45,18 @@ class Config(NamedTuple):
         name = {"algorithm": registry.name_of(self.algorithm)}
         return name | dict(settings) | named | self.algorithm.model_dump()
 
+    def code(self) -> dict[str, Any]:
+        """The user's own objects that evaluation needs, whether or not they have import paths."""
+        network = self.settings.network
+        return {
+            "algorithm": self.algorithm,
+            "network": imports.resolve(network)
+            if network and imports.is_unnamed(network)
+            else None,
+            "env": self.settings.env,
+            "wrapper": self.settings.wrapper,
+        }
+
     def env_factory(self, *, evaluation: bool = False) -> EnvFactory:
         settings = self.settings
         arguments = settings.env_arg | (settings.eval_env_arg if evaluation else {})
@@ -56,6 +68,8 @@ class Config(NamedTuple):
             settings.wrapper,
             screen,
             settings.env_timeout,
+            settings.env_index,
+            copies=settings.env_copies,
         )
 
 

@@ -1,11 +1,14 @@
 """Where things are in a run folder, and who may write to it."""
 
+import errno
 import importlib.metadata
 import itertools
 import json
 import os
 import platform
 import re
+import shlex
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +25,10 @@ from covey.runs.config import Config
 _RECORDED = ["jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "pettingzoo"]
 _RECORDED += ["mujoco", "Box2D", "ale-py", "mpe2"]
 
+EVENTS = "events.out.tfevents.*.covey"
+LEASE_SECONDS = 20.0
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # from a file system without flock
+
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -35,6 +42,7 @@ class RunFolder:
         self.policies = root / "policies"
         self.replay = root / "replay"
         self.seeds = root / "seeds.json"  # in a folder that holds a run for each seed
+        self.aside = root / "set-aside"  # what a resume would otherwise overwrite
         self.root = root
 
     @classmethod
@@ -71,26 +79,67 @@ class RunFolder:
             if path.exists():
                 raise UsageError(f"{self.path} already has a {path.name}. Choose another --out.")
 
+    @property
+    def how_to_salvage(self) -> str:
+        run, config = (shlex.quote(str(p)) for p in (self.path, self.path / self.config.name))
+        return (
+            "Nothing was changed. To go on from its networks in a new run:\n"
+            f"  covey train --config {config} --init-from {run}"
+        )
+
+    def place_aside(self, path: Path) -> Path:
+        """A free name for one of the folder's files."""
+        self.aside.mkdir(exist_ok=True)
+        name, taken = "-".join(path.relative_to(self.root).parts), storage.listed(self.aside, "*")
+        places = (self.aside / f"{count}-{name}" for count in itertools.count(1))
+        return next(place for place in places if place not in taken)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder for training. The system frees the lock if the process is killed."""
-        lock = filelock.FileLock(self.root / ".lock", blocking=False)
+        """Hold the folder for training. The lock is freed even if the process is killed."""
         with _preparing(self.path):
             self.root.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire()
+                lock = self._lock()
             except filelock.Timeout:
                 raise UsageError(f"Another process is training in {self.path}.") from None
         try:
             yield
         finally:
-            lock.release()
+            with suppress(OSError):
+                lock.release()
 
-    def create(self, config: Config) -> None:
+    def _lock(self) -> filelock.BaseFileLock:
+        lock: filelock.BaseFileLock
+        try:
+            lock = filelock.FileLock(self.root / ".lock", fallback_to_soft=False)
+            lock.acquire(timeout=1)  # the children of a killed run may hold it a moment longer
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            # Another machine cannot tell whether the holder lives, but sees its lease run out.
+            lock = filelock.SoftFileLease(self.root / ".lease", lease_duration=LEASE_SECONDS)
+            lock.acquire(timeout=1.5 * LEASE_SECONDS)
+        return lock
+
+    def create(self, config: Config, device: str) -> None:
         self.refuse_overwriting()
         origin = {"format": storage.FORMAT, "directory": str(Path.cwd()), "versions": versions()}
-        storage.write_atomically(self.origin, json.dumps(origin, indent=2).encode() + b"\n")
+        content = json.dumps(origin | {"device": device}, indent=2)
+        storage.write_atomically(self.origin, content.encode() + b"\n")
         self.write_config(config)
+
+    def remove_unused(self, and_itself: bool) -> None:
+        """Undo `create`, for a run that has learned nothing. Other files stay."""
+        with storage.writing(self.path):
+            for directory in (self.checkpoints, self.replay):
+                if directory.exists():
+                    shutil.rmtree(directory)
+            hidden = (self.root / ".lock", *storage.listed(self.root, EVENTS))
+            for path in (self.config, self.origin, self.metrics, *hidden):
+                path.unlink(missing_ok=True)
+            if and_itself and not storage.listed(self.root, "*"):
+                self.root.rmdir()
 
     def write_config(self, config: Config) -> None:
         storage.write_atomically(self.config, yaml_text.dump(config.flat()))
@@ -100,7 +149,8 @@ class RunFolder:
 
     def read_origin(self) -> dict[str, Any]:
         try:
-            origin = json.loads(self.origin.read_bytes())
+            with storage.reading(self.origin):
+                origin = json.loads(self.origin.read_bytes())
             return origin | {"format": int(origin["format"])}
         except (ValueError, KeyError, TypeError) as error:
             raise storage.DamagedError(f"{self.origin} is damaged: {error!r}.") from None
@@ -123,7 +173,7 @@ def step_file(directory: Path, step: int) -> Path:
 
 def step_files(directory: Path) -> dict[int, Path]:
     """The files that `step_file` names, oldest first."""
-    names = sorted(directory.glob("step-" + "[0-9]" * 12 + ".safetensors"))
+    names = storage.listed(directory, "step-" + "[0-9]" * 12 + ".safetensors")
     return {int(path.stem.removeprefix("step-")): path for path in names}
 
 

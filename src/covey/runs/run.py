@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from covey.acting.policy import Policy
 from covey.envs.spaces import Spaces
 from covey.envs.team_spaces import refuse_unknown_agent
 from covey.errors import UsageError, suggestion
-from covey.options import Options
+from covey.options import Options, count
 from covey.runs import checkpoints, metrics
 from covey.runs.blueprint import Blueprint, player_from, policy_from
 from covey.runs.folder import RunFolder, step_files
@@ -30,8 +30,8 @@ class Run:
 
     @functools.cached_property
     def policy(self) -> Policy:
-        """The best policy, read at first use and then kept, with any memory that it has."""
-        return load(self.path)
+        """The best policy, or in a callback the current one. It is made once, and then kept."""
+        return vars(self)["_current"]() if "_current" in vars(self) else load(self)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -40,6 +40,20 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what `equipped` adds, which belongs to this process."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+
+def equipped(run: Run, code: Mapping[str, Any], current: Callable[[], Policy] | None = None) -> Run:
+    """With the user's `code`, by its setting, since a notebook's classes have no import path."""
+    vars(run).update({"_code": code} | ({"_current": current} if current else {}))
+    return run
+
+
+def code_of(run: Any) -> Mapping[str, Any]:
+    return vars(run).get("_code", {}) if isinstance(run, Run) else {}
 
 
 def load(
@@ -54,8 +68,9 @@ def load(
     `run` may also be one `.safetensors` policy file. No environment is built or imported. Pass the
     class of your own `algorithm` or `network` again if it had no import path.
     """
-    given_again(algorithm, network)
-    return policy_from(_stored_policy(run, checkpoint))
+    imports.forget_edited_files()
+    given_again(run, algorithm, network)
+    return policy_from(stored_policy(run, checkpoint))
 
 
 def loaded(policy: Any, checkpoint: str | int | None) -> Any:
@@ -67,8 +82,9 @@ def loaded(policy: Any, checkpoint: str | int | None) -> Any:
     return policy
 
 
-def given_again(*classes: Any) -> None:
-    for each in filter(None, classes):
+def given_again(run: Any, algorithm: Any, network: Any) -> None:
+    own = code_of(run)
+    for each in filter(None, [algorithm or own.get("algorithm"), network or own.get("network")]):
         imports.keep(type(each) if isinstance(each, Options) else each)
 
 
@@ -82,7 +98,7 @@ def opponents_named(choices: Mapping[str, str], spaces: Spaces) -> Opponents:
         if choice == "random":
             opponents[agent] = None
             continue
-        stored = _stored_policy(choice, "best")
+        stored = stored_policy(choice, "best")
         theirs = Blueprint.from_header(stored.header).spaces
         if theirs.view.frames != spaces.view.frames:
             raise UsageError(f"--opponent {choice} needs --frame-stack {theirs.view.frames}.")
@@ -92,7 +108,7 @@ def opponents_named(choices: Mapping[str, str], spaces: Spaces) -> Opponents:
     return opponents
 
 
-def _stored_policy(run: str | os.PathLike[str], checkpoint: str | int) -> storage.Stored:
+def stored_policy(run: str | os.PathLike[str], checkpoint: str | int) -> storage.Stored:
     if Path(run).suffix == ".safetensors" and Path(run).is_file():
         return storage.read(Path(run))
     folder = RunFolder.existing(run)
@@ -112,7 +128,7 @@ def latest_checkpoint(folder: RunFolder) -> storage.Stored:
 
 def _kept(folder: RunFolder, checkpoint: str | int) -> Path:
     try:
-        wanted = float(checkpoint)
+        wanted = float(count(checkpoint))
     except ValueError:
         hint = suggestion(str(checkpoint), ["best", "latest"])
         raise UsageError(

@@ -71,7 +71,8 @@ def write_seeds(parent: RunFolder, seeds: Sequence[int]) -> None:
 
 def read_members(parent: RunFolder) -> dict[int, RunFolder]:
     try:
-        found = json.loads(parent.seeds.read_bytes())
+        with storage.reading(parent.seeds):
+            found = json.loads(parent.seeds.read_bytes())
         storage.check_format(parent.seeds, found["format"])
         seeds = [int(seed) for seed in found["seeds"]]
     except (ValueError, KeyError, TypeError) as error:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from covey.imports import Reference, keep
-from covey.options import OneOrMore, Options, Positive, Steps, Whole
+from covey.options import OneOrMore, Options, Seconds, Steps, Whole, unwrapped
 
 _MAX_VALUES, _MAX_DEPTH = 100_000, 20
 
@@ -21,6 +21,7 @@ def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
     def convert(value: Any, depth: int) -> Any:
         if next(counter) > _MAX_VALUES or depth > _MAX_DEPTH:
             raise ValueError(f"it has over {_MAX_VALUES:,} values or {_MAX_DEPTH} levels")
+        value = unwrapped(value)
         if isinstance(value, Mapping):
             return {convert(k, depth + 1): convert(v, depth + 1) for k, v in value.items()}
         if isinstance(value, list | tuple):
@@ -44,14 +45,14 @@ def _path_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _not_an_instance(value: Any) -> Any:
-    if hasattr(value, "step") and not isinstance(value, type):
-        raise ValueError("Covey builds its own copies, so pass the id, the class or a function")
+def _environment(value: Any) -> Any:
+    if not (isinstance(value, str) or callable(value) or hasattr(value, "step")):
+        raise ValueError("it should be an id, a class, a function or an environment")
     return value
 
 
 PathText = Annotated[str, BeforeValidator(_path_text)]
-Env = Annotated[Reference, BeforeValidator(_not_an_instance)]
+Env = Annotated[Any, AfterValidator(_environment)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 _Arguments = Annotated[dict[str, Any], AfterValidator(_plain)]
 _Count = Annotated[Whole, Field(ge=1, le=16_384)]
@@ -82,8 +83,26 @@ Ship = Annotated[
     Field(description="send these files to a cluster too, beside the Python ones; repeatable"),
 ]
 EnvTimeout = Annotated[
-    Annotated[float, Field(ge=0.001, le=1e8)] | None,
+    Annotated[Seconds, Field(ge=0.001, le=1e8)] | None,
     Field(description="restart an environment whose reset or step takes longer; by default never"),
+]
+EnvIndex = Annotated[
+    str | None,
+    Field(description="pass each copy of the environment its own number as this argument"),
+]
+EnvCopies = Annotated[
+    _Count | None, Field(description="the most copies of the environment that may be alive at once")
+]
+Restore = Annotated[
+    Literal["auto", "state", "replay", "reset"],
+    Field(
+        description="how an environment is brought back: by its get_state and set_state, by"
+        " repeating its actions, or by a new episode; auto is the first if it has them"
+    ),
+]
+ImageChannels = Annotated[
+    Literal["auto", "first", "last", "none"],
+    Field(description="an image's axis of channels; none takes every array as a vector"),
 ]
 LogInfo = Annotated[
     tuple[str, ...],
@@ -96,7 +115,9 @@ class Settings(Options):
     """What is recorded in `config.yaml`, beside the algorithm and its hyperparameters."""
 
     env: Env
-    steps: Annotated[Steps, Field(description="environment steps in all, such as 1e6")] = 1_000_000
+    steps: Annotated[Steps, Field(description="environment steps in all, such as 1e6 or 500k")] = (
+        1_000_000
+    )
     decay_steps: Annotated[
         Steps | None, Field(description="what schedules span; by default the first --steps")
     ] = None
@@ -107,6 +128,9 @@ class Settings(Options):
     ] = {}
     max_episode_steps: MaxEpisodeSteps = None
     env_timeout: EnvTimeout = None
+    env_index: EnvIndex = None
+    env_copies: EnvCopies = None
+    restore: Restore = "auto"
     wrapper: Wrapper = ()
     reward: Reward = None
     network: Annotated[
@@ -120,10 +144,7 @@ class Settings(Options):
         Annotated[Whole, Field(ge=1, le=64)] | None,
         Field(description="the latest observations that the policy sees; by default 1, in Atari 4"),
     ] = None
-    image_channels: Annotated[
-        Literal["auto", "first", "last", "none"],
-        Field(description="an image's axis of channels; none takes every array as a vector"),
-    ] = "auto"
+    image_channels: ImageChannels = "auto"
     screen_size: ScreenSize = None
     opponent: Opponent = {}
     frozen: Annotated[
@@ -183,7 +204,9 @@ class Call(Options):
     target_return: Annotated[
         float | None, Field(description="stop when an evaluation's mean reaches this")
     ] = None
-    time_limit: Annotated[Positive | None, Field(description="stop after this many seconds")] = None
+    time_limit: Annotated[
+        Seconds | None, Field(description="stop after so long, such as 90, 30m or 1h")
+    ] = None
     quiet: Annotated[bool, Field(description="show no progress")] = False
 
 
@@ -208,3 +231,6 @@ class Changes(Options):
     reward: Annotated[Reward, Field(description="likewise the reward function")] = None
     ship: Annotated[Ship, Field(description="replaces the run's patterns; repeatable")] = ()
     env_timeout: Annotated[EnvTimeout, Field(description="replaces the run's")] = None
+    env_index: Annotated[EnvIndex, Field(description="replaces the run's")] = None
+    env_copies: Annotated[EnvCopies, Field(description="replaces the run's")] = None
+    restore: Annotated[Restore | None, Field(description="replaces the run's")] = None

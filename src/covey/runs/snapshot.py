@@ -9,9 +9,12 @@ import numpy as np
 from covey import storage
 from covey.buffers.protocol import Buffer
 from covey.envs.episodes import Totals
-from covey.envs.position import Position
+from covey.envs.position import Position, Trace
+from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
 from covey.runs.blueprint import Blueprint
+
+DIVERGENCE_CURE = "Try a lower --learning-rate, or check the scale of observations and rewards."
 
 
 @dataclass
@@ -44,26 +47,31 @@ class Snapshot:
     best: PolicyNetwork | None = None
     reward_products: np.ndarray | None = None  # a team's, which tell who competes
     ledger: Ledger = field(default_factory=Ledger)
+    settings: dict[str, str] = field(default_factory=dict)  # as `edits` records them
+    stored_rows: int = 0  # the end of replay in the checkpoint that it came from
 
     def stored(self, blueprint: Blueprint, replay: Path) -> storage.Stored:
         """A checkpoint's content. The buffer's bulk is written to the `replay` directory."""
+        state = storage.named("state", self.state)
+        if name := _not_finite(state, blueprint):
+            raise RunError(f"Training diverged: {name} is NaN or infinite. {DIVERGENCE_CURE}")
         buffer = self.buffer.save(replay)
         positions = {env: p for env, p in enumerate(self.positions) if p is not None}
         arrays = (
-            storage.named("state", self.state)
+            state
             | blueprint.policy_arrays(self.policies[-1])
             | storage.named("rewards", {"products": self.reward_products})
             | storage.named("lagging", self.policies[:-1])
             | storage.named("best", self.best)
             | storage.named("buffer", buffer.arrays)
-            | storage.named("actions", {env: p.actions for env, p in positions.items()})
-            | storage.named("observation", {env: p.observation for env, p in positions.items()})
-            | storage.named("memory", {env: p.memory for env, p in positions.items()})
         )
-        header = blueprint.header(self.ledger.steps) | {
+        for env, position in positions.items():
+            arrays |= _arrays_of(position, env)
+        header = blueprint.header(self.ledger.steps, self.policies[-1]) | {
             "ledger": asdict(self.ledger),
+            "settings": self.settings,
             "buffer": buffer.header,
-            "positions": [[env, p.episode, p.last, p.terminal] for env, p in positions.items()],
+            "positions": [_header_of(position, env) for env, position in positions.items()],
         }
         return storage.Stored(arrays, header)
 
@@ -73,21 +81,76 @@ class Snapshot:
     ) -> "Snapshot":
         arrays, ledger = stored.arrays, Ledger(**stored.header["ledger"])
         state, policy = blueprint.templates()
+        state = storage.filled("state", state, arrays)
+        if name := _not_finite(storage.named("state", state), blueprint):  # format 1 allowed it
+            raise storage.DamagedError(
+                f"The checkpoint of step {ledger.steps:,} is damaged: {name} is NaN or infinite."
+            )
         lagging = storage.filled("lagging", [policy] * blueprint.algorithm.data().lag, arrays)
-        row = tuple(np.empty(part.shape) for part in blueprint.spaces.spec.seen)
         positions: list[Position | None] = [None] * blueprint.algorithm.envs
-        for env, episode, last, terminal in stored.header["positions"]:
-            observation = storage.filled(f"observation/{env}", row, arrays)
-            actions, memory = arrays.get(f"actions/{env}"), arrays.get(f"memory/{env}")
-            positions[env] = Position(episode, actions, observation, last, terminal, memory)
+        for header in stored.header["positions"]:
+            positions[header[0]] = _position(arrays, blueprint, *header)
         own = {k.removeprefix("buffer/"): v for k, v in arrays.items() if k.startswith("buffer/")}
         buffer.restore(replay, storage.Stored(own, stored.header["buffer"]))
         return cls(
-            state=storage.filled("state", state, arrays),
+            state=state,
             policies=[*lagging, storage.filled("policy", policy, arrays)],
             positions=positions,
             buffer=buffer,
             best=None if ledger.best_score is None else storage.filled("best", policy, arrays),
             reward_products=arrays.get("rewards/products"),
             ledger=ledger,
+            settings=stored.header.get("settings", {}),
+            stored_rows=stored.header["buffer"].get("end", 0),
         )
+
+
+def _not_finite(state: storage.Arrays, blueprint: Blueprint) -> str | None:
+    """The first such array. An algorithm of the user's may begin with one, as for a best so far."""
+    names = [name for name, array in state.items() if not np.isfinite(array).all()]
+    first = storage.named("state", blueprint.templates()[0]) if names else {}
+    return next((name for name in names if np.isfinite(first[name]).all()), None)
+
+
+def _arrays_of(position: Position, env: int) -> storage.Arrays:
+    parts = {
+        "observation": position.observation,
+        "memory": position.memory,
+        "environment": position.state,
+        "actions": position.trace and position.trace.actions,
+        "earlier": position.earlier and position.earlier.actions,
+    }
+    return {
+        k: v for name, part in parts.items() for k, v in storage.named(name, {env: part}).items()
+    }
+
+
+def _header_of(position: Position, env: int) -> list[Any]:
+    checksums = [trace and trace.checksum for trace in (position.trace, position.earlier)]
+    return [env, position.episode, position.last, position.terminal, position.first, *checksums]
+
+
+def _position(
+    arrays: storage.Arrays,
+    blueprint: Blueprint,
+    env: int,
+    episode: int,
+    last: bool,
+    terminal: bool,
+    first: bool | None = None,  # format 1 has neither this nor the checksums
+    checksum: int | None = None,
+    earlier_checksum: int | None = None,
+) -> Position:
+    row = tuple(np.empty(part.shape) for part in blueprint.spaces.spec.seen)
+    actions, earlier = arrays.get(f"actions/{env}"), arrays.get(f"earlier/{env}")
+    return Position(
+        episode=episode,
+        observation=storage.filled(f"observation/{env}", row, arrays),
+        first=actions is not None and not len(actions) if first is None else first,
+        last=last,
+        terminal=terminal,
+        memory=arrays.get(f"memory/{env}"),
+        state=arrays.get(f"environment/{env}"),
+        trace=None if actions is None else Trace(actions, checksum),
+        earlier=None if earlier is None else Trace(earlier, earlier_checksum),
+    )

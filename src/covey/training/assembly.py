@@ -5,36 +5,27 @@ from contextlib import ExitStack, closing
 from covey.acting import station
 from covey.acting.inline import Inline
 from covey.acting.pool import Pool
+from covey.errors import UsageError
 from covey.hosting.crew import Crew
 from covey.hosting.local import Processes
+from covey.runs import edits
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import MetricsLog
 from covey.runs.run import Run
-from covey.runs.settings import Call
 from covey.runs.snapshot import Snapshot
-from covey.training.clock import Clock
 from covey.training.display import Display
 from covey.training.examiner import Examiner
 from covey.training.learner import Learner
 from covey.training.loop import Loop
-from covey.training.monitor import Callback, Monitor
+from covey.training.monitor import Monitor, Session
 from covey.training.preparation import Prepared
-from covey.training.signals import Interruptions
 
 
-def run(
-    folder: RunFolder,
-    prepared: Prepared,
-    snapshot: Snapshot,
-    call: Call,
-    callback: Callback | None,
-    clock: Clock,
-) -> Run:
+def run(folder: RunFolder, prepared: Prepared, snapshot: Snapshot, session: Session) -> Run:
     (algorithm, settings), ledger = prepared.config, snapshot.ledger
-    display = Display(settings.steps, ledger, clock, call.quiet)
+    display = Display(settings.steps, ledger, session.clock, session.call.quiet)
     display.say(_opening(prepared, folder, ledger.steps))
     with ExitStack() as stack:
-        interruptions = stack.enter_context(Interruptions())
         pool = Pool(
             prepared.plan,
             _crew(prepared, folder, stack),
@@ -43,22 +34,21 @@ def run(
         )
         metrics = stack.enter_context(closing(MetricsLog(folder, ledger.logged_step)))
         monitor = Monitor(
-            settings=settings,
-            call=call,
-            callback=callback,
+            config=prepared.config,
+            session=session,
             folder=folder,
             blueprint=prepared.blueprint,
             snapshot=snapshot,
             examiner=Examiner(prepared, snapshot, pool, folder.best),
             metrics=metrics,
             display=display,
-            clock=clock,
-            interruptions=interruptions,
         )
+        pool.watch_replays(monitor.watch_replay)
         team = prepared.blueprint.spaces.spec.team
         learner = Learner(algorithm, snapshot.state, prepared.processor, team.names if team else ())
         loop = Loop(settings, snapshot, pool, learner, monitor)
-        if not ledger.rounds:
+        earlier, snapshot.settings = snapshot.settings, edits.recorded(prepared.config)
+        if not ledger.rounds or earlier not in ({}, snapshot.settings):
             monitor.checkpoint()
         try:
             with display:
@@ -66,14 +56,14 @@ def run(
         except BaseException as error:
             if loop.whole:
                 monitor.checkpoint()
-                if isinstance(error, Exception):
-                    display.say_saved(folder)
-                else:
+                if not isinstance(error, Exception):
                     display.conclude("Interrupted", folder)
+                elif ledger.rounds or not isinstance(error, UsageError):
+                    display.say_saved(folder)
             raise
         monitor.checkpoint()
         display.conclude(reason, folder)
-    return monitor.run
+    return monitor.run()
 
 
 def _crew(prepared: Prepared, folder: RunFolder, stack: ExitStack) -> Crew:

@@ -11,7 +11,7 @@ import numpy as np
 
 from covey import seeds, storage
 from covey.algorithms import registry
-from covey.algorithms.protocol import Progress
+from covey.algorithms.protocol import Algorithm, Progress
 from covey.buffers import parl, segments
 from covey.buffers.protocol import Buffer
 from covey.buffers.queue import Queue
@@ -19,9 +19,10 @@ from covey.buffers.replay import Replay
 from covey.buffers.ring import Columns
 from covey.errors import UsageError
 from covey.rollout import Fresh
+from covey.runs import edits
 from covey.runs.blueprint import Blueprint
-from covey.runs.folder import RunFolder
-from covey.runs.run import latest_checkpoint
+from covey.runs.folder import RunFolder, step_files
+from covey.runs.run import latest_checkpoint, stored_policy
 from covey.runs.snapshot import Snapshot
 from covey.seeds import Purpose
 from covey.training.preparation import Prepared
@@ -34,14 +35,16 @@ def first_snapshot(prepared: Prepared) -> Snapshot:
     rng = seeds.generator(settings.seed, Purpose.NETWORKS)
     state = algorithm.init(prepared.blueprint.spaces.spec, rng)
     if settings.init_from is not None:
-        state = replace(
-            state, model=_inherited(state.model, settings.init_from, prepared.blueprint)
-        )
+        state = replace(state, model=_inherited(state, settings.init_from, prepared.blueprint))
     buffer = make_buffer(prepared.blueprint, settings.replay_from)
+    if settings.replay_from is not None:
+        assert isinstance(buffer, Replay)
+        state = _having_seen(buffer, algorithm, state, settings.replay_from)
     policy = algorithm.policy(
         state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
     )
-    return Snapshot(state, [policy] * (algorithm.data().lag + 1), [None] * algorithm.envs, buffer)
+    policies, recorded = [policy] * (algorithm.data().lag + 1), edits.recorded(prepared.config)
+    return Snapshot(state, policies, [None] * algorithm.envs, buffer, settings=recorded)
 
 
 def make_buffer(blueprint: Blueprint, replay_from: str | None = None) -> Buffer:
@@ -84,9 +87,21 @@ def _rows_of_run(folder: RunFolder, ours: Blueprint, capacity: int) -> Iterator[
     return segments.read(folder.replay, saved["segments"], oldest)
 
 
-def _inherited(model: Any, run: str, ours: Blueprint) -> Any:
-    """The networks and statistics of another run's latest checkpoint."""
-    stored = latest_checkpoint(RunFolder.existing(run))
+def _having_seen(replay: Replay, algorithm: Algorithm, state: Any, source: str) -> Any:
+    """The state, with its statistics moved by stored experience as by the actors' own."""
+    observe, before = jax.jit(lambda *given: algorithm.observe(*given)), jax.tree.leaves(state)
+    for rollout in replay.as_rollouts():
+        state = observe(state, rollout)
+    state = jax.device_get(state)
+    pairs = zip(before, jax.tree.leaves(state), strict=True)
+    if any(np.isfinite(old).all() and not np.isfinite(new).all() for old, new in pairs):
+        raise UsageError(f"--replay-from {source} has values so large that statistics overflow.")
+    return state
+
+
+def _inherited(state: Any, run: str, ours: Blueprint) -> Any:
+    """The networks and statistics of another run's latest checkpoint, or else of its policy."""
+    stored, model = _source(run), state.model
     theirs = Blueprint.from_header(stored.header)
     if difference := theirs.spaces.mismatch(ours.spaces):
         raise UsageError(f"--init-from {run} does not fit this environment: {difference}.")
@@ -100,7 +115,34 @@ def _inherited(model: Any, run: str, ours: Blueprint) -> Any:
         raise UsageError(
             f"--init-from {run} has other networks. Its settings differ in: {'; '.join(differing)}."
         )
-    return storage.filled("state/model", model, stored.arrays)
+    policy = ours._replace(signature=theirs.signature).policy_of(state)
+    if "ledger" in stored.header:
+        return storage.filled("state/model", model, stored.arrays)
+    log.warning("--init-from %s gives only a policy, so any critics start afresh.", run)
+    # A policy is made of the model's very arrays, which a target network shares at first.
+    trained = jax.tree.leaves(storage.filled("policy", policy, stored.arrays))
+    found = dict(zip(map(id, jax.tree.leaves(policy)), trained, strict=True))
+    return jax.tree.map(lambda leaf: found.get(id(leaf), leaf), model)
+
+
+def _source(run: str) -> storage.Stored:
+    if Path(run).is_file():
+        return stored_policy(run, "best")
+    folder = RunFolder.existing(run)
+    try:
+        stored = latest_checkpoint(folder)
+        if not all(
+            np.isfinite(a).all() for n, a in stored.arrays.items() if n.startswith("policy/")
+        ):
+            raise storage.DamagedError(
+                f"The latest checkpoint of {run} has NaN or infinite values."
+            )
+    except UsageError:
+        policies = [*step_files(folder.policies).values(), *[folder.best] * folder.best.exists()]
+        if not policies:
+            raise
+        return storage.read(policies[-1])
+    return stored
 
 
 def _outline(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:

@@ -12,9 +12,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from covey.envs.stepper import Replaying
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
 from covey.runs.snapshot import Ledger
+from covey.streams import lenient
 from covey.training.clock import Clock
 
 LINE_SECONDS = 10  # between plain lines; an evaluation always gets one
@@ -24,12 +26,13 @@ RATE_SECONDS = 20  # the window of the rate and of the time left
 class Display:
     def __init__(self, total: int, ledger: Ledger, clock: Clock, quiet: bool) -> None:
         self._total, self._ledger, self._clock = total, ledger, clock
-        self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
+        self._console = console(quiet)
         self._live: Live | None = None
         self._marks: deque[tuple[float, int]] = deque()  # recent pairs of seconds and steps
         self._first_step = ledger.steps
         self._train_return: float | None = None
         self._printed = 0.0
+        self._replay: Replaying | None = None
 
     def __enter__(self) -> Self:
         if self._console.is_terminal and not self._console.quiet:
@@ -37,7 +40,7 @@ class Display:
                 console=self._console,
                 get_renderable=self._panel,
                 refresh_per_second=2,
-                redirect_stdout=sys.stdout.isatty(),
+                redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
             )
             self._live.start(refresh=True)
         return self
@@ -50,7 +53,7 @@ class Display:
         self._console.print(line, soft_wrap=True, emoji=False)
 
     def advance(self, steps: int) -> None:
-        now, marks = self._clock.elapsed, self._marks
+        now, marks, self._replay = self._clock.elapsed, self._marks, None
         if steps == self._first_step:  # start-up is no guide to the rate
             return
         if not marks or now - marks[-1][0] > 0.1:
@@ -64,6 +67,13 @@ class Display:
         if self._live is None and due:
             self._printed = self._clock.elapsed
             self.say(" | ".join(f"{name} {value}" for name, value in self._facts().items()))
+
+    def show_replay(self, progress: Replaying) -> None:
+        due = self._replay is None or self._clock.elapsed - self._printed > LINE_SECONDS
+        self._replay = progress
+        if self._live is None and due:
+            self._printed = self._clock.elapsed
+            self.say(f"Replaying the environments' episodes: {self._facts()['replaying']}")
 
     def conclude(self, reason: str, folder: RunFolder) -> None:
         ledger, path = self._ledger, shlex.quote(str(folder.path))
@@ -90,6 +100,8 @@ class Display:
         ledger, marks = self._ledger, list(self._marks)
         done = min(ledger.steps / self._total, 1)
         facts = {"step": f"{ledger.steps:,} of {self._total:,} ({done:.0%})"}
+        if replay := self._replay:
+            facts["replaying"] = f"{replay.done:,} of {replay.total:,} steps"
         if len(marks) > 1 and marks[-1][1] > marks[0][1]:
             rate = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
             left = _duration(max(self._total - ledger.steps, 0) / rate)
@@ -112,6 +124,12 @@ class Display:
         return Group(
             ProgressBar(self._total, self._ledger.steps, 60, pulse=starting), Text(), table
         )
+
+
+def console(quiet: bool) -> Console:
+    return Console(
+        file=lenient(sys.stderr), stderr=True, quiet=quiet, highlight=False, markup=False
+    )
 
 
 def score(value: float) -> str:

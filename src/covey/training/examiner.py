@@ -1,13 +1,14 @@
 """Evaluation during a run: when it is due, and which policy has been the best."""
 
 import logging
+import time
 from pathlib import Path
 
 import numpy as np
 
 from covey import seeds
 from covey.acting.pool import Pool
-from covey.envs.episodes import means, notices, tally
+from covey.envs.episodes import Episode, means, notices, tally
 from covey.rollout import Rollout
 from covey.runs.metrics import Record
 from covey.runs.snapshot import Snapshot
@@ -41,16 +42,36 @@ class Examiner:
         on_schedule = self._ledger.steps >= self._ledger.evaluation_due
         return self._episodes > 0 and (ending or on_schedule)
 
-    def play(self) -> Record:
-        """Score the latest policy. This changes nothing, so it may be interrupted."""
+    def tell_once(self, notice: str) -> None:
+        if notice not in self._told:
+            self._told.add(notice)
+            log.warning("%s", notice)
+
+    def play(self, seconds: float) -> Record:
+        """Score the latest policy, unless that takes longer. It changes nothing, so may be cut."""
+        self._deadline = time.monotonic() + seconds
+        try:
+            return self._scores()
+        except TimeoutError:
+            log.warning("An evaluation is left out, as it would run well past --time-limit.")
+            return {}
+
+    def _played(self, episode_seeds: range, at_random: tuple[str, ...] = ()) -> list[Episode]:
+        seconds = self._deadline - time.monotonic()
+        episodes = self._pool.evaluate(
+            self._snapshot.policies[-1], episode_seeds, at_random, seconds
+        )
+        if episodes is None:
+            raise TimeoutError
+        return episodes
+
+    def _scores(self) -> Record:
         settings = self._settings
         first = seeds.first_episode_seed(settings.seed, Purpose.EVALUATION)
         episode_seeds = range(first, first + self._episodes)
-        episodes = self._pool.evaluate(self._snapshot.policies[-1], episode_seeds)
+        episodes = self._played(episode_seeds)
         for notice in notices(episodes, settings.log_info):
-            if notice not in self._told:
-                self._told.add(notice)
-                log.warning(notice)
+            self.tell_once(notice)
         spread = float(np.std([episode.total_reward for episode in episodes]))
         record = means(tally(episodes), "eval/") | {"eval/return_std": spread}
         return record | self._team_score(record, episode_seeds) if self._team else record
@@ -81,8 +102,7 @@ class Examiner:
         record, scores = {}, []
         for name, listed in self._rivals().items():
             if (rivals := tuple(listed)) not in played:
-                episodes = self._pool.evaluate(self._snapshot.policies[-1], episode_seeds, rivals)
-                played[rivals] = means(tally(episodes), "eval/")
+                played[rivals] = means(tally(self._played(episode_seeds, rivals)), "eval/")
             scores.append(played[rivals][f"eval/{name}/return"])
             if rivals:
                 record[f"eval/{name}/return_against_random"] = scores[-1]

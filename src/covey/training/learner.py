@@ -1,6 +1,5 @@
 """Runs an algorithm's pure functions: compiled, repeated, and on the right device."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,12 @@ import numpy as np
 from covey.algorithms.protocol import EACH_AGENT, Algorithm, Progress
 from covey.buffers.protocol import Batches
 from covey.errors import RunError
+from covey.memory import refuse_beyond_memory
 from covey.networks.policies import PolicyNetwork
 from covey.rollout import TD_ERROR, Rollout
+from covey.runs.snapshot import DIVERGENCE_CURE
 from covey.training.machine import Processor
-from covey.training.update import Update, Work
+from covey.training.update import Update, Work, compiled
 
 
 class Learner:
@@ -23,12 +24,16 @@ class Learner:
         self._algorithm, self._agents, self._threads = algorithm, agents, processor.cpu_threads
         self.state = jax.device_put(state, processor.device)
         self._update: Update | None = None
+        self._observe = compiled(algorithm, on_gpu=not self._threads).observe
         self._has_statistics = True
 
     def compile(self, batches: Batches, rollout: Rollout, progress: Progress) -> None:
         """Compile for data of these shapes now, while the actors are still starting."""
-        self._compiled(Work(self.state, batches, _key(np.random.default_rng(0)), progress))
-        observing = _observe.lower(self._algorithm, self.state, rollout)
+        update = self._compiled(Work(self.state, batches, _key(np.random.default_rng(0)), progress))
+        if self._threads:
+            cure = "Lower --batch-size, --hidden, --envs or --rollout-length."
+            refuse_beyond_memory("An update, with its activations,", update.bytes, cure)
+        observing = self._observe.lower(self.state, rollout)
         self._has_statistics = bool(observing.out_info)
         if self._has_statistics:
             observing.compile()
@@ -41,8 +46,7 @@ class Learner:
         self.state, metrics, finite = self._compiled(work)(work)
         if not finite:
             raise RunError(
-                "Training diverged: an update gave NaN or infinite weights."
-                " Try a lower --learning-rate, or check the scale of observations and rewards."
+                f"Training diverged: an update gave NaN or infinite weights. {DIVERGENCE_CURE}"
             )
         # Averaged here, because each reduction in the update would add to its compile time.
         found = {name: np.asarray(values) for name, values in metrics.items()}
@@ -50,7 +54,7 @@ class Learner:
             name = key.removeprefix(EACH_AGENT)
             found[name] = found.pop(key)
             found |= {f"{agent}/{name}": found[name][:, i] for i, agent in enumerate(self._agents)}
-        known = {name: values[~np.isnan(values)] for name, values in found.items()}
+        known = {name: values[np.isfinite(values)] for name, values in found.items()}
         means = {name: float(values.mean()) for name, values in known.items() if values.size}
         return means, found.get(TD_ERROR)
 
@@ -58,7 +62,12 @@ class Learner:
         if not self._has_statistics:
             return
         leaves, structure = jax.tree.flatten(self.state)
-        for index, leaf in _observe(self._algorithm, self.state, rollout).items():
+        for index, leaf in self._observe(self.state, rollout).items():
+            if not np.isfinite(leaf).all() and np.isfinite(leaves[index]).all():
+                raise RunError(
+                    "The running statistics overflowed. The environment gave values of up to"
+                    f" {_largest(rollout):.3g}. Have it clip or scale its observations and rewards."
+                )
             leaves[index] = leaf
         self.state = jax.tree.unflatten(structure, leaves)
 
@@ -74,8 +83,5 @@ def _key(rng: np.random.Generator) -> np.ndarray:
     return rng.integers(2**32, size=2, dtype=np.uint32)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _observe(algorithm: Algorithm, state: Any, rollout: Rollout) -> dict[int, jax.Array]:
-    """Only the leaves that change, by number. A compiled call would copy the others too."""
-    pairs = zip(*map(jax.tree.leaves, (state, algorithm.observe(state, rollout))), strict=True)
-    return {index: new for index, (old, new) in enumerate(pairs) if new is not old}
+def _largest(rollout: Rollout) -> float:
+    return max(float(np.abs(a).max(initial=0)) for a in (*rollout.observation, rollout.reward))

@@ -14,7 +14,17 @@ from covey.runs.settings import Settings
 from covey.runs.snapshot import Snapshot
 from covey.seeds import Purpose
 from covey.training.learner import Learner
-from covey.training.monitor import Monitor
+from covey.training.monitor import TIME_IS_UP, Monitor, OutOfTimeError
+
+_BY_RESET = (
+    "An episode was cut short, since --restore reset repeats no action. Training goes on, but no"
+    " longer exactly as an undisturbed run would."
+)
+_INEXACT = (
+    "An environment could not be replayed to the same observation and rewards. Training goes on,"
+    " but no longer exactly as an undisturbed run would. If it keeps anything from one episode to"
+    " the next, or its episodes are very long, give it get_state and set_state methods."
+)
 
 log = logging.getLogger("covey")
 
@@ -42,8 +52,11 @@ class Loop:
                 with self._monitor.waiting():
                     self._learner.compile(self._buffer.example(example), example, self._progress())
                 compiled = True
-            with self._monitor.waiting(), self._monitor.clock.spending("environments"):
-                round_ = self._pool.collect()
+            try:
+                with self._monitor.waiting(), self._monitor.clock.spending("environments"):
+                    round_ = self._pool.collect()
+            except OutOfTimeError:
+                return TIME_IS_UP
             self.whole = False
             with self._monitor.clock.spending("learning"):
                 self._count(round_)
@@ -57,15 +70,12 @@ class Loop:
         ledger.rounds += 1
         ledger.steps += int(round_.rollout.valid.sum())
         ledger.episodes = tally(round_.episodes, ledger.episodes)
-        self._monitor.examiner.watch(round_.rollout)
+        self._monitor.watch(round_)
         ledger.lag = round_.lag
         self._monitor.clock.acting += round_.busy_seconds
         if ledger.exact and not round_.exact:
             ledger.exact = False
-            log.warning(
-                "An environment could not be replayed to where it was, so it starts a new episode."
-                " Training goes on, but no longer exactly as an undisturbed run would."
-            )
+            log.warning(_BY_RESET if self._settings.restore == "reset" else _INEXACT)
 
     def _learn(self, rollout: Rollout) -> None:
         rng = seeds.generator(self._settings.seed, Purpose.LEARNING, self._ledger.rounds)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 
-from covey.compilation import work_in_calling_thread
+from covey import compilation
 from covey.errors import UsageError, missing_extra
 from covey.hosting.starting import cpus
 
@@ -31,13 +31,14 @@ def start_jax(threads: int | None) -> int:
     if not backends_are_initialized():
         _started_with = threads or usual
         os.environ["PJRT_NPROC"] = str(_started_with)  # read once, as the backend starts
-        work_in_calling_thread()
-        jax.devices()
+        compilation.work_in_calling_thread()
+        compilation.cpu_device()
         if preset is None:
             del os.environ["PJRT_NPROC"]
         else:
             os.environ["PJRT_NPROC"] = preset
     actual = _started_with or usual
+    compilation.keep_compiled(actual)
     if threads not in (None, actual):
         log.warning(
             "JAX has already started in this process with %d threads, so learner_threads=%d cannot"
@@ -48,6 +49,11 @@ def start_jax(threads: int | None) -> int:
 
 
 def processor(choice: str, threads: int) -> Processor:
+    compilation.cpu_device()
+    if (failure := compilation.gpu_failure) and choice == "gpu":
+        raise UsageError(f"--device gpu was given, but JAX could not start it: {failure}")
+    if failure and choice == "auto":
+        log.warning("The learner uses the CPU, as JAX could not start the GPU: %s", failure)
     try:
         device = jax.devices(None if choice == "auto" else choice)[0]
     except RuntimeError:

@@ -3,18 +3,25 @@
 Nothing here touches the weights, so how often it happens cannot change them.
 """
 
+import functools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from covey.acting.policy import Policy
+from covey.acting.pool import Round
 from covey.envs.episodes import means
+from covey.envs.ranges import Ranges
+from covey.envs.stepper import Replaying
 from covey.runs import checkpoints
 from covey.runs.blueprint import Blueprint
+from covey.runs.config import Config
 from covey.runs.folder import RunFolder, step_file
 from covey.runs.metrics import MetricsLog, Record
-from covey.runs.run import Run
-from covey.runs.settings import Call, Settings
+from covey.runs.run import Run, equipped
+from covey.runs.settings import Call
 from covey.runs.snapshot import Snapshot
 from covey.training.clock import Clock
 from covey.training.display import Display
@@ -22,36 +29,81 @@ from covey.training.examiner import Examiner
 from covey.training.signals import Interruptions
 
 CHECKPOINT_SECONDS = 30
+TIME_IS_UP = "Stopped at the time limit"
+_STEPS_TO_SEE_RANGES = 1000
 
 Callback = Callable[[Record, Run], Any]
+
+log = logging.getLogger("covey")
+
+
+class Session(NamedTuple):
+    """What belongs to one call of `train` or `resume`."""
+
+    call: Call
+    callback: Callback | None
+    clock: Clock
+    interruptions: Interruptions
+
+
+class OutOfTimeError(Exception):
+    """The time limit has come during a wait."""
 
 
 @dataclass
 class Monitor:
-    settings: Settings
-    call: Call
-    callback: Callback | None
+    config: Config
+    session: Session
     folder: RunFolder
     blueprint: Blueprint
     snapshot: Snapshot
     examiner: Examiner
     metrics: MetricsLog
     display: Display
-    clock: Clock
-    interruptions: Interruptions
 
     def __post_init__(self) -> None:
+        self.settings = self.config.settings
+        self.call, self.callback, self.clock, interruptions = self.session
         self._ledger = ledger = self.snapshot.ledger
         self._earlier_seconds = ledger.seconds
         self._saved = (ledger.steps, self.clock.elapsed)
         self._logged = (ledger.steps, dict(self.clock.spent), self.clock.acting)
         self._reviewed_step = ledger.steps
-        self.waiting = self.interruptions.allowed
+        self.waiting = interruptions.allowed
+        self._code, spaces = self.config.code(), self.blueprint.spaces
+        is_new = not ledger.steps and not spaces.view.screen_size
+        self._ranges = Ranges(spaces) if is_new else None
 
-    @property
-    def run(self) -> Run:
-        ledger = self._ledger
-        return Run(self.folder.path, ledger.steps, ledger.seconds, ledger.eval_return)
+    def run(self, in_callback: bool = False) -> Run:
+        ledger, (_, spaces, opponents, _) = self._ledger, self.blueprint
+        current = functools.partial(
+            Policy, self.snapshot.policies[-1], spaces, ledger.steps, opponents
+        )
+        run = Run(self.folder.path, ledger.steps, ledger.seconds, ledger.eval_return)
+        return equipped(run, self._code, current if in_callback else None)
+
+    def watch(self, round_: Round) -> None:
+        """Tell the user what a round shows about the environment."""
+        self.examiner.watch(round_.rollout)
+        for notice in sorted(round_.notices):
+            self.examiner.tell_once(notice)
+        if self._ranges is not None:
+            rollout = round_.rollout
+            self._ranges.include([part[~rollout.terminal] for part in rollout.observation])
+            if self._ledger.steps >= min(_STEPS_TO_SEE_RANGES, self.settings.steps):
+                for warning in self._ranges.warnings():
+                    log.warning("%s", warning)
+                self._ranges = None
+
+    def watch_replay(self, progress: Replaying) -> None:
+        self.display.show_replay(progress)
+        if self.clock.elapsed >= (self.call.time_limit or math.inf):
+            log.warning(
+                "The time limit came after %s of the %s steps that replay the episodes. Allow more"
+                " time, give the environment get_state and set_state, or use --restore reset.",
+                *(f"{steps:,}" for steps in progress),
+            )
+            raise OutOfTimeError
 
     def review(self) -> str | None:
         """Do what is due after a round. Gives the reason to stop, if there is one."""
@@ -60,7 +112,7 @@ class Monitor:
         if ledger.steps >= settings.steps:
             reason = "Finished"
         elif late and ledger.steps > self._reviewed_step:  # start-up alone must not use it up
-            reason = "Stopped at the time limit"
+            reason = TIME_IS_UP
         self.display.advance(ledger.steps)
         if _passed(settings.keep_every, self._reviewed_step, ledger.steps):
             path = step_file(self.folder.policies, ledger.steps)
@@ -88,18 +140,24 @@ class Monitor:
         ledger, evaluation = self._ledger, {}
         if self.examiner.is_due(ending):
             with self.waiting(), self.clock.spending("evaluation"):
-                evaluation = self.examiner.play()
-            self.examiner.note(evaluation)
+                evaluation = self.examiner.play(self._seconds_to_evaluate())
+            if evaluation:
+                self.examiner.note(evaluation)
         elif not (ending or _passed(self.settings.log_every, ledger.logged_step, ledger.steps)):
             return None
         record = self._write_record(evaluation)
-        verdict = self.callback(dict(record), self.run) if self.callback else None
+        verdict = self.callback(dict(record), self.run(in_callback=True)) if self.callback else None
         if verdict is not None and not verdict:
             return "Stopped by the callback"
         target = self.call.target_return
         if target is not None and record.get("eval/return", -math.inf) >= target:
             return "Reached the target"
         return None
+
+    def _seconds_to_evaluate(self) -> float:
+        """An evaluation may overrun the time limit a little, so that a short one still counts."""
+        limit = self.call.time_limit or math.inf
+        return max(limit - self.clock.elapsed, 0) + max(limit / 10, 5)
 
     def _write_record(self, evaluation: Record) -> Record:
         ledger = self._ledger

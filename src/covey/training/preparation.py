@@ -1,5 +1,7 @@
 """Every check and default that comes before a run's folder is touched."""
 
+import logging
+import math
 from typing import NamedTuple
 
 from covey import imports
@@ -9,22 +11,25 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
 from covey.cluster.crew import Cluster
 from covey.cluster.shipping import within_project
-from covey.compilation import keep_compiled
-from covey.envs import space_json
-from covey.envs.probe import probe
+from covey.envs import checks, space_json, watchdog
+from covey.envs.factory import is_instance
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import View
 from covey.errors import UsageError
 from covey.hosting.packing import pack
 from covey.hosting.starting import cpus, end_head_start
 from covey.memory import refuse_beyond_memory
-from covey.rollout import Replayed
+from covey.rollout import Fresh, Replayed
 from covey.runs.blueprint import Blueprint
 from covey.runs.config import Config
 from covey.runs.run import opponents_named
 from covey.runs.settings import Call, Settings
 from covey.spec import Spec
-from covey.training import machine, staffing
+from covey.training import copies, machine, staffing
+
+_LEAST_SEQUENCE = 8  # steps of gradient through time, below which a recurrent policy is warned of
+
+log = logging.getLogger("covey")
 
 
 class Prepared(NamedTuple):
@@ -51,6 +56,7 @@ def prepare(
     opponents: Opponents | None = None,
     cluster: Cluster | None = None,
     seeds: int | None = None,
+    first_index: int = 0,
 ) -> Prepared:
     """A resumed run gives its `opponents`, as their own runs may have changed or gone.
 
@@ -61,33 +67,40 @@ def prepare(
         imports.refuse_unnamed(name, getattr(settings, name))
     if call.target_return is not None and settings.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
-    keep_compiled()
+    settings = copies.for_one_object(settings, call, seeds)
     threads = 1 if seeds else machine.start_jax(settings.learner_threads)
     processor = machine.processor(call.device, settings.learner_threads or threads)
 
     travelling = Config(algorithm, _for_workers(settings, cluster))
-    train_env, eval_env = (travelling.env_factory(evaluation=e).portable() for e in (False, True))
     view = View(settings.frame_stack or 0, settings.image_channels)
     view = view._replace(opponents=tuple(settings.opponent), frozen=settings.frozen)
     view = view._replace(network=settings.network and imports.name_of(settings.network))
-    reads_state = getattr(algorithm, "reads_state", False)
-    spaces, episode_limit, is_atari = probe(train_env, view, reads_state)
+    environments = copies.examined(travelling, view, first_index)
+    train_env, eval_env, found = environments
+    spaces, episode_limit, is_atari = found.spaces, found.episode_limit, found.is_atari
     if settings.screen_size and not is_atari:
         raise UsageError("--screen-size applies only to the id of an Atari game.")
-    if settings.eval_env_arg:
-        eval_spaces, episode_limit, _ = probe(eval_env, view)
-        if difference := spaces.mismatch(eval_spaces):
-            raise UsageError(f"--eval-env-arg changes the environment's spaces: {difference}.")
     if settings.reward is not None:
         RewardFunction(settings.reward)
     algorithm = _fitted(algorithm, spaces.spec)
+    if fewer := copies.within_limit(config.algorithm, algorithm, settings.env_copies):
+        algorithm = _fitted(fewer, spaces.spec)
     _refuse_too_large(algorithm, spaces.spec)
+    _warn_of_short_sequences(algorithm)
+    copies.refuse_one_object_for_many(environments, algorithm.envs, settings.eval_episodes != 0)
     opponents = opponents or opponents_named(settings.opponent, spaces)
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
         available = 1 if cluster else max(available // seeds, 1)
     actors = staffing.actors(settings.actors, algorithm, available)
     workers = 1 if seeds else staffing.workers(call.workers, actors, config, cluster)
+    if is_instance(settings.env):
+        workers = 0
+    if settings.env_timeout and not workers and not watchdog.can_interrupt():
+        raise UsageError(
+            "With no workers, --env-timeout uses a signal, so it needs the main thread and is not"
+            " for Windows. Use --workers 1."
+        )
     if seeds or cluster or not workers:
         end_head_start()
 
@@ -116,6 +129,9 @@ def prepare(
         algorithm.rollout_length,
         opponents,
         _code(registry.name_of(algorithm), view.network, cluster),
+        found.restore,
+        found.restores_exactly,
+        _value_limit(algorithm),
     )
     if workers:
         pack(plan)
@@ -155,14 +171,40 @@ def _fitted(algorithm: Algorithm, spec: Spec) -> Algorithm:
 
 
 def _refuse_too_large(algorithm: Algorithm, spec: Spec) -> None:
-    """By the least that they take: a round as sent, joined and on the device; a batch of pairs."""
+    """Refuse if a lower bound on the rollouts' or a batch's memory exceeds what is free.
+
+    The compiler later tells what an update needs for its activations.
+    """
     wanted, row = algorithm.data(), spec.row_bytes * spec.frames
+    one_hots = 4 * sum(sum(field.choices) for field in spec.seen)
+    noise = 4 * sum(getattr(spec.action, "counts", ()))  # a number for each choice
     rows = algorithm.envs * (algorithm.rollout_length + 1)
+    # A round is held as it was sent, joined, and on the device. On-policy, it is encoded whole.
+    needed = rows * (row * (wanted.lag + 3) + (one_hots + noise) * isinstance(wanted, Fresh))
     cure = "Lower --envs or --rollout-length."
-    refuse_beyond_memory(f"A round of {rows:,} rows", rows * row * (wanted.lag + 3), cure)
+    if one_hots > row:
+        cure += f" Each observation becomes {one_hots // 4:,} numbers of one-hots; a Box has none."
+    refuse_beyond_memory(f"A round of {rows:,} rows", needed, cure)
     if isinstance(wanted, Replayed):
-        size = wanted.batch_size
-        refuse_beyond_memory(f"A batch of {size:,} rows", 4 * size * row, "Lower --batch-size.")
+        size, pair = wanted.batch_size, 4 * row + 2 * one_hots
+        refuse_beyond_memory(f"A batch of {size:,} rows", size * pair, "Lower --batch-size.")
+
+
+def _value_limit(algorithm: Algorithm) -> float:
+    """A huge value would overflow the statistics, or stay in replay and overflow a later update."""
+    normalizes = (getattr(algorithm, f"normalize_{x}", False) for x in ("observations", "rewards"))
+    return checks.HUGE if any(normalizes) or isinstance(algorithm.data(), Replayed) else math.inf
+
+
+def _warn_of_short_sequences(algorithm: Algorithm) -> None:
+    steps = getattr(algorithm.data(), "sequence", _LEAST_SEQUENCE)
+    if getattr(algorithm, "recurrent", False) and steps < _LEAST_SEQUENCE:
+        log.warning(
+            "The recurrent policy's gradient reaches back only %d step%s, so it will hardly learn"
+            " to remember. Its sequences must divide --rollout-length, which is %d, and fit in"
+            " --batch-size. Make the first a multiple of 32, and the second at least 32.",
+            *(steps, "s" * (steps > 1), algorithm.rollout_length),
+        )
 
 
 def _eval_episodes(asked: int | None, episode_limit: int | None) -> int:

@@ -1,5 +1,7 @@
 """`--seeds`: whole runs side by side, on this machine's cores or on a cluster."""
 
+import functools
+import itertools
 import logging
 from collections import Counter, deque
 from contextlib import ExitStack, closing
@@ -7,22 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from covey import storage
 from covey.cluster.crew import Cluster
 from covey.errors import RunError
 from covey.hosting.crew import MAX_LOSSES, Joined, Lost, Worker
 from covey.hosting.local import Processes
 from covey.hosting.starting import ONE_THREAD, cpus
 from covey.runs import checkpoints, series
+from covey.runs.blueprint import policy_from
 from covey.runs.config import Config
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
 from covey.runs.mirror import Difference, Mirror
-from covey.runs.run import Run
+from covey.runs.run import Run, equipped
 from covey.runs.series import Runs
-from covey.runs.settings import Call
 from covey.training.beginning import first_snapshot
-from covey.training.clock import Clock
-from covey.training.monitor import Callback
+from covey.training.monitor import Session
 from covey.training.preparation import Prepared
 from covey.training.series_display import SeriesDisplay
 from covey.training.staffing import local_workers
@@ -36,6 +38,8 @@ log = logging.getLogger("covey")
 class Assignment(NamedTuple):
     run: Path | Difference  # on another machine, its files
     options: dict[str, Any]  # of `resume`
+    first_index: int  # of its environments
+    sends_policies: bool  # with each record, for a callback
 
 
 class Report(NamedTuple):
@@ -43,6 +47,7 @@ class Report(NamedTuple):
     record: Record | None  # wants the callback's verdict; without one, the run has ended
     files: Difference | None
     failure: str | None = None
+    policy: storage.Stored | None = None
 
 
 def create(parent: RunFolder, prepared: Prepared, count: int) -> dict[int, RunFolder]:
@@ -55,23 +60,17 @@ def create(parent: RunFolder, prepared: Prepared, count: int) -> dict[int, RunFo
         config = Config(algorithm, settings.model_copy(update={"seed": seed}))
         snapshot = first_snapshot(prepared._replace(config=config))
         with folder.locked():
-            folder.create(config)
+            folder.create(config, prepared.processor.device.device_kind)
             checkpoints.write(folder, snapshot, prepared.blueprint)
     series.write_seeds(parent, list(members))
     return members
 
 
 class Conductor:
-    def __init__(
-        self,
-        members: dict[int, RunFolder],
-        prepared: Prepared,
-        call: Call,
-        callback: Callback | None,
-        clock: Clock,
-    ) -> None:
-        self._members, self._prepared, self._call = members, prepared, call
-        self._callback, self._clock, self._cluster = callback, clock, prepared.cluster
+    def __init__(self, members: dict[int, RunFolder], prepared: Prepared, session: Session) -> None:
+        self._members, self._prepared, self._cluster = members, prepared, prepared.cluster
+        call, self._callback, clock, self._interruptions = session
+        self._call, self._clock, self._code = call, clock, prepared.config.code()
         self._runs = {seed: series.standing(folder) for seed, folder in members.items()}
         totals = {seed: folder.read_config().settings.steps for seed, folder in members.items()}
         self._todo = deque(s for s in members if self._runs[s].steps < totals[s])
@@ -80,6 +79,11 @@ class Conductor:
         self._display = SeriesDisplay(totals, self._runs, clock, call.quiet)
         most = len(self._todo) if self._cluster else cpus()
         self._count = min(most if call.workers is None else max(call.workers, 1), len(self._todo))
+        plan = prepared.plan
+        self._copies = int(plan.envs + min(plan.eval_copies, plan.actors))  # the most of one run
+        if plan.train_env.copies:
+            self._count = min(self._count, plan.train_env.copies // self._copies)
+        self._first_indices: dict[Worker, int] = {}
 
     def run(self, parent: RunFolder) -> Runs:
         self._display.open(self._prepared, parent, self._count)
@@ -88,11 +92,14 @@ class Conductor:
                 crew = self._crew(parent, stack)
                 stack.enter_context(self._display)
                 while self._assign(crew):
-                    self._handle(*crew.receive())
+                    with self._interruptions.allowed():
+                        news = crew.receive()
+                    self._handle(*news)
         except BaseException:
             self._display.say_how_to_resume(parent)
             raise
-        runs = Runs(parent.path, tuple(r for s, r in self._runs.items() if s not in self._failures))
+        whole = (run for seed, run in self._runs.items() if seed not in self._failures)
+        runs = Runs(parent.path, tuple(equipped(run, self._code) for run in whole))
         self._display.conclude(runs, parent)
         if self._failures:
             seeds = sorted(self._failures)
@@ -122,12 +129,16 @@ class Conductor:
         for worker in [worker for worker in crew.workers if worker not in self._busy]:
             if self._todo:
                 self._busy[worker] = self._todo.popleft()
-                worker.send(self._assignment(self._members[self._busy[worker]]))
+                worker.send(self._assignment(worker))
             elif self._busy:
                 crew.release(worker)
         return bool(self._todo or self._busy)
 
-    def _assignment(self, folder: RunFolder) -> Assignment:
+    def _assignment(self, worker: Worker) -> Assignment:
+        folder = self._members[self._busy[worker]]
+        taken = {self._first_indices[other] for other in self._busy if other is not worker}
+        free = (first for first in itertools.count(0, self._copies) if first not in taken)
+        first = self._first_indices[worker] = next(free)
         call, plan, limit = self._call, self._prepared.plan, self._call.time_limit
         settings = self._prepared.settings_for_workers
         share = 0 if self._cluster else min(plan.actors, cpus() // self._count)
@@ -138,7 +149,8 @@ class Conductor:
             "time_limit": limit and max(limit - self._clock.elapsed, 1e-3),
             "quiet": True,
         } | {name: getattr(settings, name) for name in ("env", "wrapper", "reward")}
-        return Assignment(Mirror(folder).difference() if self._cluster else folder.root, options)
+        run = Mirror(folder).difference() if self._cluster else folder.root
+        return Assignment(run, options, first, self._callback is not None)
 
     def _handle(self, worker: Worker, reply: Report | Lost | Joined) -> None:
         if isinstance(reply, Joined) or worker not in self._busy:
@@ -154,7 +166,11 @@ class Conductor:
             self._runs[seed] = replace(reply.run, path=folder.path)
         if reply.record:
             self._display.show(seed, reply.record)
-            verdict = self._callback(reply.record, self._runs[seed]) if self._callback else None
+            verdict = None
+            if self._callback and reply.policy:
+                current = functools.partial(policy_from, reply.policy)
+                run = equipped(replace(self._runs[seed]), self._code, current)
+                verdict = self._callback(reply.record, run)
             worker.send(verdict is None or bool(verdict))
             return
         del self._busy[worker]

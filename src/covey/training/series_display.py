@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Mapping
 from typing import Self
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from covey.runs.folder import RunFolder
@@ -12,7 +11,7 @@ from covey.runs.metrics import Record
 from covey.runs.run import Run
 from covey.runs.series import Runs
 from covey.training.clock import Clock
-from covey.training.display import LINE_SECONDS, score
+from covey.training.display import LINE_SECONDS, console, score
 from covey.training.preparation import Prepared
 
 
@@ -22,7 +21,7 @@ class SeriesDisplay:
     ) -> None:
         """`runs` is kept up to date by the caller."""
         self._totals, self._runs, self._clock, self._printed = totals, runs, clock, 0.0
-        self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
+        self._console = console(quiet)
         self._live = self._console.is_terminal and not quiet
         columns = BarColumn(20), TextColumn("{task.description}")
         self._bars = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)

@@ -1,6 +1,5 @@
 """The program of a worker that trains whole runs of a series, one after another."""
 
-import os
 import signal
 import tempfile
 import threading
@@ -11,14 +10,18 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from covey import storage
 from covey.errors import CoveyError
-from covey.hosting.channel import Channel
+from covey.hosting.channel import Channel, signal_main_thread
+from covey.runs.blueprint import Blueprint
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
 from covey.runs.mirror import Difference, Mirror
-from covey.runs.run import Run
-from covey.training.launch import resume
+from covey.runs.run import Run, code_of
+from covey.training.launch import resume_numbered
 from covey.training.series import Assignment, Report
+
+_SECONDS_TO_SAVE = 30
 
 
 def serve(channel: Channel) -> None:
@@ -33,7 +36,15 @@ def serve(channel: Channel) -> None:
 
 def _stop_on_hang_up(channel: Channel) -> None:
     channel.hung_up.wait()
-    os.kill(os.getpid(), signal.SIGTERM)  # which a run answers with a checkpoint
+    channel.ask_for_time(_SECONDS_TO_SAVE)
+    signal_main_thread(signal.SIGTERM)  # which a run answers with a checkpoint
+
+
+def _current_policy(run: Run) -> storage.Stored:
+    policy = run.policy
+    blueprint = Blueprint(code_of(run)["algorithm"], policy._spaces, policy._opponents)
+    network = policy._network
+    return storage.Stored(blueprint.policy_arrays(network), blueprint.header(run.steps, network))
 
 
 def _train(assignment: Assignment, channel: Channel) -> Report:
@@ -55,11 +66,12 @@ def _train(assignment: Assignment, channel: Channel) -> Report:
 
         def report(record: Record, run: Run) -> Any:
             due = mirror is not None and mirror.has_new_checkpoint()
-            channel.send(Report(run, record, files() if due else None))
+            policy = _current_policy(run) if assignment.sends_policies else None
+            channel.send(Report(run, record, files() if due else None, policy=policy))
             return channel.receive()
 
         try:
-            run = resume(folder.path, callback=report, **assignment.options)
+            run = resume_numbered(folder.path, report, assignment.first_index, assignment.options)
         except CoveyError as error:
             return Report(None, None, files(), str(error))
         assert isinstance(run, Run)

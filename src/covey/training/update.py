@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from covey.algorithms.protocol import Algorithm, Metrics, Progress
 from covey.buffers.protocol import Batches
-from covey.rollout import Array
+from covey.rollout import Array, Rollout
 
 # Below this product of batch size and weights, a step's operations are so short that XLA loses
 # time by sharing them among threads.
@@ -21,6 +21,9 @@ _IN_A_ROW = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 _FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
+_REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
+
+_ALGORITHMS_KEPT = 4  # compiled; each holds about 20 MB, and hundreds of the process's mappings
 
 
 class Work(NamedTuple):
@@ -42,11 +45,11 @@ class Update:
         """Compile for work of these shapes. A GPU has no `cpu_threads`."""
         weights = sum(leaf.size for leaf in jax.tree.leaves(example.state.model))
         small = algorithm.data().batch_size * weights < _SMALL
-        compiled = _small_share if small else _large_share
-        self._call = functools.partial(compiled, algorithm)
+        functions = compiled(algorithm, on_gpu=not cpu_threads)
+        self._call = functions.small_share if small else functions.large_share
         self._helper = ThreadPoolExecutor(1)
 
-        leaves, self._structure = jax.tree.flatten(steps.eval_shape(algorithm, example))
+        leaves, self._structure = jax.tree.flatten(functions.steps.eval_shape(example))
         state, metrics = jax.tree.unflatten(self._structure, range(len(leaves)))
         apart = set()
         if small and cpu_threads > 1 and hasattr(algorithm, "apart"):
@@ -57,8 +60,9 @@ class Update:
             for part in (set(range(len(leaves))) - apart, apart)
             if part
         ]
-        for share in self._shares:
-            compiled.lower(algorithm, share, example).compile()
+        calls = [self._call.lower(share, example).compile() for share in self._shares]
+        needs = [call.memory_analysis() for call in calls]
+        self.bytes = sum(n.temp_size_in_bytes + n.output_size_in_bytes for n in needs if n)
 
     def __call__(self, work: Work) -> tuple[Any, Metrics, bool]:
         """The new state, each step's metrics, and whether the model is still finite."""
@@ -73,7 +77,6 @@ class Update:
         return state, metrics, all(np.asarray(finite) for _, finite in done)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def steps(algorithm: Algorithm, work: Work) -> tuple[Any, Metrics]:
     state, batches, key, progress = work
     rows = algorithm.prepare(state, batches.data, progress)
@@ -87,11 +90,32 @@ def steps(algorithm: Algorithm, work: Work) -> tuple[Any, Metrics]:
     return jax.lax.scan(step, state, (jnp.asarray(batches.order), keys))
 
 
-def _share(algorithm: Algorithm, share: _Share, work: Work) -> tuple[list[jax.Array], jax.Array]:
-    leaves = jax.tree.leaves(steps(algorithm, work))
-    weights, _ = ravel_pytree([leaves[number] for number in share.weights])
-    return [leaves[number] for number in share.results], jnp.isfinite(weights.sum())
+class Compiled(NamedTuple):
+    steps: Any
+    small_share: Any
+    large_share: Any
+    observe: Any
 
 
-_small_share = jax.jit(_share, static_argnums=(0, 1), compiler_options=_IN_A_ROW)
-_large_share = jax.jit(_share, static_argnums=(0, 1), compiler_options=_FEWER_COPIES)
+@functools.lru_cache(maxsize=_ALGORITHMS_KEPT)
+def compiled(algorithm: Algorithm, on_gpu: bool) -> Compiled:
+    """Functions of this algorithm's own, since JAX keeps compiled code as long as its function."""
+    traced = jax.jit(lambda work: steps(algorithm, work))
+
+    def share(share: _Share, work: Work) -> tuple[list[jax.Array], jax.Array]:
+        leaves = jax.tree.leaves(traced(work))
+        weights, _ = ravel_pytree([leaves[number] for number in share.weights])
+        return [leaves[number] for number in share.results], jnp.isfinite(weights.sum())
+
+    def observe(state: Any, rollout: Rollout) -> dict[int, jax.Array]:
+        """Only the leaves that change, by number. A compiled call would copy the others too."""
+        pairs = zip(*map(jax.tree.leaves, (state, algorithm.observe(state, rollout))), strict=True)
+        return {index: new for index, (old, new) in enumerate(pairs) if new is not old}
+
+    def jitted(function: Any, on_cpu: dict[str, Any], *static: int) -> Any:
+        options = _REPEATABLE if on_gpu else on_cpu
+        return jax.jit(function, static_argnums=static, compiler_options=options)
+
+    return Compiled(
+        traced, jitted(share, _IN_A_ROW, 0), jitted(share, _FEWER_COPIES, 0), jitted(observe, {})
+    )

@@ -1,0 +1,138 @@
+"""One copy of an environment, kept apart from the others that share its process."""
+
+import logging
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from covey.envs import watchdog
+from covey.envs.joint import Joint
+from covey.errors import RaisedError, user_code
+
+log = logging.getLogger("covey")
+
+GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None], Callable[[], Any]]] = {
+    "numpy": (np.random.get_state, np.random.set_state, np.random.random),  # get, set and draw
+    "python": (random.getstate, random.setstate, random.random),
+}
+
+
+class Habits(NamedTuple):
+    """What an environment does to its process. Keeping a copy apart costs time at every step."""
+
+    changes_directory: bool = True
+    seeds: tuple[str, ...] = ()  # the global generators that its reset seeds
+
+
+class Copy(gym.Wrapper):
+    """It has a working directory and global generators of its own, if its habits call for that."""
+
+    def __init__(
+        self, env: gym.Env, name: str, habits: Habits, timeout: float | None, owned: bool
+    ) -> None:
+        """Make it in the directory that the environment expects. One not `owned` stays open."""
+        super().__init__(env)
+        self.name, self.directory, self._timeout, self._open = name, Path.cwd(), timeout, owned
+        self._habits, self._generators = habits, dict[str, Any]()
+        if habits == Habits(changes_directory=False) and timeout is None:
+            self.step = env.step  # type: ignore[method-assign]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        with self.entered(), watchdog.limit(self._timeout):
+            return self.env.reset(seed=seed)
+
+    def step(self, action: Any) -> Any:
+        with self.entered(), watchdog.limit(self._timeout):
+            return self.env.step(action)
+
+    def render(self) -> Any:
+        with self.entered():
+            return self.env.render()
+
+    def close(self) -> None:
+        """A failure here is only told: the other copies must still be closed, and the run saved."""
+        if not self._open:
+            return
+        self._open = False
+        try:
+            with user_code(f"Closing {self.name}"), self.entered(), watchdog.closing(self._timeout):
+                self.env.close()
+        except RaisedError as error:
+            log.warning("%s", error)
+
+    @property
+    def has_state(self) -> bool:
+        return any(map(_has_state, layers(self.env)))
+
+    def save(self) -> dict[str, Any]:
+        """Each layer's own state, with what Gymnasium and Covey keep around it."""
+        with self.entered(), watchdog.limit(self._timeout):
+            saved = [_saved(layer) for layer in layers(self.env)]
+        return {"layers": saved, "generators": self._generators}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._generators = state["generators"]
+        with self.entered(), watchdog.limit(self._timeout):
+            for layer, saved in zip(layers(self.env)[::-1], state["layers"][::-1], strict=False):
+                _load(layer, saved)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        for name, state in self._generators.items():
+            GENERATORS[name][1](state)
+        with chdir(self.directory) if self._habits.changes_directory else nullcontext():
+            yield
+            if self._habits.changes_directory:
+                self.directory = Path(os.getcwd())  # noqa: PTH109  it is thrice as fast
+        self._generators = {name: GENERATORS[name][0]() for name in self._habits.seeds}
+
+
+def layers(env: Any) -> list[Any]:
+    """The wrappers from the outermost in, and then the environment itself."""
+    found = [env]
+    while True:
+        if isinstance(env, gym.Wrapper | Joint):
+            env = env.env
+        elif isinstance(env, gym.Env):
+            return found
+        else:  # PettingZoo's wrappers
+            own = getattr(env, "__dict__", {})
+            env = own.get("env", own.get("aec_env"))
+            if not hasattr(env, "possible_agents"):
+                return found
+        found.append(env)
+
+
+def _has_state(layer: Any) -> bool:
+    """By its class, since some wrappers pass any attribute on to the layer within."""
+    return all(callable(getattr(type(layer), name, None)) for name in ("get_state", "set_state"))
+
+
+def _saved(layer: Any) -> dict[str, Any]:
+    saved = {"own": layer.get_state()} if _has_state(layer) else {}
+    if isinstance(layer, gym.wrappers.TimeLimit):
+        saved["elapsed"] = layer._elapsed_steps
+    elif isinstance(layer, Joint):
+        saved["acting"] = [layer.agents.index(agent) for agent in layer.acting]
+    elif isinstance(
+        generator := getattr(layer, "__dict__", {}).get("_np_random"), np.random.Generator
+    ):
+        saved["np_random"] = generator.bit_generator.state
+    return saved
+
+
+def _load(layer: Any, saved: dict[str, Any]) -> None:
+    if "elapsed" in saved:
+        layer._elapsed_steps = saved["elapsed"]
+    if "acting" in saved:
+        layer.acting = [layer.agents[number] for number in saved["acting"]]
+    if "np_random" in saved:
+        layer.np_random.bit_generator.state = saved["np_random"]
+    if "own" in saved:
+        layer.set_state(saved["own"])

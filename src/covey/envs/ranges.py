@@ -1,0 +1,35 @@
+"""How the values that were seen compare with the bounds that their spaces declare."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from covey.envs.spaces import Spaces
+
+_HARDLY = 1 / 8  # of an image's declared range
+
+
+class Ranges:
+    def __init__(self, spaces: Spaces) -> None:
+        self._spaces = spaces
+        self._low = [np.inf] * len(spaces.spec.observation)
+        self._high = [-np.inf] * len(spaces.spec.observation)
+
+    def include(self, arrays: Sequence[np.ndarray]) -> None:
+        """An array for each field, with any first axes."""
+        for index, field in enumerate(self._spaces.spec.observation):
+            if field.image and np.size(arrays[index]):
+                self._low[index] = min(self._low[index], float(np.min(arrays[index])))
+                self._high[index] = max(self._high[index], float(np.max(arrays[index])))
+
+    def warnings(self) -> Iterator[str]:
+        """Only an image is scaled by its bounds, so only there does an unused range matter."""
+        for index, field in enumerate(self._spaces.spec.observation):
+            low, high, image = self._low[index], self._high[index], field.image
+            if image and 0 < high - low < _HARDLY * (image.high - image.low):
+                yield (
+                    f"The {self._spaces.field_name(index)} is read as an image with values from"
+                    f" {image.low:g} to {image.high:g}, but only {low:g} to {high:g} were seen, so"
+                    " its differences are faint and learning may fail. Give its Box tight bounds."
+                    " If it holds codes and is no picture, MultiDiscrete makes one-hots of them."
+                )

@@ -1,0 +1,71 @@
+"""Noticing that `config.yaml` has been edited since a checkpoint, which records its settings."""
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from covey.algorithms import registry
+from covey.errors import UsageError
+from covey.runs.blueprint import Blueprint
+from covey.runs.config import Config
+
+# The stored state fits no other value of these.
+_FIXED = ("seed", "frame_stack", "image_channels", "screen_size", "opponent", "frozen")
+# With another value of these, earlier evaluations measured something else.
+_TASK = ("env", "env_arg", "eval_env_arg", "max_episode_steps", "wrapper")
+_OTHERS = ("reward", "clip_rewards", "decay_steps", "actors", "learner_threads", "eval_episodes")
+
+log = logging.getLogger("covey")
+
+
+def recorded(config: Config) -> dict[str, str]:
+    """The settings that shape the result, as text."""
+    values = config.flat()
+    found = {name: _text(values[name]) for name in (*_FIXED, *_TASK, *_OTHERS)}
+    for name in ("env", "wrapper", "reward"):  # a file keeps its name when its folder moves
+        found[name] = re.sub(r"[^'\"]*[/\\](?=[^/\\'\"]*\.py:)", "", found[name])
+    return found
+
+
+def refuse_other_hyperparameters(then: Blueprint, now: Blueprint) -> None:
+    old, new = (each.algorithm.model_dump() | each.spaces.view._asdict() for each in (then, now))
+    names = [registry.name_of(each.algorithm).rpartition(":")[2] for each in (then, now)]
+    changed = {name: old[name] for name in old if old[name] != new.get(name)}
+    changed.pop("network", None)  # it is known by what it computes, wherever its file has gone
+    _refuse({"algorithm": names[0]} if names[0] != names[1] else changed)
+
+
+def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[str]) -> bool:
+    """Refuse or announce each edit that the call has not `given`. Says whether the task is new."""
+    changed = {name: then[name] for name in then if then[name] != now[name] and name not in given}
+    _refuse({name: changed[name] for name in _FIXED if name in changed})
+    is_new_task = not changed.keys().isdisjoint(_TASK)
+    if changed:
+        log.warning(
+            "config.yaml has been changed since the checkpoint: %s. Training goes on with the new"
+            " values, so `train --config` will not repeat this run.%s",
+            "; ".join(f"{name} was {old}, and is {now[name]}" for name, old in changed.items()),
+            " Earlier scores do not compare, so the best policy is chosen afresh." * is_new_task,
+        )
+    return is_new_task
+
+
+def _refuse(changed: Mapping[str, Any]) -> None:
+    if changed:
+        listed = ", ".join(f"{_SETTING.get(name, name)} was {old}" for name, old in changed.items())
+        raise UsageError(
+            f"config.yaml has been changed since the checkpoint: {listed}. Change it back, or start"
+            " a new run from this one's networks with --init-from."
+        )
+
+
+_SETTING = {"frames": "frame_stack", "channels": "image_channels", "opponents": "opponent"}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{key}: {_text(part)}" for key, part in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_text, value)) + "]"
+    return repr(value)
