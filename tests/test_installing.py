@@ -42,8 +42,10 @@ def test_an_installed_covey_trains_evaluates_and_exports(source):
     call(*pip, "install", *alone, "--target", "site", wanted)
     shutil.rmtree("clone")
     environ = harness.CHILD_ENV | {"PYTHONPATH": str(Path("site").absolute())}
-    out = call(sys.executable, "-c", PROGRAM, input=json.dumps(harness.small()), env=environ)
+    out = call(
+        sys.executable, "-c", PROGRAM, input=json.dumps({"steps": 40_000, "actors": 2}), env=environ
+    )
     file, mean, outputs = json.loads(out.splitlines()[-1])
     assert Path(file).is_relative_to(Path("site").absolute())
-    assert mean > 5
+    assert mean > 195  # at random it scores 22
     assert outputs == [{"name": "action", "shape": [], "dtype": "int64"}]

@@ -9,6 +9,7 @@ import pytest
 import covey
 from covey.acting.actor import Actor
 from covey.acting.compiled import CompiledPolicy
+from covey.algorithms.maddpg import _values
 from covey.algorithms.protocol import Progress
 from covey.spec import Choices
 from covey.training.update import Work, steps
@@ -133,18 +134,54 @@ def test_the_program_is_no_longer_for_30_like_agents_than_for_3(algorithm):
         prepared, snapshot = harness.started(teams.Crowd, algorithm, env_arg={"count": count})
         batches = snapshot.buffer.example(prepared.blueprint.example(snapshot.policies[0]))
         work = Work(snapshot.state, batches, np.zeros(2, np.uint32), START)
-        return steps.lower(prepared.config.algorithm, work).as_text().count("\n")
+        return (
+            jax.jit(steps, static_argnums=0)
+            .lower(prepared.config.algorithm, work)
+            .as_text()
+            .count("\n")
+        )
 
     assert length(30) <= length(3) + 5  # a wider layer may turn its other factor
 
 
-@pytest.mark.slow
-def test_signalling_is_learned_through_the_gradients_of_discrete_actions():
-    """About half of all seeds settle on one word. With no gradient, each would stay at chance."""
-    options = LEARNING["maddpg"] | {"hidden": [64, 64], "logit_penalty": 0.001, "steps": 4000}
-    options |= {"warmup_steps": 2000, "critic_learning_rate": 0.01}
-    runs = (harness.train(teams.Signalling, f"{s}", "maddpg", seed=s, **options) for s in range(8))
-    assert any(covey.evaluate(run, episodes=100, stochastic=True).mean > 0.85 for run in runs)
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_a_discrete_action_is_one_hot_and_has_the_gradient_of_the_gumbel_softmax(temperature):
+    """Jang et al. 2017, equation 2, with the straight-through estimator of section 2.2."""
+    maddpg, key = covey.MADDPG(gumbel_temperature=temperature), jax.random.key(0)
+    logits, worth = np.float32([[[0.3, -0.2, 1.0]] * 4000]), np.float32([2, -1, 0.5])
+
+    def value(logits):
+        chosen = maddpg.relaxed(logits, Choices((3,)), key)
+        return (chosen[0] @ worth).sum(), chosen[0]
+
+    gradient, chosen = jax.grad(value, has_aux=True)(logits)
+    noisy = logits[0] + np.random.default_rng(0).gumbel(size=(100, 4000, 3))
+    soft = np.exp(noisy / temperature) / np.exp(noisy / temperature).sum(-1, keepdims=True)
+    expected = (soft * (worth - (soft @ worth)[..., None]) / temperature).mean((0, 1))
+    np.testing.assert_allclose(np.sort(chosen), [[0, 0, 1]] * 4000, atol=1e-6)
+    np.testing.assert_allclose(gradient[0].mean(0), expected, atol=0.02)
+
+
+def test_a_speakers_gradient_is_its_critics_slope_through_the_word_that_it_says():
+    maddpg, state, batch = collected(teams.Signalling, "maddpg", logit_penalty=0, rollout_length=64)
+    model, key = state.model, jax.random.key(0)
+    rows = jax.tree.map(jax.numpy.asarray, maddpg.prepare(state, batch, START))
+    gradient, _ = jax.grad(maddpg.actor_loss, has_aux=True)(model.actors, model, rows, key)
+    (logits, _), (said, _) = maddpg._act(model, model.actors, rows.features, key)
+
+    def q(word):
+        joint = rows.action.at[:, :2].set(word)
+        return (
+            _values(model, model.critics, rows.features, joint)[0][0, 0] * (rows.weight[:, 0] > 0)
+        ).mean()
+
+    slope = jax.grad(q)(said[0])
+    _, through_word = jax.vjp(
+        lambda x: maddpg.relaxed(x, model.actions[0], jax.random.split(key)[0]), logits
+    )
+    expected = -through_word(slope[None])[0].sum(1)
+    assert np.abs(expected).min() > 1e-4
+    np.testing.assert_allclose(jax.tree.leaves(gradient[0])[-1], expected, rtol=1e-3)
 
 
 @pytest.mark.slow

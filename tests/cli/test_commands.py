@@ -2,15 +2,22 @@ import json
 import os
 import pty
 import re
+import shlex
 from pathlib import Path
 
 import psutil
 import pytest
 
 from covey.algorithms import registry
+from covey.cli.commands import _parse_train
+from covey.cli.defaults import by_spaces
+from covey.cli.flags import shown
 from covey.cli.main import main
+from covey.cli.output import _valid
 from covey.runs import yaml_text
+from covey.runs.config import Config
 from covey.runs.settings import Call, Settings
+from covey.training.preparation import prepare
 
 import harness
 
@@ -167,3 +174,92 @@ os.environ["IMPORTED"] = "once"
 """)
     harness.start_training("noting.py:Aim", "run", workers=2).communicate()
     assert [path.read_text() for path in Path().glob("saw-*")] == ["nothing"] * 3
+
+
+@pytest.mark.parametrize(
+    ("typed", "value", "spelling"),
+    [
+        ("007", 7, "'x=\"007\"'"),
+        ("#ff0000", None, "'x=\"#ff0000\"'"),
+        ("None", "None", "x=null"),
+        ("(1,2)", "(1,2)", "'x=[1, 2]'"),
+        ("[1, None]", [1, "None"], "'x=[1, null]'"),
+        ("a: b", {"a": "b"}, "'x=\"a: b\"'"),
+        ("room #4", "room", "'x=\"room #4\"'"),
+    ],
+)
+def test_a_value_that_yaml_changes_gets_one_notice_with_a_spelling_that_works(
+    typed, value, spelling, caplog
+):
+    def read(pair):
+        return _parse_train("", ["ppo", "Own-v0", "--env-arg", pair])["env_arg"]["x"]
+
+    assert read(f"x={typed}") == value
+    assert read(shlex.split(spelling)[0]) != value
+    (notice,) = caplog.messages
+    assert notice.endswith(f"write: --env-arg {spelling}")
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "7",
+        "0.5",
+        "1e-4",
+        "False",
+        "null",
+        "text",
+        "[1, 2]",
+        "{a: 1}",
+        "'007'",
+        "f(x)",
+        "'None'",
+        "a#b",
+    ],
+)
+def test_a_value_that_means_what_it_says_gets_no_notice(typed, caplog):
+    assert "x" in _parse_train("", ["ppo", "Own-v0", "--env-arg", f"x={typed}"])["env_arg"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "name", "hint"),
+    [
+        ("ppo", "n_steps", "Did you mean (--)?rollout.length"),
+        ("sac", "n_steps", "Did you mean (--)?n.step"),
+        ("ppo", "lr", "Did you mean (--)?learning.rate"),
+        ("sac", "ent_coef", "Did you mean (--)?alpha"),
+        ("ppo", "target_kl", "no early stop by KL divergence. See (--)?epochs and (--)?clip"),
+    ],
+)
+def test_stable_baselines_names_get_the_right_hint(algorithm, name, hint):
+    with pytest.raises(covey.UsageError, match=hint):
+        covey.train(algorithm, "CartPole-v1", **{name: 1})
+    with pytest.raises(covey.UsageError, match=hint):
+        _parse_train("", [algorithm, "CartPole-v1", f"--{name.replace('_', '-')}", "1"])
+
+
+def test_counts_and_durations_may_have_units():
+    counts = [Settings(env="Own-v0", steps=text).steps for text in ("100k", "1M", "1.1m", "2.5K")]
+    assert counts == [100_000, 1_000_000, 1_100_000, 2500]
+    assert [Call(time_limit=text).time_limit for text in ("1h", "1h30m", "45s", "9")] == [
+        3600,
+        5400,
+        45,
+        9,
+    ]
+
+
+def test_json_has_null_for_what_is_not_finite():
+    assert _valid({"a": [float("nan"), (1.5, float("inf"))]}) == {"a": [None, [1.5, None]]}
+
+
+@pytest.mark.parametrize("name", ["impala", "sac", "maddpg", "mappo"])
+def test_help_shows_the_defaults_that_are_used(name):
+    env = {"impala": "CartPole-v1", "sac": "Pendulum-v1"}.get(name, "teams:Pennies")
+    used = prepare(Config.parse({"algorithm": name, "env": env}), Call(workers=0)).config.algorithm
+    described = by_spaces(type(used))
+    for option, field in type(used).model_fields.items():
+        if field.default not in (None, "auto"):
+            first = described.get(option, shown(field.default)).split(";")[0]
+            assert first == shown(getattr(used, option)), option

@@ -33,6 +33,11 @@ def test_a_missing_package_is_named_with_the_learners_version():
         vet("mesher", {"mesher": ("Mesher", "3.1")})
 
 
+def test_covey_itself_is_not_advised_from_an_index():
+    with pytest.raises(UsageError, match="from the same source as here$"):
+        packages.refuse_differences({"covey": None}, {"covey": "0.1.0"})
+
+
 def test_a_file_that_a_node_lacks_points_to_ship():
     factory = EnvFactory(lambda: Path("gains.csv").read_text())
     with pytest.raises(RunError, match=r"(?s)gains\.csv.*--ship"):

@@ -33,6 +33,18 @@ def test_an_episode_depends_on_its_seed_and_not_on_those_before():
     assert 4 * 150 < fresh.unwrapped.ale.getEpisodeFrameNumber() <= 4 * 150 + 30
 
 
+def test_even_qberts_episodes_do_not_depend_on_those_before():
+    used, fresh = EnvFactory("ALE/Qbert-v5")(), EnvFactory("ALE/Qbert-v5")()
+    played(used, 1, steps=600)
+    np.testing.assert_array_equal(played(used, 2), played(fresh, 2))
+
+
+@pytest.mark.slow
+def test_an_older_id_is_found_in_a_new_process():
+    process = harness.start("inspect", "PongNoFrameskip-v4", "--max-episode-steps", 3)
+    assert "an image of 84 × 84" in process.communicate()[0]
+
+
 def test_a_reported_score_is_a_whole_game_unclipped():
     game = EnvFactory("ALE/SpaceInvaders-v5")
     tracked = Tracked(game(), probe(game).spaces, game.name, ["lives"], clip_rewards=True)

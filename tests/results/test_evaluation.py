@@ -20,7 +20,7 @@ def test_each_seed_is_played_once_so_short_episodes_are_not_over_represented():
 
 def test_a_nan_is_traced_to_its_step_in_an_evaluation_after_the_run():
     run = harness.train(probes.Troubled, "run")
-    with pytest.raises(covey.RunError, match=r"observation\[2\], at step 29 .* with seed 7"):
+    with pytest.raises(covey.RunError, match=r"observation\[2\], at step 30 .* with seed 7"):
         covey.evaluate(run, env_arg={"fault": "nan", "at": 30}, seed=7)  # one went to the check
 
 

@@ -59,6 +59,13 @@ def test_a_band_is_students_interval_of_the_runs_that_reach_so_far():
     assert half == pytest.approx([4.303 / 3**0.5, 4.303 * 2 / 3**0.5, 12.706 / 2], rel=1e-3)
 
 
+def test_by_time_runs_that_only_improve_never_seem_to_fall():
+    runs = [(start + 4.0 * np.arange(1, 6), 100.0 * np.arange(1, 6)) for start in (40, 1, 1)]
+    x, mean, _ = band(runs, holding=True)
+    assert (x[0], x[-1]) == (44, 60)
+    assert mean.tolist() == pytest.approx([(1000 + 100 * i) / 3 for i in range(1, 6)])
+
+
 def test_runs_are_grouped_by_all_but_their_seeds_even_in_progress():
     for seed, last in enumerate([1, 2, 3, 10]):
         written(f"runs/a/seed-{seed}", [50, 0, last], seed=seed, gamma=0.9, log_every=seed)

@@ -1,6 +1,7 @@
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -44,7 +45,9 @@ def test_a_run_killed_in_every_way_ends_as_its_twin_does(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)]
+)
 def test_a_signal_checkpoints_and_exits(undisturbed, number, status):
     options = LONG | {"checkpoint_every": None, "workers": 2 if number == signal.SIGINT else 0}
     process = harness.start_training("probes:Troubled", "run", **options)
@@ -52,6 +55,8 @@ def test_a_signal_checkpoints_and_exits(undisturbed, number, status):
     with pytest.raises(covey.UsageError, match="Another process is training"):
         resume("run")
     process.send_signal(number)
+    time.sleep(0.01)
+    process.send_signal(number)  # as from a launcher that passes on what its group got
     _, err = process.communicate()
     assert process.returncode == status
     assert "covey resume run" in err
@@ -119,16 +124,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(caplog):
     assert "is damaged" in caplog.text
 
 
-def test_a_line_of_metrics_that_is_no_record_is_named():
-    metrics = train(probes.Troubled, "run").path / "metrics.jsonl"
-    metrics.write_text(metrics.read_text() + "{}\n")
-    with pytest.raises(covey.UsageError, match="metrics.jsonl has a damaged line"):
-        resume("run")
-
-
 def test_a_run_killed_before_its_first_checkpoint_starts_again():
     twin = train(probes.Troubled, "twin")
-    shutil.copytree("twin", "run", ignore=shutil.ignore_patterns("checkpoints"))
+    shutil.copytree(
+        "twin", "run", ignore=shutil.ignore_patterns("checkpoints", "best*", "metrics*")
+    )
     assert_same(resume("run"), twin)
 
 

@@ -45,7 +45,7 @@ class Plan:
     code: Code
     restore: Restore = "replay"
     restores_exactly: bool = True
-    value_limit: float = math.inf  # an observation or a reward this large is refused
+    limits: tuple[float, float] = (math.inf, math.inf)  # on observations' and rewards' sizes
 
     @property
     def frames(self) -> int:
@@ -149,7 +149,7 @@ class Actor:
         return tracked(env, self._spaces, env.name, plan.log_info, reward, plan.clip_rewards)
 
     def _refuse_faults(self) -> None:
-        if found := self._stepper.fault(self._plan.value_limit):
+        if found := self._stepper.fault(*self._plan.limits):
             column, fault = found
             cure = NOT_FINITE
             if not fault.startswith(("nan", "inf", "-inf")):

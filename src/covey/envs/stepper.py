@@ -112,30 +112,24 @@ class Stepper:
                     part[index] = value
         return tuple(row)
 
-    def fault(self, limit: float) -> tuple[int, str] | None:
-        """The first value in this rollout that is not finite, or is over the limit in size.
+    def fault(self, limit: float, reward_limit: float) -> tuple[int, str] | None:
+        """The first value in this rollout that is not finite, or is over its limit in size.
 
         Gives its environment's column, and the value with its place.
         """
         rollout = self._previous
-        floats = [a for a in (*rollout.observation, rollout.reward) if a.dtype.kind == "f"]
-        if all(
-            -limit < float(a.min(initial=0)) and float(a.max(initial=0)) < limit for a in floats
-        ):
+        floats = [part for part in rollout.observation if part.dtype.kind == "f"]
+        if _within(rollout.reward, reward_limit) and all(_within(part, limit) for part in floats):
             return None
-        for array in floats[:-1]:  # a termination's observation is not learned from
-            ends = array[rollout.terminal]
-            array[rollout.terminal] = np.where(
+        for part in floats:  # a termination's observation is not learned from
+            ends = part[rollout.terminal]
+            part[rollout.terminal] = np.where(
                 np.isfinite(ends) & checks.beyond(ends, limit), 0, ends
             )
         for row, index in np.ndindex(rollout.first.shape):
             fault = self._spaces.out_of_range([a[row, index] for a in rollout.observation], limit)
-            if (
-                row
-                and not fault
-                and checks.beyond(paid := rollout.reward[row - 1, index], limit).any()
-            ):
-                fault = f"{paid!s} as its reward"
+            if row and not _within(paid := rollout.reward[row - 1, index], reward_limit):
+                fault = fault or f"{paid!s} as its reward"
             if fault:
                 seed, step = self._place(row, index)
                 return index, f"{fault}, at step {step} of the episode with seed {seed}"
@@ -201,6 +195,10 @@ def traces_to_replay(position: Position, restore: Restore, column: int) -> dict[
     else:
         wanted = {position.episode - 1: position.earlier, position.episode: position.trace}
     return {episode: trace for episode, trace in wanted.items() if trace is not None}
+
+
+def _within(array: np.ndarray, limit: float) -> bool:
+    return -limit < float(array.min(initial=0)) and float(array.max(initial=0)) < limit
 
 
 def _row_arrays(rollout: Rollout) -> tuple[np.ndarray, ...]:

@@ -131,7 +131,7 @@ def prepare(
         _code(registry.name_of(algorithm), view.network, cluster),
         found.restore,
         found.restores_exactly,
-        _value_limit(algorithm),
+        (_limit(algorithm, "normalize_observations"), _limit(algorithm, "normalize_rewards")),
     )
     if workers:
         pack(plan)
@@ -190,10 +190,10 @@ def _refuse_too_large(algorithm: Algorithm, spec: Spec) -> None:
         refuse_beyond_memory(f"A batch of {size:,} rows", size * pair, "Lower --batch-size.")
 
 
-def _value_limit(algorithm: Algorithm) -> float:
+def _limit(algorithm: Algorithm, normalizing: str) -> float:
     """A huge value would overflow the statistics, or stay in replay and overflow a later update."""
-    normalizes = (getattr(algorithm, f"normalize_{x}", False) for x in ("observations", "rewards"))
-    return checks.HUGE if any(normalizes) or isinstance(algorithm.data(), Replayed) else math.inf
+    is_kept = getattr(algorithm, normalizing, False) or isinstance(algorithm.data(), Replayed)
+    return checks.HUGE if is_kept else math.inf
 
 
 def _warn_of_short_sequences(algorithm: Algorithm) -> None:

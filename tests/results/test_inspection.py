@@ -1,0 +1,100 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+
+import covey
+from covey.results import inspection
+from covey.results.settings import InspectSettings
+
+import harness
+import probes
+import simulators
+import teams
+from simulators import Scripted
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(inspection, "EPISODES", 5)
+    monkeypatch.setattr(inspection, "SECONDS", 0.2)
+
+
+def inspect(env, **options):
+    return inspection.inspect(env, InspectSettings(**options))
+
+
+TIDY = ["CartPole-v1", "Taxi-v4", probes.Nested, probes.Spot, teams.Mixed, teams.Shifts]
+TIDY += [simulators.GlobalNumpy, simulators.Seat, simulators.Keyed]
+
+
+@pytest.mark.parametrize("env", TIDY)
+def test_a_sound_environment_raises_no_alarm(env):
+    found = inspect(env)
+    assert (found["warnings"], found["repeatable"]) == ([], True)
+
+
+@pytest.mark.parametrize("late", [{"observation": np.zeros(3)}, {"reward": np.nan}])
+def test_a_fault_late_in_an_episode_is_a_mistake(late):
+    with pytest.raises(covey.UsageError, match="step 3 of the episode with seed 0"):
+        inspect(lambda: Scripted(**late))
+
+
+def built_at_random():
+    return Scripted(reward=np.random.default_rng().random())
+
+
+@pytest.mark.parametrize("env", [probes.Unseeded, simulators.Curriculum, built_at_random])
+def test_an_environment_that_does_not_repeat_is_said_not_to(env):
+    found = inspect(env)
+    assert found["repeatable"] is False
+    assert "The same seed and actions gave another" in found["warnings"][0]
+
+
+def test_a_saved_curriculum_needs_no_warning_and_hardware_is_not_made_to_repeat():
+    found = inspect(simulators.Saved)
+    assert (found["restore"], found["warnings"]) == ("state", [])
+    assert inspect(probes.Unseeded, restore="reset")["repeatable"] is None
+
+
+def test_it_says_how_each_field_is_read():
+    space = Dict(a=Discrete(7), b=Box(0, 1, (2, 3)), c=Box(0, 255, (8, 9, 3), np.uint8))
+    space.seed(0)
+    found = inspect(lambda: Scripted(space, space.seed(0) and space.sample()))
+    assert [(each["kind"], each["reading"]) for each in found["fields"]] == [
+        ("one-hot", "a one-hot of 7 numbers in all"),
+        ("vector", "a vector of 6"),
+        ("image", "an image of 8 × 9 with 3 channels, from 0 to 255"),
+    ]
+
+
+def grid_of_codes():
+    return Scripted(Box(0, 255, (7, 7), np.uint8), 2 * np.eye(7, dtype=np.uint8))
+
+
+class Centred(gym.ObservationWrapper):
+    mean = 0
+
+    def observation(self, observation):
+        self.mean += 0.1 * (observation - self.mean)
+        return observation - self.mean
+
+
+@pytest.mark.parametrize(
+    ("env", "wrapper", "warning"),
+    [
+        (grid_of_codes, (), "from 0 to 255, but only 0 to 2 were seen"),
+        ("CartPole-v1", gym.wrappers.NormalizeObservation, "NormalizeObservation keeps running"),
+        ("CartPole-v1", gym.wrappers.NormalizeReward, "NormalizeReward keeps running"),
+        ("CartPole-v1", (Centred, probes.halved), "Centred gives other values"),
+    ],
+)
+def test_inspect_and_train_give_the_same_warning(env, wrapper, warning, caplog):
+    assert warning in "".join(inspect(env, wrapper=wrapper)["warnings"])
+    harness.train(env, "run", wrapper=wrapper, steps=64)
+    assert caplog.text.count(warning) == 1
+
+
+def test_a_value_outside_its_bounds_is_only_a_warning():
+    (warning,) = inspect(lambda: Scripted(observation=[0, 7]))["warnings"]
+    assert "observation[1] was 7, outside its bounds of 0.0 to 1.0" in warning
