@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,report
+BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
+	overheads third_party wine
 
-.PHONY: hopper install test quick lint compare learn footprint replay actors team_compile cluster gpu faults
+.PHONY: hopper install test quick lint installs $(BENCHMARKS)
 
 hopper: install  ## Teach Hopper to hop
 	$(BIN)/covey train ppo Hopper-v5 --target-return 2500 $(ARGS)
@@ -23,7 +25,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-compare learn footprint replay actors team_compile cluster gpu faults: $(VENV)/installed-benchmarks
+installs: $(VENV)/installed-dev  ## The wheel in a clean environment for each extra
+	$(BIN)/python benchmarks/installs.py $(ARGS)
+
+$(BENCHMARKS): $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/$@.py $(ARGS)
 
 $(VENV)/installed: pyproject.toml
@@ -37,5 +42,5 @@ $(VENV)/installed-dev: $(VENV)/installed
 	touch $@
 
 $(VENV)/installed-benchmarks: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --editable ".[all]" tensorboard
+	$(BIN)/python -m pip install --quiet --editable ".[all]" tensorboard uv
 	touch $@

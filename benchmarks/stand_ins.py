@@ -52,3 +52,25 @@ def canned(size: int) -> Free:
 
         Actor.collect = collect
     return Free(size)
+
+
+class Endless(gym.Env):
+    """A noisy drift that never ends, and gives its state."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._x = np.zeros(1)
+        return self._x, {}
+
+    def step(self, action: Any) -> Any:
+        self._x = 0.9 * self._x + 0.1 * (action + self.np_random.normal())
+        return self._x, -abs(self._x[0]), False, False, {}
+
+    def get_state(self) -> np.ndarray:
+        return self._x
+
+    def set_state(self, state: np.ndarray) -> None:
+        self._x = state

@@ -130,7 +130,7 @@ def test_an_info_value_that_is_missing_for_now_is_skipped():
 KEYS = [tuple(Part), ((0, 1), (0, 2)), (np.int64(3), "a"), (frozenset("ab"), b"c")]
 
 
-@pytest.mark.parametrize("keys", KEYS, ids=repr)
+@pytest.mark.parametrize("keys", KEYS)
 def test_any_hashable_key_serves_in_a_dict_space(keys):
     run = harness.train(lambda: Keyed(keys), "run", steps=1500, learning_rate=0.02)
     assert covey.evaluate(run).mean == 1
@@ -138,7 +138,7 @@ def test_any_hashable_key_serves_in_a_dict_space(keys):
     assert [action[key] for key in keys] == [1, 0]
 
 
-@pytest.mark.parametrize("agents", KEYS, ids=repr)
+@pytest.mark.parametrize("agents", KEYS)
 def test_any_hashable_value_serves_as_an_agents_id(agents):
     options = {
         "steps": 600,

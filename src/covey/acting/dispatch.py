@@ -19,6 +19,10 @@ from covey.networks.policies import PolicyNetwork
 
 REPLAY_SECONDS = 1.0  # between reports of a long replay
 
+_RIVAL_COPIES = """
+A first copy was built without trouble. If each needs a port, a licence or a device to itself, give
+them numbers with --env-index NAME, or limit them with --env-copies N. `covey resume` takes both."""
+
 log = logging.getLogger("covey")
 
 
@@ -174,7 +178,8 @@ class Dispatcher:
         job.losses += 1
         if job.losses == MAX_LOSSES:
             where = f"On {post.worker.node}: " if post.worker.node else ""
-            raise RunError(f"The same work failed {MAX_LOSSES} times. {where}{report}")
+            hint = _RIVAL_COPIES if report.startswith("Building") else ""
+            raise RunError(f"The same work failed {MAX_LOSSES} times. {where}{report}{hint}")
         log.warning("An environment is restarted after %s", report.splitlines()[-1])
         if isinstance(job.task, Collect):
             self._move(job.task.actor, post, post)

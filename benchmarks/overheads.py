@@ -1,0 +1,83 @@
+"""What working with untidy simulators costs: the checks, an endless episode, and many calls."""
+
+import gc
+import os
+import statistics
+import subprocess
+from typing import Any
+
+import psutil
+
+import measuring
+
+BEFORE_THE_CHECKS = "590a5de"
+TURNS = 7
+
+
+def checks() -> dict[str, Any]:
+    """PPO's steps a second with its defaults, against the last commit that had no checks."""
+    found = {}
+    with measuring.scratch_run() as old:
+        archive = ["git", "-C", measuring.HERE.parent, "archive", BEFORE_THE_CHECKS, "src"]
+        subprocess.run(["tar", "-xC", old], input=subprocess.check_output(archive), check=True)
+        prefixes = {"before": ["env", f"PYTHONPATH={old / 'src'}"], "now": []}
+        for env, steps in {"Hopper-v5": 100_000, "CartPole-v1": 400_000}.items():
+            rates: dict[str, list[float]] = {name: [] for name in prefixes}
+            for turn in range(TURNS):
+                for name in sorted(prefixes, reverse=bool(turn % 2)):
+                    rate = measuring.throughput(f"ppo {env}", 10_000, steps, prefixes[name])
+                    rates[name].append(round(rate))
+            ratios = [old / new for old, new in zip(rates["before"], rates["now"], strict=True)]
+            found[env] = rates | {"median_cost": round(statistics.median(ratios) - 1, 4)}
+    return found
+
+
+def endless() -> dict[str, Any]:
+    """One episode of a million steps, with `get_state`, and then a resume for one round."""
+    line = "train ppo stand_ins:Endless --envs 1 --rollout-length 2048 --epochs 1 --decay-steps 1e6"
+    line += " --eval-episodes 0 --quiet"
+    with measuring.scratch_run() as directory:
+
+        def covey(line: str, run: str) -> dict[str, Any]:
+            result = measuring.covey(f"{line} {directory / run}", cwd=measuring.HERE)
+            checkpoint = max((directory / run).glob("checkpoints/*"))
+            content = checkpoint.read_bytes()
+            return result | {
+                "bytes": len(content),
+                "arrays": content[8 + int.from_bytes(content[:8], "little") :],
+            }
+
+        short, long = (
+            covey(f"{line} --steps 1e4 --out", "short"),
+            covey(f"{line} --steps 1e6 --out", "run"),
+        )
+        resumed = covey(f"resume --quiet --steps {long['steps'] + 1}", "run")
+        twin = covey(f"{line} --steps {long['steps'] + 1} --out", "twin")
+    return {
+        "steps": long["steps"],
+        "resume_seconds": round(resumed["wall_seconds"], 2),
+        "exact": resumed["arrays"] == twin["arrays"],
+        "checkpoint_bytes": {"10k": short["bytes"], "1M": long["bytes"]},
+    }
+
+
+def many_calls() -> dict[str, Any]:
+    """200 runs in this process, each with another learning rate."""
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    import covey
+
+    tiny = {"steps": 128, "envs": 4, "rollout_length": 32, "epochs": 1, "hidden": [8]}
+    tiny |= {"workers": 0, "quiet": True, "eval_episodes": 1}
+    process, found = psutil.Process(), {}
+    for call in range(1, 201):
+        with measuring.scratch_run() as out:
+            covey.train("ppo", "Pendulum-v1", out=out, learning_rate=1e-3 + call * 1e-6, **tiny)
+        if call in (1, 20, 50, 100, 150, 200):
+            gc.collect()
+            megabytes, maps = round(process.memory_info().rss / 1e6), process.memory_maps(False)
+            found[str(call)] = {"megabytes": megabytes, "mappings": len(maps)}
+    return found
+
+
+if __name__ == "__main__":
+    measuring.run_chosen(__doc__, {"checks": checks, "endless": endless, "many_calls": many_calls})
