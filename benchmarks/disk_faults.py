@@ -122,7 +122,7 @@ def campaign(algorithm: str, directory: Path) -> Counter[str]:
 def _outcome(run: Path) -> tuple[Any, ...]:
     arrays = safetensors.numpy.load_file(max(run.glob("checkpoints/*.safetensors")))
     policies = {k: v for k, v in contents(run).items() if k.startswith(("best", "policies"))}
-    steps = [record["step"] for record in measuring.records(run)]
+    steps = [(record["step"], record.get("eval/return")) for record in measuring.records(run)]
     return {name: array.tobytes() for name, array in arrays.items()}, policies, steps
 
 

@@ -53,7 +53,7 @@ def test_children_that_close_forgets_end_with_the_command():
 
 def test_every_copy_gets_its_time_to_close_even_after_ctrl_c():
     process = start(1, steps=10**6, closing=1.7, delay=0.05)
-    harness.wait_until(lambda: len(survivors()) == 12 and Path("reached").exists())
+    harness.wait_until(lambda: Path("reached").exists() and len(survivors()) == 12)
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=120)
     assert (process.returncode, survivors()) == (130, [])

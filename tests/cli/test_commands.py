@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from covey import UsageError, train
 from covey.algorithms import registry
 from covey.cli.commands import _parse_train
 from covey.cli.defaults import by_spaces
@@ -233,9 +234,9 @@ def test_a_value_that_means_what_it_says_gets_no_notice(typed, caplog):
     ],
 )
 def test_stable_baselines_names_get_the_right_hint(algorithm, name, hint):
-    with pytest.raises(covey.UsageError, match=hint):
-        covey.train(algorithm, "CartPole-v1", **{name: 1})
-    with pytest.raises(covey.UsageError, match=hint):
+    with pytest.raises(UsageError, match=hint):
+        train(algorithm, "CartPole-v1", **{name: 1})
+    with pytest.raises(UsageError, match=hint):
         _parse_train("", [algorithm, "CartPole-v1", f"--{name.replace('_', '-')}", "1"])
 
 

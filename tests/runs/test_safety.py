@@ -36,7 +36,7 @@ def test_each_failure_of_the_file_system_in_turn_is_survived(tmp_path):
 
 @pytest.mark.parametrize("lost", ["checkpoints", "replay"])
 def test_a_resume_that_cannot_go_on_changes_nothing_and_its_advice_works(lost):
-    first = train(Drift, "run", "sac", keep_every=64, checkpoint_every=64)
+    first = train(Drift, "run", "sac", keep_every=64, checkpoint_every=64, eval_every=10**6)
     shutil.rmtree(f"run/{lost}")
     before = contents(Path("run"))
     with pytest.raises(covey.UsageError, match="--init-from run$") as caught:

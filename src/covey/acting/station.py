@@ -4,8 +4,8 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import NamedTuple
 
 from covey import shutdown
@@ -91,8 +91,11 @@ def _stop_on_hang_up(channel: Channel) -> None:
 
 
 class Station:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._receiver = plan, Receiver()
+    def __init__(
+        self, plan: Plan, building: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """Environments are built within `building`."""
+        self._plan, self._receiver, self._building = plan, Receiver(), building
         self._actors: dict[int, Actor] = {}
         self._eval_env: Copy | None = None
         # Where evaluation borrows environment 0, one copy serves both if it is built alike.
@@ -137,7 +140,8 @@ class Station:
                 returned, self._eval_env = self._eval_env, None
             self._close_eval_env()
         if task.positions is not None:
-            self._actors[task.actor] = Actor(self._plan, task.actor, task.positions)
+            with self._building():
+                self._actors[task.actor] = Actor(self._plan, task.actor, task.positions)
         actor = self._actors.get(task.actor)
         if actor is None:  # after a failure, what was asked ahead is dropped
             return None
@@ -150,8 +154,10 @@ class Station:
             self._eval_env = lent
             if not self._alike:
                 self._close_eval_env()
-        env = self._eval_env = self._eval_env or plan.eval_env(task.copy)
-        spaces = space_json.load(plan.spaces)
+        if self._eval_env is None:
+            with self._building():
+                self._eval_env = plan.eval_env(task.copy)
+        env, spaces = self._eval_env, space_json.load(plan.spaces)
         opponents = {**plan.opponents, **dict.fromkeys(task.at_random)}
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
         checked = tracked(env, spaces, env.name, plan.log_info, episode_kind="evaluation episode")

@@ -26,6 +26,7 @@ class Ledger:
     seconds: float = 0.0
     exact: bool = True  # no episode has been given up at a resume or at a worker's death
     logged_step: int = 0
+    kept_until: int | None = None  # the step up to which --keep-every has been served
     episodes: Totals = field(default_factory=dict)
     learned_steps: int = 0  # in batches, counting each use
     lag: float = 0.0

@@ -77,7 +77,7 @@ class Examiner:
         return record | self._team_score(record, episode_seeds) if self._team else record
 
     def note(self, record: Record) -> None:
-        """Keep the policy that earned this record if it is the best, and schedule the next."""
+        """Keep the policy that earned this record if it is the best."""
         ledger, network = self._ledger, self._snapshot.policies[-1]
         ledger.eval_return = record["eval/return"]
         ledger.eval_score = score = record["eval/score" if self._team else "eval/return"]
@@ -86,6 +86,10 @@ class Examiner:
             self._prepared.blueprint.write_policy(self._best, network, ledger.steps)
             ledger.best_score, ledger.best_step, ledger.rivals = score, ledger.steps, rivals
             self._snapshot.best = network
+
+    def schedule(self, record: Record) -> None:
+        """The evaluation after the one that gave this record."""
+        ledger = self._ledger
         if ledger.evaluation_due <= ledger.steps:
             period = self._period(record["eval/length"])
             ledger.evaluation_due += period * ((ledger.steps - ledger.evaluation_due) // period + 1)

@@ -68,7 +68,9 @@ class Monitor:
         self._earlier_seconds = ledger.seconds
         self._saved = (ledger.steps, self.clock.elapsed)
         self._logged = (ledger.steps, dict(self.clock.spent), self.clock.acting)
-        self._reviewed_step = ledger.steps
+        self._first_step = ledger.steps
+        if ledger.kept_until is None:
+            ledger.kept_until = ledger.steps
         self.waiting = interruptions.allowed
         self._code, spaces = self.config.code(), self.blueprint.spaces
         is_new = not ledger.steps and not spaces.view.screen_size
@@ -111,13 +113,13 @@ class Monitor:
         reason, late = None, self.clock.elapsed >= (self.call.time_limit or math.inf)
         if ledger.steps >= settings.steps:
             reason = "Finished"
-        elif late and ledger.steps > self._reviewed_step:  # start-up alone must not use it up
+        elif late and ledger.steps > self._first_step:  # start-up alone must not use it up
             reason = TIME_IS_UP
         self.display.advance(ledger.steps)
-        if _passed(settings.keep_every, self._reviewed_step, ledger.steps):
+        if _passed(settings.keep_every, ledger.kept_until or 0, ledger.steps):
             path = step_file(self.folder.policies, ledger.steps)
             self.blueprint.write_policy(path, self.snapshot.policies[-1], ledger.steps)
-        self._reviewed_step = ledger.steps
+        ledger.kept_until = ledger.steps
         if ledger.steps > ledger.logged_step:
             reason = self._report(ending=reason is not None) or reason
         if reason is None and self._checkpoint_is_due():
@@ -146,6 +148,8 @@ class Monitor:
         elif not (ending or _passed(self.settings.log_every, ledger.logged_step, ledger.steps)):
             return None
         record = self._write_record(evaluation)
+        if evaluation:  # only now, so that a resume repeats one whose record was not written
+            self.examiner.schedule(evaluation)
         verdict = self.callback(dict(record), self.run(in_callback=True)) if self.callback else None
         if verdict is not None and not verdict:
             return "Stopped by the callback"
