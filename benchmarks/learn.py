@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import mean, median, stdev
 from typing import Any, NamedTuple
 
-from covey.runs.series import half_width
+from covey.runs.multi_seed import half_width
 
 import measuring
 

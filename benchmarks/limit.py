@@ -14,13 +14,13 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from covey.algorithms.protocol import Progress
-from covey.rollout import Replayed
+from covey.experience import OffPolicy
 from covey.runs.folder import RunFolder
 from covey.runs.settings import Call
 from covey.training import update
-from covey.training.beginning import first_snapshot
 from covey.training.learner import Learner
-from covey.training.preparation import prepare
+from covey.training.setup import prepare
+from covey.training.warm_start import initial_state
 
 import bare
 import measuring
@@ -74,17 +74,17 @@ def operations(program: Jaxpr) -> int:
 
 
 def _measure(run: str) -> dict[str, Any]:
-    prepared = prepare(RunFolder(run).read_config(), Call())
-    (algorithm, settings), snapshot = prepared.config, first_snapshot(prepared)
-    rollout = prepared.blueprint.example(snapshot.policies[0])
-    batches = snapshot.buffer.example(rollout)
+    setup = prepare(RunFolder(run).read_config(), Call())
+    (algorithm, settings), train_state = setup.config, initial_state(setup)
+    rollout = setup.metadata.example(train_state.policies[0])
+    batches = train_state.buffer.example(rollout)
     wanted, steps = algorithm.data(), algorithm.envs * algorithm.rollout_length
-    if isinstance(wanted, Replayed):
+    if isinstance(wanted, OffPolicy):
         steps = len(batches.order) / wanted.updates_per_step
-    learner = Learner(algorithm, snapshot.state, prepared.processor)
+    learner = Learner(algorithm, train_state.state, setup.processor)
     rng, progress, matrix = np.random.default_rng(0), Progress(np.float32(0)), matrix_rate()
     learner.compile(batches, rollout, progress)
-    work = update.Work(snapshot.state, batches, np.zeros(2, np.uint32), progress)
+    work = update.Work(train_state.state, batches, np.zeros(2, np.uint32), progress)
     return {
         "env": settings.env,
         "gflops": matrix / 1e9,

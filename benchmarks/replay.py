@@ -10,13 +10,13 @@ import psutil
 
 import covey
 from covey.buffers.replay import Replay
-from covey.rollout import Replayed, blank
+from covey.experience import OffPolicy, blank
 from covey.runs import checkpoints
 from covey.runs.config import Config
 from covey.runs.settings import Call
 from covey.spec import Continuous, Field, Spec
-from covey.training.beginning import first_snapshot
-from covey.training.preparation import prepare
+from covey.training.setup import prepare
+from covey.training.warm_start import initial_state
 
 import measuring
 
@@ -39,7 +39,7 @@ class Wide(gym.Env):
 
 def filled(observations: int, actions: int, rows: int, **options: Any) -> Replay:
     spec = Spec((Field((observations,), "float32"),), Continuous(actions, bounded=True))
-    wanted = Replayed(rows, 512, 1, warmup_steps=0, n_step=3, gamma=0.99, lag=0, **options)
+    wanted = OffPolicy(rows, 512, 1, warmup_steps=0, n_step=3, gamma=0.99, lag=0, **options)
     replay, rollout = Replay(wanted, spec, 4, 1), blank(spec.seen, spec, 250, range(4))
     while replay.ring.end < rows:
         replay.add(rollout)
@@ -56,14 +56,14 @@ def memory() -> dict[str, Any]:
 
 def atari() -> dict[str, Any]:
     """The same for a million steps of 84×84 frames, stacked four deep and drawn by priority."""
-    prepared = prepare(
+    setup = prepare(
         Config.parse({"algorithm": "apex", "env": "ALE/Pong-v5", "replay_capacity": 10**6}), Call()
     )
     before = psutil.Process().memory_info().rss
-    snapshot = first_snapshot(prepared)
-    rollout = prepared.blueprint.example(snapshot.policies[0])
+    train_state = initial_state(setup)
+    rollout = setup.metadata.example(train_state.policies[0])
     for _ in range(10**6 // rollout.valid.size + 1):
-        snapshot.buffer.add(rollout)
+        train_state.buffer.add(rollout)
     return {"gigabytes": (psutil.Process().memory_info().rss - before) / 1e9}
 
 

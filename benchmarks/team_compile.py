@@ -30,7 +30,7 @@ def compile_seconds(algorithm: str, agents: int) -> float:
 def compiling(algorithm: str) -> dict[str, Any]:
     seconds = {}
     for agents in (3, 30):
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+        with multiprocessing.get_context("spawn").WorkerCollector(1) as fresh:
             seconds[agents] = fresh.apply(compile_seconds, (algorithm, agents))
     return {"seconds": seconds, "ratio": seconds[30] / seconds[3]}
 

@@ -5,8 +5,8 @@ import jax
 import pytest
 from hypothesis import settings
 
-from covey.compilation import keep_compiled
-from covey.hosting.starting import cpus
+from covey.processes.starting import cpus
+from covey.system.compilation import keep_compiled
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 
 import covey
-from covey import storage
-from covey.rollout import Rollout
-from covey.runs.blueprint import Blueprint
-from covey.runs.config import Config
+from covey.experience import Observation, Rollout
+from covey.runs.config import parse_config
 from covey.runs.folder import RunFolder
+from covey.runs.metadata import Metadata
 from covey.runs.run import latest_checkpoint
 from covey.runs.settings import Call
-from covey.training.beginning import first_snapshot
-from covey.training.preparation import prepare
+from covey.system import storage
+from covey.training.setup import set_up
+from covey.training.warm_start import initial_state
 
 TESTS = Path(__file__).parent
 COVEY = [sys.executable, "-m", "covey"]
@@ -51,9 +51,9 @@ def train(env, out, algorithm="ppo", **options):
 
 def started(env, algorithm="ppo", **options):
     """A small run's parts before its first step."""
-    config = Config.parse({"algorithm": algorithm, "env": env} | small(algorithm, **options))
-    prepared = prepare(config, Call(workers=0))
-    return prepared, first_snapshot(prepared)
+    config = parse_config({"algorithm": algorithm, "env": env} | small(algorithm, **options))
+    setup = set_up(config, Call(workers=0))
+    return setup, initial_state(setup)
 
 
 def resume(run, **options):
@@ -102,7 +102,7 @@ def weights(run):
 
 def state(run):
     checkpoint = stored(run)
-    template, _ = Blueprint.from_header(checkpoint.header).templates()
+    template, _ = Metadata.from_header(checkpoint.header).templates()
     return storage.filled("state", template, checkpoint.arrays)
 
 
@@ -111,7 +111,10 @@ def rollout_of(reward, last=(), terminal=(), observation=None, action=None):
     rows = np.arange(len(reward) + 1)[:, None]
     is_last = np.isin(rows, [*last, *terminal])
     return Rollout(
-        observation=(rows[..., None].astype(np.float32) if observation is None else observation,),
+        observation=Observation(
+            ("observation",),
+            [rows[..., None].astype(np.float32) if observation is None else observation],
+        ),
         action=np.zeros((len(reward), 1, 1), np.float32) if action is None else action,
         reward=np.array(reward, np.float32)[:, None],
         first=np.vstack([[True], is_last[:-1]]),

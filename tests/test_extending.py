@@ -9,9 +9,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import covey
-from covey import imports
 from covey.envs.spaces import Spaces, View
 from covey.parts import Encoder, Torso
+from covey.system import imports
 
 import harness
 import probes

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import covey
+from covey.acting.collector import WorkerCollector
 from covey.acting.compiled import CompiledPolicy
-from covey.acting.inline import Inline
-from covey.acting.pool import Pool
+from covey.acting.worker import InlinePool
 
 import harness
 import probes
@@ -24,15 +24,18 @@ def test_rebuilt_stacks_are_what_the_policy_saw_across_starts_and_eviction(
     monkeypatch, prioritized
 ):
     options = {"frame_stack": 3, "replay_capacity": 99, "n_step": 2, "prioritized": prioritized}
-    prepared, snapshot = harness.started(probes.Counting, "dqn", actors=1, **options)
+    setup, train_state = harness.started(probes.Counting, "dqn", actors=1, **options)
     explore, shown = CompiledPolicy.explore, []
     monkeypatch.setattr(
         CompiledPolicy, "explore", lambda *a: shown.append(a[1][0].copy()) or explore(*a)
     )
-    pool, replay = Pool(prepared.plan, Inline(prepared.plan), [None] * 4, False), snapshot.buffer
+    pool, replay = (
+        WorkerCollector(setup.worker_config, InlinePool(setup.worker_config), [None] * 4, False),
+        train_state.buffer,
+    )
     rng = np.random.default_rng(0)
     for round_ in range(12):
-        pool.request(round_, snapshot.policies)
+        pool.request(round_, train_state.policies)
         rollout = pool.collect().rollout
         np.testing.assert_array_equal(rollout.observation[0][:-1], shown[-8:])
         replay.add(rollout)
@@ -45,8 +48,8 @@ def test_rebuilt_stacks_are_what_the_policy_saw_across_starts_and_eviction(
 
 
 def test_act_stacks_as_gymnasium_does_and_forgets_at_a_reset(monkeypatch):
-    prepared, snapshot = harness.started("CartPole-v1", frame_stack=4)
-    policy = covey.Policy(snapshot.policies[0], prepared.blueprint.spaces)
+    setup, train_state = harness.started("CartPole-v1", frame_stack=4)
+    policy = covey.Policy(train_state.policies[0], setup.metadata.spaces)
     shown = []
     monkeypatch.setattr(
         CompiledPolicy,

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import covey
-from covey import memory
 from covey.cluster import nodes, switches
+from covey.system import memory
 
 import harness
 import probes
@@ -46,7 +46,7 @@ def test_a_control_groups_limit_bounds_the_free_memory(own, folder, names, monke
 
 def test_the_default_actors_follow_a_quota_of_cpus(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # joblib takes it as it takes a container's quota
-    assert harness.started("CartPole-v1", actors=None)[0].plan.actors == 1
+    assert harness.started("CartPole-v1", actors=None)[0].worker_config.actors == 1
 
 
 @pytest.mark.parametrize("side", ["observation_space", "action_space"])

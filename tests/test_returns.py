@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey import returns
-from covey.returns import n_step, vtrace
+from covey.algorithms import returns
+from covey.algorithms.returns import n_step, vtrace
 
 from harness import rollout_of
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import covey
-from covey import storage
+from covey.system import storage
 
 ARRAYS = {
     "scalar": np.array(3, np.int32),

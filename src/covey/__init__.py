@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from covey.algorithms.ppo import PPO
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
+    from covey.experiments.launch import resume, train
     from covey.results.evaluation import Evaluation, evaluate
     from covey.results.exporting import export
     from covey.results.playing import play
     from covey.results.reporting import report
+    from covey.runs.multi_seed import Runs
     from covey.runs.q_function import QFunction, load_q
     from covey.runs.run import Run, load
-    from covey.runs.series import Runs
-    from covey.training.launch import resume, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -75,15 +75,15 @@ _MODULES = {
     "Policy": "acting.policy",
     "QFunction": "runs.q_function",
     "Run": "runs.run",
-    "Runs": "runs.series",
+    "Runs": "runs.multi_seed",
     "evaluate": "results.evaluation",
     "export": "results.exporting",
     "load": "runs.run",
     "load_q": "runs.q_function",
     "play": "results.playing",
     "report": "results.reporting",
-    "resume": "training.launch",
-    "train": "training.launch",
+    "resume": "experiments.launch",
+    "train": "experiments.launch",
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -1,6 +1,5 @@
 """The plain description of an environment's spaces that algorithms and networks see."""
 
-import itertools
 import math
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -22,13 +21,15 @@ class Image:
 
 @dataclass(frozen=True)
 class Field:
-    """One array of an observation. A nested observation is a tuple of these, in a fixed order."""
+    """One leaf of an observation."""
 
     shape: tuple[int, ...]
     dtype: str
     choices: tuple[int, ...] = ()  # for each element, how many values it takes; empty for a Box
     starts: tuple[int, ...] = ()  # for each element, the lowest of those values
     image: Image | None = None
+    name: str = "observation"  # its path in a Dict or Tuple space, such as "arm/angle"
+    is_input: bool = True  # otherwise it travels with the observation, and enters no network
 
     @property
     def size(self) -> int:
@@ -47,6 +48,14 @@ class Continuous:
     size: int
     bounded: bool
     dtype = "float32"
+    choices = None
+
+    @property
+    def continuous(self) -> "Continuous":
+        return self
+
+    def zeros(self, *rows: int) -> Any:
+        return np.zeros((*rows, self.size), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -56,10 +65,60 @@ class Choices:
     counts: tuple[int, ...]
     binary: bool = False  # every part is a MultiBinary
     dtype = "int32"
+    continuous = None
+
+    @property
+    def choices(self) -> "Choices":
+        return self
 
     @property
     def size(self) -> int:
         return len(self.counts)
+
+    def zeros(self, *rows: int) -> Any:
+        return np.zeros((*rows, self.size), self.dtype)
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """An action with parts of both kinds: a dict with the keys "choices" and "continuous"."""
+
+    choices: Choices
+    continuous: Continuous
+
+    @property
+    def size(self) -> int:
+        return self.choices.size + self.continuous.size
+
+    def zeros(self, *rows: int) -> Any:
+        return {"choices": self.choices.zeros(*rows), "continuous": self.continuous.zeros(*rows)}
+
+
+@dataclass(frozen=True)
+class JointAction:
+    """The action of a team: a tuple with each group's, [..., agents, A]."""
+
+    groups: tuple["Group", ...]
+    choices = continuous = None  # each group has its own
+
+    @property
+    def size(self) -> int:
+        return sum(len(group.names) * group.spec.action.size for group in self.groups)
+
+    def zeros(self, *rows: int) -> Any:
+        return tuple(group.spec.action.zeros(*rows, len(group.names)) for group in self.groups)
+
+
+ActionSpec = Continuous | Choices | Mixed | JointAction
+
+
+@dataclass(frozen=True)
+class MaskSpec:
+    """Where an observation holds its action mask: a flag for each option of each choice."""
+
+    fields: tuple[int, ...]  # their numbers, in the order of the choices
+    shapes: tuple[tuple[int, ...], ...]  # of one frame of each
+    counts: tuple[int, ...]  # of each choice's options
 
 
 @dataclass(frozen=True)
@@ -72,11 +131,19 @@ class Network:
 
 @dataclass(frozen=True)
 class Spec:
+    """An environment's spaces, as an algorithm sees them."""
+
     observation: tuple[Field, ...]  # one frame, as the environment gives it
-    action: Continuous | Choices
+    action: ActionSpec
     frames: int = 1  # how many of the latest frames the policy sees
     team: "Team | None" = None
     network: Network | None = None
+    mask: MaskSpec | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of an observation's leaves."""
+        return tuple(each.name for each in self.observation)
 
     @property
     def seen(self) -> tuple[Field, ...]:
@@ -87,6 +154,11 @@ class Spec:
 
     @property
     def has_screens(self) -> bool:
+        """The first release's name for `has_pixels`."""
+        return self.has_pixels
+
+    @property
+    def has_pixels(self) -> bool:
         """Whether it has an image so large that convolutions take most of an update."""
         images = [each.image for each in self.observation if each.image]
         return any(image.height * image.width >= 32 * 32 for image in images)
@@ -94,6 +166,11 @@ class Spec:
     @property
     def reward_shape(self) -> tuple[int, ...]:
         return (len(self.team.names),) if self.team else ()
+
+    @property
+    def agents(self) -> list[str]:
+        """Their names, if there are several."""
+        return self.team.names if self.team else []
 
     @property
     def row_bytes(self) -> int:
@@ -113,7 +190,7 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Group:
-    """Agents with the same spaces."""
+    """Homogeneous agents: they have the same spaces, and are an axis of every array."""
 
     names: tuple[str, ...]
     spec: Spec  # of each
@@ -123,8 +200,8 @@ class Group:
 class Team:
     """How several agents share joint rows.
 
-    The fields are every agent's `Status`, then each group's with its agents on a first axis, then
-    the state's. An action is the agents' own laid end to end, and a reward has one for each.
+    An observation has the leaf "status", each group's leaves under "group0", "group1" and so on,
+    and the global state's under "state". A reward has a number for each agent.
     """
 
     groups: tuple[Group, ...]
@@ -141,8 +218,16 @@ class Team:
         """The agents that do not learn."""
         return sorted({*self.opponents, *self.frozen})
 
-    @property
-    def columns(self) -> list[slice]:
-        """Each agent's part of an action."""
-        sizes = (group.spec.action.size for group in self.groups for _ in group.names)
-        return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    @classmethod
+    def spec_of(
+        cls, groups: tuple[Group, ...], state: Spec | None = None, **roles: tuple[str, ...]
+    ) -> Spec:
+        """The spec of the joint rows."""
+        team = cls(groups, state, **roles)
+        fields = [Field((len(team.names),), "int8", name="status")]
+        for index, group in enumerate(groups):
+            own = (each.repeated(len(group.names)) for each in group.spec.observation)
+            fields += [replace(each, name=f"group{index}/{each.name}") for each in own]
+        if state:
+            fields += [replace(each, name=f"state/{each.name}") for each in state.observation]
+        return Spec(tuple(fields), JointAction(groups), groups[0].spec.frames, team)

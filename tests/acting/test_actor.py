@@ -10,11 +10,13 @@ import probes
 
 
 def test_each_actor_and_each_round_draws_its_own_numbers():
-    prepared, snapshot = harness.started(probes.Constant, env_arg={"continuous": True})
-    policy = CompiledPolicy(snapshot.policies[0])
+    setup, train_state = harness.started(probes.Constant, env_arg={"continuous": True})
+    policy = CompiledPolicy(train_state.policies[0])
 
     def actions(actor, round_):
-        return Actor(prepared.plan, actor, [None] * 2).collect(policy, (round_,)).rollout.action
+        return (
+            Actor(setup.worker_config, actor, [None] * 2).collect(policy, (round_,)).rollout.action
+        )
 
     np.testing.assert_array_equal(actions(0, 0), actions(0, 0))
     drawn = np.array([actions(0, 0), actions(0, 1), actions(1, 0)])

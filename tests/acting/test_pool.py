@@ -8,10 +8,10 @@ import pytest
 
 import covey
 from covey.acting import pool as pools
-from covey.acting.courier import Receiver, Sender, sharing
-from covey.acting.inline import Inline
-from covey.acting.pool import Pool
-from covey.hosting.local import Processes
+from covey.acting.collector import WorkerCollector
+from covey.acting.weight_sync import WeightReceiver, WeightSender, sharing
+from covey.acting.worker import InlinePool
+from covey.processes.pool import LocalPool
 
 import harness
 import probes
@@ -20,8 +20,12 @@ import probes
 class Uneven:
     """Two inline workers. The second answers once for every `slowness` replies of the first."""
 
-    def __init__(self, plan, slowness):
-        self.workers, self.slowness, self.replies = [Inline(plan), Inline(plan)], slowness, 0
+    def __init__(self, worker_config, slowness):
+        self.workers, self.slowness, self.replies = (
+            [InlinePool(worker_config), InlinePool(worker_config)],
+            slowness,
+            0,
+        )
 
     def receive(self):
         self.replies += 1
@@ -31,25 +35,27 @@ class Uneven:
 
 
 def test_only_the_arrays_that_changed_travel():
-    _, snapshot = harness.started("CartPole-v1", "dqn")
-    first, sender, receiver = snapshot.policies[0], Sender(), Receiver()
+    _, train_state = harness.started("CartPole-v1", "dqn")
+    first, sender, receiver = train_state.policies[0], WeightSender(), WeightReceiver()
     assert receiver.open(sender.pack(first))
     equal = sharing(jax.tree.map(np.copy, first), first)
     assert not receiver.open(sender.pack(equal))
     cooler = sharing(jax.tree.map(lambda x: np.copy(x) if x.ndim else x / 2, first), equal)
-    parcel = sender.pack(cooler)
-    assert (parcel.whole, list(parcel.changes.values())) == (None, [0.5])
-    assert receiver.open(parcel)
+    update = sender.pack(cooler)
+    assert (update.whole, list(update.changes.values())) == (None, [0.5])
+    assert receiver.open(update)
     np.testing.assert_equal(jax.tree.leaves(receiver.network), jax.tree.leaves(cooler))
 
 
 def rounds_of(slowness, count):
     options = {"arrival_order": True, "frame_stack": 2, "replay_capacity": 5000, "n_step": 1}
-    prepared, snapshot = harness.started(probes.Counting, "apex", **options)
-    pool = Pool(prepared.plan, Uneven(prepared.plan, slowness), [None] * 4, arrival_order=True)
+    setup, train_state = harness.started(probes.Counting, "apex", **options)
+    pool = WorkerCollector(
+        setup.worker_config, Uneven(setup.worker_config, slowness), [None] * 4, arrival_order=True
+    )
     for round_ in range(count):
-        pool.request(round_, snapshot.policies)
-        yield pool.collect(), snapshot.buffer
+        pool.request(round_, train_state.policies)
+        yield pool.collect(), train_state.buffer
 
 
 def test_in_arrival_order_a_quick_actor_gives_more_and_replay_links_its_rollouts():
@@ -80,18 +86,18 @@ def test_arrival_order_needs_actors_of_one_size():
 @pytest.mark.slow
 def test_actors_run_ahead_of_a_slow_learner_by_the_lag_and_no_further():
     env_arg = {"shape": (200, 200, 3)}  # a rollout is far larger than a pipe
-    prepared, snapshot = harness.started(probes.Spot, "impala", lag=2, actors=1, env_arg=env_arg)
-    crew = Processes("covey.acting.station", prepared.plan, 1)
+    setup, train_state = harness.started(probes.Spot, "impala", lag=2, actors=1, env_arg=env_arg)
+    pool = LocalPool("covey.acting.worker", setup.worker_config, 1)
     try:
-        pool = Pool(prepared.plan, crew, [None] * 4, arrival_order=False)
+        pool = WorkerCollector(setup.worker_config, pool, [None] * 4, arrival_order=False)
         for round_ in range(3):
-            pool.request(round_, snapshot.policies)
-            harness.wait_until(lambda: crew._inbox.qsize() == 3)
+            pool.request(round_, train_state.policies)
+            harness.wait_until(lambda: pool._inbox.qsize() == 3)
             time.sleep(0.2)
-            assert crew._inbox.qsize() == 3
+            assert pool._inbox.qsize() == 3
             pool.collect()
     finally:
-        crew.close()
+        pool.close()
 
 
 @pytest.mark.slow

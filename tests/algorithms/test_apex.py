@@ -6,20 +6,22 @@ from covey.acting.actor import Actor
 from covey.acting.compiled import CompiledPolicy
 from covey.algorithms.protocol import Progress
 from covey.buffers.replay import PRIORITY_FLOOR
-from covey.networks.policies import Dice
-from covey.rollout import TD_ERROR
+from covey.experience import TD_ERROR
+from covey.networks.policies import Exploration
 
 import harness
 import probes
 
 
 def test_four_environments_explore_at_the_four_rates_of_the_formula():
-    prepared, snapshot = harness.started(probes.Match, "apex")
-    head = prepared.config.algorithm.policy(snapshot.state, Progress(0)).head
+    setup, train_state = harness.started(probes.Match, "apex")
+    head = setup.config.algorithm.policy(train_state.state, Progress(0)).head
     ladder = [0.4 ** (1 + 7 * i / 3) for i in range(4)]
     np.testing.assert_allclose(head.epsilon, ladder, rtol=1e-6)
     features, env = np.zeros((80_000, 1), np.float32), np.arange(80_000) % 4
-    action, _ = head.explore(features, Dice(np.random.default_rng(0).random((80_000, 2)), env))
+    action, _ = head.explore(
+        features, Exploration(np.random.default_rng(0).random((80_000, 2)), env)
+    )
     strayed = np.asarray(action != head.greedy(features)).reshape(-1, 4).mean(0)
     np.testing.assert_allclose(strayed, np.array(ladder) * 2 / 3, rtol=0.1, atol=3e-4)
     assert covey.ApeX(envs=1).ladder().tolist() == [0.4]
@@ -27,9 +29,11 @@ def test_four_environments_explore_at_the_four_rates_of_the_formula():
 
 def test_new_rows_get_the_td_errors_of_the_actors_own_q_values():
     options = {"actors": 1, "n_step": 3, "gamma": 0.9, "reward_scale": 2, "priority_exponent": 1}
-    prepared, snapshot = harness.started("CartPole-v1", "apex", max_episode_steps=4, **options)
-    network, replay = snapshot.policies[0], snapshot.buffer
-    rollout = Actor(prepared.plan, 0, [None] * 4).collect(CompiledPolicy(network), (0,)).rollout
+    setup, train_state = harness.started("CartPole-v1", "apex", max_episode_steps=4, **options)
+    network, replay = train_state.policies[0], train_state.buffer
+    rollout = (
+        Actor(setup.worker_config, 0, [None] * 4).collect(CompiledPolicy(network), (0,)).rollout
+    )
     assert rollout.extras.keys() == {TD_ERROR}
     replay.add(rollout)
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import covey
-from covey import returns
+from covey.algorithms import returns
 from covey.algorithms.protocol import Progress
 from covey.networks.policies import LOG_PROB
 from covey.spec import Continuous, Field, Spec

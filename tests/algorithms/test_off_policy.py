@@ -11,13 +11,13 @@ import covey
 from covey.algorithms.off_policy import Rows, critics_loss
 from covey.algorithms.protocol import Progress
 from covey.buffers.protocol import Batches
+from covey.experience import TD_ERROR, Transitions
 from covey.networks.distributions import squashed
 from covey.networks.encoder import Inputs
-from covey.networks.policies import Dice
-from covey.rollout import TD_ERROR, Transitions
+from covey.networks.policies import Exploration
 from covey.spec import Choices, Continuous, Field, Spec
 from covey.training.learner import Learner
-from covey.training.machine import processor
+from covey.training.resources import processor
 
 import harness
 import probes
@@ -202,8 +202,8 @@ def test_epsilon_falls_on_schedule_and_is_the_share_of_random_actions():
     schedule = [dqn.policy(state, Progress(f)).head.epsilon for f in (0, 0.25, 0.5, 1)]
     close(schedule, [1, 0.6, 0.2, 0.2])
     assert dqn.policy(state, Progress(1, warming_up=True)).head.epsilon == 1
-    dice = Dice(np.random.default_rng(0).random((20_000, 2)), None)
-    action, _ = dqn.policy(state, Progress(1)).head.explore(np.zeros((20_000, 3)), dice)
+    exploration = Exploration(np.random.default_rng(0).random((20_000, 2)), None)
+    action, _ = dqn.policy(state, Progress(1)).head.explore(np.zeros((20_000, 3)), exploration)
     shares = np.sort(np.bincount(action[:, 0])) / 20_000
     np.testing.assert_allclose(shares, [0.05, 0.05, 0.05, 0.85], atol=0.01)
 
@@ -212,8 +212,8 @@ def test_epsilon_falls_on_schedule_and_is_the_share_of_random_actions():
 def test_warm_up_actions_are_uniform(kind):
     algorithm, state, _ = started(kind)
     head = algorithm.policy(state, Progress(0, warming_up=True)).head
-    dice = Dice(np.random.default_rng(0).random((5000, 2)), None)
-    action, _ = head.explore(np.ones((5000, 3)), dice)
+    exploration = Exploration(np.random.default_rng(0).random((5000, 2)), None)
+    action, _ = head.explore(np.ones((5000, 3)), exploration)
     assert stats.kstest(np.ravel(action), stats.uniform(-1, 2).cdf).pvalue > 0.001
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from covey.algorithms import registry
 from covey.algorithms.protocol import Progress
-from covey.rollout import Replayed
+from covey.experience import OffPolicy
 from covey.training.update import Work, steps
 
 import harness
@@ -101,7 +101,7 @@ BASES = {
 }
 # The buffer and the loop apply these, alike for every algorithm.
 OF_THE_QUEUE = ["envs", "rollout_length", "batch_size", "epochs"]
-OF_REPLAY = ["replay_capacity", "prioritized", *Replayed._fields[1:-1]]
+OF_REPLAY = ["replay_capacity", "prioritized", *OffPolicy._fields[1:-1]]
 REPLAYING = ["sac", "td3", "dqn", "apex", "maddpg"]
 SIBLING = {"apex": "dqn"}  # whose update is the very same code
 
@@ -112,13 +112,13 @@ def mathematics(name, option=None):
     env, options = BASES[name]
     options = options | ({option: CHANGES[option]} if option else {})
     options |= {"layer_norm": True} if (name, option) == ("maddpg", "layer_norm") else {}
-    (prepared, snapshot), progress = (
+    (setup, train_state), progress = (
         harness.started(env, name, **options),
         Progress(np.float32(0.25)),
     )
-    algorithm, state = prepared.config.algorithm, snapshot.state
+    algorithm, state = setup.config.algorithm, train_state.state
     policy = algorithm.policy(state, progress)
-    batches = snapshot.buffer.example(prepared.blueprint.example(policy))
+    batches = train_state.buffer.example(setup.metadata.example(policy))
     work = Work(state, batches, np.zeros(2, np.uint32), progress)
     program = steps.lower(algorithm, work).as_text()
     arrays = jax.tree.leaves((state, policy))

@@ -9,7 +9,7 @@ from covey.algorithms.protocol import Progress
 from covey.buffers.queue import Queue
 from covey.spec import Continuous, Field, Spec
 from covey.training.learner import Learner
-from covey.training.machine import processor
+from covey.training.resources import processor
 
 import harness
 import probes

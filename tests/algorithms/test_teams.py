@@ -28,19 +28,19 @@ LEARNING["maddpg"] |= {"replay_capacity": 5000, "logit_penalty": 0.15}
 
 def collected(env, algorithm, **options):
     """The algorithm, a state in which every network differs, and a rollout."""
-    prepared, snapshot = harness.started(env, algorithm, envs=1, actors=1, **options)
-    actor, rng = Actor(prepared.plan, 0, [None]), np.random.default_rng(0)
-    rollout = actor.collect(CompiledPolicy(snapshot.policies[0]), (0,)).rollout
-    model = snapshot.state.model
+    setup, train_state = harness.started(env, algorithm, envs=1, actors=1, **options)
+    actor, rng = Actor(setup.worker_config, 0, [None]), np.random.default_rng(0)
+    rollout = actor.collect(CompiledPolicy(train_state.policies[0]), (0,)).rollout
+    model = train_state.state.model
     shaken = {
         name: jax.tree.map(
             lambda x: x + np.float32(rng.normal(0, 0.3, x.shape)), getattr(model, name)
         )
         for name in vars(model).keys() & {"actors", "critics", "target_actors", "targets"}
     }
-    snapshot.buffer.add(rollout)
-    data = rollout if algorithm == "mappo" else snapshot.buffer.sample(rng, 1, 40)[1]
-    return prepared.config.algorithm, replace(snapshot.state, model=replace(model, **shaken)), data
+    train_state.buffer.add(rollout)
+    data = rollout if algorithm == "mappo" else train_state.buffer.sample(rng, 1, 40)[1]
+    return setup.config.algorithm, replace(train_state.state, model=replace(model, **shaken)), data
 
 
 def forward(mlp, agent, *inputs):
@@ -131,12 +131,12 @@ def test_an_agent_that_is_not_acting_counts_in_no_loss(algorithm):
 @pytest.mark.parametrize("algorithm", ["maddpg", "mappo"])
 def test_the_program_is_no_longer_for_30_like_agents_than_for_3(algorithm):
     def length(count):
-        prepared, snapshot = harness.started(teams.Crowd, algorithm, env_arg={"count": count})
-        batches = snapshot.buffer.example(prepared.blueprint.example(snapshot.policies[0]))
-        work = Work(snapshot.state, batches, np.zeros(2, np.uint32), START)
+        setup, train_state = harness.started(teams.Crowd, algorithm, env_arg={"count": count})
+        batches = train_state.buffer.example(setup.metadata.example(train_state.policies[0]))
+        work = Work(train_state.state, batches, np.zeros(2, np.uint32), START)
         return (
             jax.jit(steps, static_argnums=0)
-            .lower(prepared.config.algorithm, work)
+            .lower(setup.config.algorithm, work)
             .as_text()
             .count("\n")
         )

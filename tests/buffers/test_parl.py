@@ -6,7 +6,7 @@ import pytest
 import covey
 from covey.buffers import parl
 from covey.buffers.replay import Replay
-from covey.rollout import Replayed
+from covey.experience import OffPolicy
 from covey.spec import Choices, Continuous, Field, Spec
 
 SPEC = Spec((Field((2,), "float32"),), Continuous(1, bounded=True))
@@ -29,7 +29,7 @@ def saved(**changes):
 
 def loaded(path, spec=SPEC, capacity=100):
     replay = Replay(
-        Replayed(capacity, 4, 1, warmup_steps=5, n_step=3, gamma=0.5, lag=0), spec, 1, 4
+        OffPolicy(capacity, 4, 1, warmup_steps=5, n_step=3, gamma=0.5, lag=0), spec, 1, 4
     )
     replay.preload(parl.read(path, spec, capacity))
     return replay

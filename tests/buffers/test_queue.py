@@ -1,14 +1,14 @@
 import numpy as np
 
 from covey.buffers.queue import Queue
-from covey.rollout import Fresh
+from covey.experience import OnPolicy
 
 from harness import rollout_of
 
 
 def orders(rows, epochs, batch_size):
     rollout = rollout_of(np.zeros(rows))
-    queue = Queue(Fresh(epochs, batch_size))
+    queue = Queue(OnPolicy(epochs, batch_size))
     queue.add(rollout)
     (batches,) = queue.batches(np.random.default_rng(0))
     assert not list(queue.batches(np.random.default_rng(0)))

@@ -9,13 +9,13 @@ import covey
 from covey.buffers import segments
 from covey.buffers.priorities import SumTree
 from covey.buffers.replay import PRIORITY_FLOOR, Replay
-from covey.rollout import Replayed, blank
+from covey.experience import OffPolicy, blank
 from covey.spec import Continuous, Field, Spec
 
 from harness import rollout_of
 
 SPEC = Spec((Field((1,), "float32"),), Continuous(1, bounded=True))
-WANTED = Replayed(100, 4, updates_per_step=1, warmup_steps=0, n_step=1, gamma=0.5, lag=0)
+WANTED = OffPolicy(100, 4, updates_per_step=1, warmup_steps=0, n_step=1, gamma=0.5, lag=0)
 PRIORITIZED = {"priority_exponent": 1.0, "importance_exponent": 0.5}
 
 

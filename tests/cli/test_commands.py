@@ -18,7 +18,7 @@ from covey.cli.output import _valid
 from covey.runs import yaml_text
 from covey.runs.config import Config
 from covey.runs.settings import Call, Settings
-from covey.training.preparation import prepare
+from covey.training.setup import prepare
 
 import harness
 

@@ -173,7 +173,7 @@ def test_a_run_shows_in_the_status_hides_the_token_and_ends_with_its_driver(stea
 
     def workers():
         listed = psutil.process_iter(["pid", "cmdline"])
-        ours = {p.pid for p in listed if "covey.acting.station" in (p.info["cmdline"] or ())}
+        ours = {p.pid for p in listed if "covey.acting.worker" in (p.info["cmdline"] or ())}
         return ours.intersection(steady.node.pids())
 
     assert len(workers()) == 1

@@ -9,7 +9,7 @@ import pytest
 from covey import RunError, UsageError
 from covey.cluster import packages
 from covey.envs.factory import EnvFactory
-from covey.hosting.packing import pack
+from covey.processes.packing import pack
 
 
 def vet(module, learners):

@@ -4,9 +4,9 @@ import pytest
 
 import covey
 from covey.envs import atari
+from covey.envs.checked import CheckedEnv
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import probe
-from covey.envs.tracking import Tracked
 
 import harness
 
@@ -47,21 +47,21 @@ def test_an_older_id_is_found_in_a_new_process():
 
 def test_a_reported_score_is_a_whole_game_unclipped():
     game = EnvFactory("ALE/SpaceInvaders-v5")
-    tracked = Tracked(game(), probe(game).spaces, game.name, ["lives"], clip_rewards=True)
-    tracked.reset(seed=0)
+    checked_env = CheckedEnv(game(), probe(game).spaces, game.name, ["lives"], clip_rewards=True)
+    checked_env.reset(seed=0)
     rewards, last = [], False
     while not last:
-        _, reward, _, last = tracked.step(1)
+        _, reward, _, last = checked_env.step(1)
         rewards.append(reward)
     assert set(rewards) == {0, 1}
-    assert tracked.episode.total_reward >= 5 * sum(rewards)  # the cheapest invader is worth 5
-    assert tracked.episode.info == {"lives": 0}
+    assert checked_env.episode.total_reward >= 5 * sum(rewards)  # the cheapest invader is worth 5
+    assert checked_env.episode.info == {"lives": 0}
 
 
 def test_a_game_gets_the_standard_settings_unless_told_otherwise():
-    prepared, snapshot = harness.started("ALE/Pong-v5", "impala", screen_size=42)
-    settings, spaces = prepared.config.settings, prepared.blueprint.spaces
-    assert (settings.frame_stack, settings.clip_rewards, prepared.episode_limit) == (
+    setup, train_state = harness.started("ALE/Pong-v5", "impala", screen_size=42)
+    settings, spaces = setup.config.settings, setup.metadata.spaces
+    assert (settings.frame_stack, settings.clip_rewards, setup.episode_limit) == (
         4,
         True,
         27_000,
@@ -75,7 +75,7 @@ def test_a_game_gets_the_standard_settings_unless_told_otherwise():
 
     raw = gym.make("ALE/Pong-v5")
     screen, _ = raw.reset(seed=0)
-    assert raw.action_space.contains(covey.Policy(snapshot.policies[0], spaces).act(screen))
+    assert raw.action_space.contains(covey.Policy(train_state.policies[0], spaces).act(screen))
     grey = raw.unwrapped.ale.getScreenGrayscale()
     np.testing.assert_array_equal(atari.from_colour(screen, 42), atari.shrunk(grey, 42))
 

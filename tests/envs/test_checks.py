@@ -10,9 +10,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import covey
+from covey.envs.checked import checked_env
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import USUAL, spaces_of
-from covey.envs.tracking import tracked
 
 import harness
 from simulators import Keyed, Named, Part, Scripted
@@ -26,7 +26,7 @@ PICTURE = {"space": Box(0, 255, (5, 5), np.uint8), "usual": np.zeros((5, 5), np.
 
 def checked(make, log_info=()):
     env = EnvFactory(make)()
-    env = tracked(env, spaces_of(env, "It", USUAL), "It", log_info)
+    env = checked_env(env, spaces_of(env, "It", USUAL), "It", log_info)
     env.reset(7)
     return env
 
@@ -207,6 +207,6 @@ def test_each_copy_has_its_own_arguments_and_numpy_numbers_are_numbers():
     ],
 )
 def test_a_policy_says_what_it_was_given_in_place_of_an_observation(given, message):
-    prepared, snapshot = harness.started(Scripted)
+    setup, train_state = harness.started(Scripted)
     with pytest.raises(covey.UsageError, match=message):
-        covey.Policy(snapshot.policies[0], prepared.blueprint.spaces).act(given)
+        covey.Policy(train_state.policies[0], setup.metadata.spaces).act(given)

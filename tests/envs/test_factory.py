@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey import imports
 from covey.envs.factory import EnvFactory
 from covey.envs.probe import probe
+from covey.system import imports
 
 import probes
 

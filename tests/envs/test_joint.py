@@ -14,9 +14,9 @@ A, T, X = Status.ACTING, Status.TRUNCATED, Status.TERMINATED
 
 
 def collected(env, **options):
-    prepared, snapshot = harness.started(env, "maddpg", envs=1, actors=1, **options)
-    policy = CompiledPolicy(snapshot.policies[0])
-    return Actor(prepared.plan, 0, [None]).collect(policy, (0,)), snapshot
+    setup, train_state = harness.started(env, "maddpg", envs=1, actors=1, **options)
+    policy = CompiledPolicy(train_state.policies[0])
+    return Actor(setup.worker_config, 0, [None]).collect(policy, (0,)), train_state
 
 
 def test_an_agent_that_leaves_keeps_its_last_reward_and_the_episode_goes_on():
@@ -41,9 +41,9 @@ def test_an_agent_that_leaves_keeps_its_last_reward_and_the_episode_goes_on():
 
 
 def test_an_n_step_return_ends_where_an_agent_leaves():
-    experience, snapshot = collected(teams.Shifts, n_step=3, gamma=0.5)
-    snapshot.buffer.add(experience.rollout)
-    batch = snapshot.buffer.ring.transitions(np.array([0, 2]), 3, 0.5)
+    experience, train_state = collected(teams.Shifts, n_step=3, gamma=0.5)
+    train_state.buffer.add(experience.rollout)
+    batch = train_state.buffer.ring.transitions(np.array([0, 2]), 3, 0.5)
     assert batch.reward.tolist() == [[2, 2, 0], [0, 3 + 2 + 1.25, 2 + 1.25]]
 
 
@@ -56,8 +56,8 @@ def test_a_reward_function_is_called_for_each_agent_that_acted():
 
 
 def test_each_agent_acts_from_its_own_observation_alone_and_in_its_own_space():
-    prepared, snapshot = harness.started(teams.Mixed, "mappo")
-    policy, env = covey.Policy(snapshot.policies[0], prepared.blueprint.spaces), teams.Mixed()
+    setup, train_state = harness.started(teams.Mixed, "mappo")
+    policy, env = covey.Policy(train_state.policies[0], setup.metadata.spaces), teams.Mixed()
     observations, _ = env.reset(seed=0)
     together = policy.act(observations)
     assert list(together) == env.possible_agents

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from covey.envs import position as positions
+from covey.envs.checked import CheckedEnv
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import Spaces
-from covey.envs.stepper import Stepper
-from covey.envs.tracking import Tracked
+from covey.envs.vector import VectorEnv
 
 import probes
 
@@ -14,16 +14,16 @@ import probes
 def stepper_of(make, at=(None, None), **tracking):
     envs = [make() for _ in at]
     spaces = Spaces(envs[0].observation_space, envs[0].action_space)
-    envs = [Tracked(env, spaces, "It", **tracking) for env in envs]
-    stepper = Stepper(envs, spaces, range(len(at)), [100, 200][: len(at)], at, "replay")
-    assert stepper.catch_up() is None
-    return stepper
+    envs = [CheckedEnv(env, spaces, "It", **tracking) for env in envs]
+    vector = VectorEnv(envs, spaces, range(len(at)), [100, 200][: len(at)], at, "replay")
+    assert vector.catch_up() is None
+    return vector
 
 
-def roll(stepper, length, seed=0):
-    rollout, rng = stepper.begin(length), np.random.default_rng(seed)
+def roll(vector, length, seed=0):
+    rollout, rng = vector.begin(length), np.random.default_rng(seed)
     for t in range(length):
-        stepper.step(t, rng.integers(2, size=rollout.action[t].shape))
+        vector.step(t, rng.integers(2, size=rollout.action[t].shape))
     return rollout
 
 
@@ -35,9 +35,9 @@ def after(rollout, before=(None, None)):
 
 @pytest.mark.parametrize("length", [1, 2, 7])
 def test_no_transition_is_skipped_repeated_or_made_across_a_reset(length):
-    stepper, seen = stepper_of(probes.Counting), []
+    vector, seen = stepper_of(probes.Counting), []
     for _ in range(28 // length):
-        rollout = roll(stepper, length)
+        rollout = roll(vector, length)
         shown = rollout.observation[0][:, 0]
         for t in rollout.valid[:, 0].nonzero()[0]:
             seen.append(
@@ -83,9 +83,9 @@ def test_an_episode_that_cannot_be_replayed_counts_as_truncated():
 
 def test_an_episode_too_long_to_replay_is_given_up(monkeypatch):
     monkeypatch.setattr(positions, "MAX_REPLAYED", 4)
-    stepper, at = stepper_of(probes.Constant), (None, None)
+    vector, at = stepper_of(probes.Constant), (None, None)
     for _ in range(3):
-        at = after(roll(stepper, 3), at)
+        at = after(roll(vector, 3), at)
     assert at[0].trace is None
     assert not stepper_of(probes.Constant, at).exact
 
@@ -94,6 +94,6 @@ def test_a_reward_function_changes_the_rollout_but_not_the_reported_return():
     def shaped(observation, next_observation, reward, info, scale=10):
         return scale * observation[1] + next_observation[1] + reward - info["count"]
 
-    stepper = stepper_of(lambda: probes.Counting(3), [None], reward=RewardFunction(shaped))
-    assert roll(stepper, 3).reward[:, 0].tolist() == [1, 12, 23]
-    assert stepper.take_finished()[0].total_reward == 1 + 2 + 3
+    vector = stepper_of(lambda: probes.Counting(3), [None], reward=RewardFunction(shaped))
+    assert roll(vector, 3).reward[:, 0].tolist() == [1, 12, 23]
+    assert vector.take_finished()[0].total_reward == 1 + 2 + 3

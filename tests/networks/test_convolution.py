@@ -4,11 +4,11 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import covey
-from covey import storage
 from covey.algorithms.protocol import Progress
 from covey.envs.spaces import Spaces, View
 from covey.networks.convolution import ConvNet, Layer, layout, patches
 from covey.networks.encoder import Encoder
+from covey.system import storage
 
 import harness
 import probes
@@ -111,17 +111,17 @@ def test_a_task_is_learned_from_pixels(algorithm, env_arg):
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "td3", "dqn"])
 def test_every_other_algorithm_trains_the_convolution(algorithm):
-    prepared, snapshot = harness.started(
+    setup, train_state = harness.started(
         probes.Spot, algorithm, env_arg={"continuous": algorithm == "td3"}, frame_stack=2
     )
-    rule, start = prepared.config.algorithm, Progress(np.float32(0))
-    data = snapshot.buffer.example(prepared.blueprint.example(snapshot.policies[0])).data
+    rule, start = setup.config.algorithm, Progress(np.float32(0))
+    data = train_state.buffer.example(setup.metadata.example(train_state.policies[0])).data
     data = jax.tree.map(lambda x: x if x.dtype == bool else np.ones_like(x), data)
 
     def filters_after_a_step(state):
         state, _ = rule.step(state, rule.prepare(state, data, start), jax.random.key(0), start)
         return rule.policy(state, start).torso.convolutions[0].filters[0].weight
 
-    before = snapshot.policies[0].torso.convolutions[0].filters[0].weight
+    before = train_state.policies[0].torso.convolutions[0].filters[0].weight
     assert before.shape == (3 * 3 * 2, 16)
-    assert not np.allclose(jax.jit(filters_after_a_step)(snapshot.state), before, atol=1e-5)
+    assert not np.allclose(jax.jit(filters_after_a_step)(train_state.state), before, atol=1e-5)

@@ -118,8 +118,8 @@ def test_what_cannot_be_exported_is_named_and_leaves_the_old_file():
     def network(observation, key):
         return lambda x: jax.pure_callback(np.sin, x, x, vmap_method="expand_dims")
 
-    _, snapshot = started = harness.started("CartPole-v1", network=network)
-    policy = covey.Policy(snapshot.policies[0], started[0].blueprint.spaces)
+    _, train_state = started = harness.started("CartPole-v1", network=network)
+    policy = covey.Policy(train_state.policies[0], started[0].metadata.spaces)
     Path("policy.onnx").write_text("old")
     with pytest.raises(covey.UsageError, match="cannot be exported.*pure_callback"):
         covey.export(policy, "policy.onnx")

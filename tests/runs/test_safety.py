@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import covey
-from covey import storage
 from covey.cli.main import main
 from covey.runs import folder as folders
+from covey.system import storage
 
 import disk_faults
 import harness

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from covey import storage
+from covey.system import storage
 
 import harness
 

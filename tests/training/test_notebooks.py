@@ -79,10 +79,10 @@ def test_in_a_callback_the_policy_is_the_current_one(options):
 
 
 def test_a_search_lets_go_of_what_it_has_compiled():
-    prepared, _ = harness.started(Drift, learning_rate=0.0123)
+    setup, _ = harness.started(Drift, learning_rate=0.0123)
     train(Drift, "run", learning_rate=0.0123, steps=1)
     functions = [
-        weakref.ref(each) for each in update.compiled(prepared.config.algorithm, on_gpu=False)
+        weakref.ref(each) for each in update.compiled(setup.config.algorithm, on_gpu=False)
     ]
     for step in range(update._ALGORITHMS_KEPT):
         update.compiled(covey.PPO(learning_rate=step + 1), on_gpu=False)
@@ -93,8 +93,10 @@ def test_a_search_lets_go_of_what_it_has_compiled():
 def test_stored_experience_reaches_the_normalisers():
     options = {"env_arg": {"reward": 100.0, "continuous": True}, "eval_episodes": 0}
     train(probes.Constant, "demonstrations", "sac", steps=100, **options)
-    _, snapshot = harness.started(probes.Constant, "sac", replay_from="demonstrations", **options)
-    moments = snapshot.state.model.reward_moments
+    _, train_state = harness.started(
+        probes.Constant, "sac", replay_from="demonstrations", **options
+    )
+    moments = train_state.state.model.reward_moments
     assert moments.count == harness.stored("demonstrations").header["step"]
     assert 100 * reward_factor(moments, 1.0) == pytest.approx(0.2)
 
@@ -109,10 +111,10 @@ def test_a_recurrent_policy_with_almost_no_gradient_through_time_is_warned_of(ca
 @pytest.mark.parametrize(("target_every", "moves"), [(None, 3), (1, 0)])
 def test_sacs_target_moves_with_each_gradient_step_unless_a_period_is_stored(target_every, moves):
     options = {"updates_per_step": 8, "target_every": target_every, "tau": 1.0}
-    prepared, snapshot = harness.started(Drift, "sac", **options)
-    sac, state, moved = prepared.config.algorithm, snapshot.state, 0
+    setup, train_state = harness.started(Drift, "sac", **options)
+    sac, state, moved = setup.config.algorithm, train_state.state, 0
     progress = covey.parts.Progress(np.float32(0))
-    rows = sac.prepare(state, snapshot.buffer.example(None).data, progress)
+    rows = sac.prepare(state, train_state.buffer.example(None).data, progress)
     rows = rows._replace(reward=rows.reward + 1)
     for _ in range(3):
         state, _ = eqx.filter_jit(sac.step)(state, rows, jax.random.key(0), progress)

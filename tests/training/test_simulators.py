@@ -151,7 +151,9 @@ def test_a_long_replay_shows_progress_obeys_the_time_limit_and_loses_nothing(mon
 
 def test_an_evaluation_does_not_outlast_the_time_limit_by_much(caplog, monkeypatch):
     clock = iter(range(10**6))
-    monkeypatch.setattr("covey.acting.scoring.time", type("T", (), {"monotonic": clock.__next__}))
+    monkeypatch.setattr(
+        "covey.acting.evaluation.time", type("T", (), {"monotonic": clock.__next__})
+    )
     run = train(Drift, "run", time_limit=1e-9)
     assert (run.steps > 0, run.eval_return) == (True, None)
     assert "past --time-limit" in caplog.text

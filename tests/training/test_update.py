@@ -11,12 +11,12 @@ import harness
 @pytest.fixture
 def ppo():
     """PPO, and a round of random numbers."""
-    prepared, snapshot = harness.started("Pendulum-v1")
-    rollout, rng = prepared.blueprint.example(snapshot.policies[0]), np.random.default_rng(0)
+    setup, train_state = harness.started("Pendulum-v1")
+    rollout, rng = setup.metadata.example(train_state.policies[0]), np.random.default_rng(0)
     for array in (*rollout.observation, rollout.action, rollout.reward):
         array[:] = rng.uniform(-1, 1, array.shape)
-    batches, start = snapshot.buffer.example(rollout), Progress(np.float32(0))
-    return prepared.config.algorithm, Work(snapshot.state, batches, np.zeros(2, np.uint32), start)
+    batches, start = train_state.buffer.example(rollout), Progress(np.float32(0))
+    return setup.config.algorithm, Work(train_state.state, batches, np.zeros(2, np.uint32), start)
 
 
 def test_a_critic_on_its_own_thread_learns_the_same(ppo):

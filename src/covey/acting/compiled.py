@@ -7,57 +7,81 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from covey.compilation import cpu_device
-from covey.networks.policies import Dice, Extras, PolicyNetwork
-from covey.networks.torso import Memory
-from covey.rollout import Observation, Rollout
+from covey.errors import UsageError
+from covey.experience import Action, Leaves, Observation, Rollout
+from covey.networks.policies import Exploration, Extras, PolicyNetwork
+from covey.networks.torso import HiddenState
+from covey.spec import Spec
+from covey.system.compilation import cpu_device
 
 
 class CompiledPolicy:
-    def __init__(self, network: PolicyNetwork) -> None:
+    def __init__(self, network: PolicyNetwork, spec: Spec) -> None:
         # Flattening a module, or moving its weights, would cost more than a small network's call.
+        # For the same reason, an observation gets its names only inside the compiled function.
         leaves, structure = jax.tree.flatten(network)
-        self._leaves = _mover()(leaves)
-        self._calls, self._head = _compile(structure), network.head
-        self.empty_memory = network.torso.empty_memory
+        self._leaves, self._calls = _mover()(leaves), _compile(structure, spec.names)
+        self._noise_size, self.empty_hidden_state = network.noise_size, network.torso.empty_memory
+        self._finishes = type(network).final_extras is not PolicyNetwork.final_extras
 
     def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         """Uniform numbers strictly inside (0, 1), [*shape, noise_size]."""
-        noise = rng.random((*shape, self._head.noise_size), np.float32)
+        noise = rng.random((*shape, self._noise_size), np.float32)
         return np.maximum(noise, np.float32(2**-24))
 
-    def greedy(self, observation: Observation, memory: Memory) -> tuple[np.ndarray, Memory]:
-        action, memory = self._calls.greedy(self._leaves, observation, memory)
-        return np.asarray(action), memory
+    def act(
+        self,
+        observation: Leaves,
+        hidden_state: HiddenState,
+        noise: np.ndarray | None = None,
+        env: np.ndarray | None = None,
+        mask: Any = None,
+    ) -> tuple[Action, Extras, HiddenState]:
+        """Greedy without `noise`."""
+        action, extras, hidden_state = self._calls.act(
+            self._leaves, observation, hidden_state, noise, env, mask
+        )
+        if isinstance(action, dict | tuple):
+            return jax.tree.map(np.asarray, action), extras, hidden_state
+        return np.asarray(action), extras, hidden_state
 
-    def explore(
-        self, observation: Observation, memory: Memory, noise: np.ndarray, env: np.ndarray
-    ) -> tuple[np.ndarray, Memory, Extras]:
-        action, memory, extras = self._calls.explore(self._leaves, observation, memory, noise, env)
-        return np.asarray(action), memory, extras
+    def probabilities(self, observation: Leaves, hidden_state: HiddenState, mask: Any) -> Any:
+        return jax.device_get(
+            self._calls.probabilities(self._leaves, observation, hidden_state, mask)
+        )
 
-    def extras(self, rollout: Rollout, observation: Observation, memory: Memory) -> Extras:
+    def extras(self, rollout: Rollout, observation: Leaves, hidden_state: HiddenState) -> Extras:
         """What a finished rollout should record, given what the policy sees at its row T."""
-        if not hasattr(self._head, "review"):
+        if not self._finishes:
             return rollout.extras
-        blind = rollout._replace(observation=())
-        return jax.device_get(self._calls.review(self._leaves, observation, memory, blind))
+        rollout = rollout._replace(observation=Observation(rollout.observation.names, observation))
+        return jax.device_get(self._calls.final_extras(self._leaves, rollout, hidden_state))
 
 
 def with_records(rollout: Rollout, network: PolicyNetwork) -> Rollout:
     """A blank rollout, with zeros for the extras that an actor would add. Nothing is compiled."""
     leaves, structure = jax.tree.flatten(network)
-    calls, seen = _compile(structure), tuple(part[0] for part in rollout.observation)
-    noise = np.zeros((len(rollout.env), network.head.noise_size), np.float32)
-    *_, row = jax.eval_shape(calls.explore, leaves, seen, rollout.memory, noise, rollout.env)
-    length = len(rollout.action)
-    rollout = rollout._replace(
-        extras={k: np.zeros((length, *v.shape), v.dtype) for k, v in row.items()}
+    calls, seen = _compile(structure, rollout.observation.names), rollout.observation.map(_first)
+    noise = np.zeros((len(rollout.env), network.noise_size), np.float32)
+    action, row, _ = jax.eval_shape(
+        calls.act, leaves, tuple(seen), rollout.memory, noise, rollout.env, None
     )
-    if not hasattr(network.head, "review"):
-        return rollout
-    shapes = jax.eval_shape(calls.review, leaves, seen, rollout.memory, rollout)
-    return rollout._replace(extras={k: np.zeros(v.shape, v.dtype) for k, v in shapes.items()})
+    given, wanted = (str(jax.tree.structure(each)) for each in (action, rollout.action))
+    if given != wanted:
+        raise UsageError(
+            "The algorithm's head does not give the structure that this action space needs, which"
+            f" is {wanted}. A mixed action is a dict with the keys choices and continuous."
+        )
+    length = len(rollout.reward)
+    extras = {name: np.zeros((length, *each.shape), each.dtype) for name, each in row.items()}
+    ending = rollout._replace(observation=seen, extras=extras)
+    if (shapes := jax.eval_shape(calls.final_extras, leaves, ending, rollout.memory)) is not None:
+        extras = {name: np.zeros(each.shape, each.dtype) for name, each in shapes.items()}
+    return rollout._replace(extras=extras)
+
+
+def _first(rows: np.ndarray) -> np.ndarray:
+    return rows[0]
 
 
 @functools.cache
@@ -68,28 +92,23 @@ def _mover() -> Callable[[list[Any]], list[jax.Array]]:
 
 
 class _Calls(NamedTuple):
-    greedy: Callable[..., Any]
-    explore: Callable[..., Any]
-    review: Callable[..., Any]
+    act: Callable[..., Any]
+    probabilities: Callable[..., Any]
+    final_extras: Callable[..., Any]
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(structure: Any) -> _Calls:
-    def perceive(leaves: Any, observation: Observation, memory: Memory) -> tuple[Any, Any, Memory]:
-        network = jax.tree.unflatten(structure, leaves)
-        return network.head, *network.perceive(observation, memory)
+def _compile(structure: Any, names: tuple[str, ...]) -> _Calls:
+    network = structure.unflatten
 
-    def greedy(*seen: Any) -> Any:
-        head, features, memory = perceive(*seen)
-        return head.greedy(features), memory
+    def act(leaves: Any, seen: Leaves, hidden_state: Any, noise: Any, env: Any, mask: Any) -> Any:
+        exploration = None if noise is None else Exploration(noise, env)
+        return network(leaves).act(Observation(names, seen), hidden_state, exploration, mask)
 
-    def explore(leaves: Any, observation: Any, memory: Memory, noise: Any, env: Any) -> Any:
-        head, features, memory = perceive(leaves, observation, memory)
-        action, extras = head.explore(features, Dice(noise, env))
-        return action, memory, extras
+    def probabilities(leaves: Any, seen: Leaves, hidden_state: Any, mask: Any) -> Any:
+        return network(leaves).probabilities(Observation(names, seen), hidden_state, mask)
 
-    def review(leaves: Any, observation: Any, memory: Memory, rollout: Rollout) -> Any:
-        head, features, _ = perceive(leaves, observation, memory)
-        return head.review(rollout, features)
+    def final_extras(leaves: Any, rollout: Rollout, hidden_state: Any) -> Any:
+        return network(leaves).final_extras(rollout, hidden_state)
 
-    return _Calls(*map(jax.jit, (greedy, explore, review)))
+    return _Calls(jax.jit(act), jax.jit(probabilities), jax.jit(final_extras))

@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from covey.acting.actor import Plan
-from covey.acting.courier import Parcel, Sender
-from covey.acting.station import Collect, Dismiss, Evaluate, Failed, Request
+from covey.acting.actor import WorkerConfig
+from covey.acting.weight_sync import WeightSender, WeightUpdate
+from covey.acting.worker import Collect, Dismiss, Evaluate, Failed, Request
 from covey.envs import watchdog
 from covey.envs.position import Position
-from covey.envs.stepper import Replaying, traces_to_replay
+from covey.envs.vector import Replaying, traces_to_replay
 from covey.errors import RunError
-from covey.hosting.crew import MAX_LOSSES, Crew, Joined, Lost, Worker
 from covey.networks.policies import PolicyNetwork
+from covey.processes.pool import MAX_LOSSES, Joined, Lost, Worker, WorkerPool
 
 REPLAY_SECONDS = 1.0  # between reports of a long replay
 
 _RIVAL_COPIES = """
 A first copy was built without trouble. If each needs a port, a licence or a device to itself, give
-them numbers with --env-index NAME, or limit them with --env-copies N. `covey resume` takes both."""
+them numbers with --env-index NAME (also at a resume), or train anew with --env-copies N."""
 
 log = logging.getLogger("covey")
 
@@ -37,11 +37,11 @@ class Job:
 
 
 @dataclass(eq=False)
-class _Post:
+class _WorkerState:
     """What the learner knows of one worker."""
 
     worker: Worker
-    sender: Sender = field(default_factory=Sender)
+    sender: WeightSender = field(default_factory=WeightSender)
     actors: dict[int, bool] = field(default_factory=dict)  # whether it has built each yet
     unanswered: deque[Job | Dismiss | None] = field(default_factory=deque)  # None: unwanted
     eval_index: int | None = None  # the number of its copy for evaluation
@@ -59,19 +59,22 @@ class _Post:
         del self.actors[actor]
         kept = (None if job in jobs else job for job in self.unanswered)
         self.unanswered = deque([*kept, Dismiss(actor)])
-        self.worker.send(Request(Dismiss(actor), Parcel(None, {})))
+        self.worker.send(Request(Dismiss(actor), WeightUpdate(None, {})))
 
 
 class Dispatcher:
     def __init__(
-        self, crew: Crew, plan: Plan, positions: Callable[[int], Sequence[Position | None]]
+        self,
+        pool: WorkerPool,
+        config: WorkerConfig,
+        positions: Callable[[int], Sequence[Position | None]],
     ) -> None:
         """`positions` says where an actor stands before the first of its `jobs`."""
-        self._crew, self._plan, self._positions = crew, plan, positions
-        self._posts = {worker: _Post(worker) for worker in crew.workers}
+        self._pool, self._config, self._positions = pool, config, positions
+        self._hosts = {worker: _WorkerState(worker) for worker in pool.workers}
         self._arrivals = itertools.count()
         self._unsent: list[Job] = []  # while there is no worker for them
-        self.jobs = [deque[Job]() for _ in range(plan.actors)]  # asked of each, and not yet taken
+        self.jobs = [deque[Job]() for _ in range(config.actors)]  # asked of each, and not yet taken
         self._leaving = Counter[int]()  # actors whose old copies must close before new ones open
         self._replaying: dict[int, Replaying] = {}  # actors that are sent only their first job
         self._replayed = 0  # steps, by those that have arrived since the last time that all had
@@ -79,7 +82,7 @@ class Dispatcher:
 
     @property
     def workers(self) -> int:
-        return max(len(self._posts), 1)
+        return max(len(self._hosts), 1)
 
     def submit(self, job: Job) -> None:
         if isinstance(job.task, Collect):
@@ -88,15 +91,15 @@ class Dispatcher:
 
     def wait(self) -> None:
         """Until some job has its reply, or the work has been shared among other workers."""
-        worker, reply = self._crew.receive()
+        worker, reply = self._pool.receive()
         if isinstance(reply, Lost):
-            self._take_over(self._posts.pop(worker), reply)
+            self._take_over(self._hosts.pop(worker), reply)
         elif isinstance(reply, Joined):
             self._share_out()
-        elif isinstance(job := self._posts[worker].unanswered.popleft(), Dismiss):
+        elif isinstance(job := self._hosts[worker].unanswered.popleft(), Dismiss):
             self._send_all(self._left(job.actor))
         elif job and isinstance(reply, Failed):
-            self._restart(self._posts[worker], job, reply.report)
+            self._restart(self._hosts[worker], job, reply.report)
         elif job:
             self._answered(job, reply)
 
@@ -120,51 +123,51 @@ class Dispatcher:
 
     def _send(self, job: Job) -> None:
         task, job.reply = job.task, None
-        if not self._posts:
+        if not self._hosts:
             self._unsent.append(job)
         elif isinstance(task, Evaluate):
-            post = self._evaluator()
-            post.send(job, task._replace(copy=post.eval_index or 0))
+            host = self._evaluator()
+            host.send(job, task._replace(copy=host.eval_index or 0))
         else:
             self._send_to_actor(job, task)
 
     def _send_to_actor(self, job: Job, task: Collect) -> None:
-        actor, post = task.actor, self._host(task.actor)
+        actor, host = task.actor, self._host(task.actor)
         if self._leaving[actor] or (actor in self._replaying and job is not self.jobs[actor][0]):
             return
-        if not post.actors[actor]:
-            post.actors[actor], positions = True, self._positions(actor)
+        if not host.actors[actor]:
+            host.actors[actor], positions = True, self._positions(actor)
             task = task._replace(positions=positions)
             if steps := self._steps_to_replay(positions):
                 self._replaying[actor] = Replaying(0, steps)
         if actor in self._replaying:
             task = task._replace(patience=REPLAY_SECONDS)
-        post.send(job, task)
+        host.send(job, task)
 
-    def _host(self, actor: int) -> _Post:
-        posts = self._posts.values()
-        post = min(posts, key=lambda post: (actor not in post.actors, len(post.actors)))
-        post.actors.setdefault(actor, False)
-        return post
+    def _host(self, actor: int) -> _WorkerState:
+        hosts = self._hosts.values()
+        host = min(hosts, key=lambda host: (actor not in host.actors, len(host.actors)))
+        host.actors.setdefault(actor, False)
+        return host
 
-    def _evaluator(self) -> _Post:
+    def _evaluator(self) -> _WorkerState:
         """The least busy of the workers that have a copy for evaluation, or may build one."""
-        if not self._plan.eval_copies:
+        if not self._config.eval_copies:
             return self._host(0)
-        taken = {post.eval_index for post in self._posts.values()} - {None}
-        room = len(taken) < self._plan.eval_copies
-        able = [post for post in self._posts.values() if room or post.eval_index is not None]
-        post = min(able, key=lambda post: (len(post.evaluations), post.eval_index is None))
-        if post.eval_index is None:
-            post.eval_index = next(i for i in itertools.count(self._plan.envs) if i not in taken)
-        return post
+        taken = {host.eval_index for host in self._hosts.values()} - {None}
+        room = len(taken) < self._config.eval_copies
+        able = [host for host in self._hosts.values() if room or host.eval_index is not None]
+        host = min(able, key=lambda host: (len(host.evaluations), host.eval_index is None))
+        if host.eval_index is None:
+            host.eval_index = next(i for i in itertools.count(self._config.envs) if i not in taken)
+        return host
 
     def _steps_to_replay(self, positions: Sequence[Position | None]) -> int:
         return sum(
-            len(trace.actions)
+            trace.steps
             for column, position in enumerate(positions)
             if position
-            for trace in traces_to_replay(position, self._plan.restore, column).values()
+            for trace in traces_to_replay(position, self._config.restore, column).values()
         )
 
     def _left(self, actor: int) -> Sequence[Job]:
@@ -174,25 +177,25 @@ class Dispatcher:
         self._leaving[actor] -= 1
         return self.jobs[actor]
 
-    def _restart(self, post: _Post, job: Job, report: str) -> None:
+    def _restart(self, host: _WorkerState, job: Job, report: str) -> None:
         job.losses += 1
         if job.losses == MAX_LOSSES:
-            where = f"On {post.worker.node}: " if post.worker.node else ""
+            where = f"On {host.worker.node}: " if host.worker.node else ""
             hint = _RIVAL_COPIES if report.startswith("Building") else ""
             raise RunError(f"The same work failed {MAX_LOSSES} times. {where}{report}{hint}")
         log.warning("An environment is restarted after %s", report.splitlines()[-1])
         if isinstance(job.task, Collect):
-            self._move(job.task.actor, post, post)
+            self._move(job.task.actor, host, host)
         else:
             self._send(job)
 
-    def _move(self, actor: int, old: _Post, new: _Post) -> None:
+    def _move(self, actor: int, old: _WorkerState, new: _WorkerState) -> None:
         old.dismiss(actor, self.jobs[actor])
         new.actors[actor] = False
-        self._leaving[actor] += self._plan.train_env.is_scarce
+        self._leaving[actor] += self._config.train_env.is_scarce
         self._send_all(self.jobs[actor])
 
-    def _take_over(self, lost: _Post, how: Lost) -> None:
+    def _take_over(self, lost: _WorkerState, how: Lost) -> None:
         hung = watchdog.is_hang(how.cause)
         cause = "an environment that hung past --env-timeout" if hung else how.cause
         if how.crashed and lost.unanswered and isinstance(job := lost.unanswered[0], Job):
@@ -214,11 +217,11 @@ class Dispatcher:
 
     def _share_out(self) -> None:
         """Until no worker has two actors more than another. Actor 0, which may lend, stays."""
-        self._posts = {w: self._posts.get(w) or _Post(w) for w in self._crew.workers}
+        self._hosts = {w: self._hosts.get(w) or _WorkerState(w) for w in self._pool.workers}
         unsent, self._unsent = self._unsent, []
         self._send_all(unsent)
-        while self._posts:
-            ranked = sorted(self._posts.values(), key=lambda post: len(post.actors))
+        while self._hosts:
+            ranked = sorted(self._hosts.values(), key=lambda host: len(host.actors))
             idlest, busiest = ranked[0], ranked[-1]
             if len(busiest.actors) - len(idlest.actors) < 2:
                 break

@@ -1,23 +1,22 @@
 """A trained policy as its user sees it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium import Space
 
-from covey import frames
 from covey.acting.compiled import CompiledPolicy
-from covey.acting.opponents import Lineup, Opponents
-from covey.envs import atari, keys
+from covey.acting.opponents import OpponentPolicies, Opponents
+from covey.envs import atari, frames, masks
 from covey.envs.checks import MisfitError
 from covey.envs.spaces import Spaces
 from covey.errors import UsageError
+from covey.experience import Leaves
 from covey.networks.policies import PolicyNetwork
-from covey.networks.torso import Memory
-from covey.rollout import Observation
-
-_ENV = np.zeros(1, np.int32)  # it explores as the run's first environment did
+from covey.networks.torso import HiddenState
 
 
 class Policy:
@@ -33,11 +32,11 @@ class Policy:
         self.step = step  # how many environment steps it was trained for
         self._network, self._spaces = network, spaces
         self._opponents = opponents or {}
-        self._lineup = Lineup(spaces.spec, self._opponents)
-        self._compiled = CompiledPolicy(network)
+        self._opponent_policies = OpponentPolicies(spaces, self._opponents)
+        self._compiled = CompiledPolicy(network, spaces.spec)
         self._rng = np.random.default_rng()
-        self._memory: Memory = self._compiled.empty_memory(1)
-        self._stack: Observation = ()
+        self._is_stateful = bool(network.torso.memory_size) or spaces.view.frames > 1
+        self.reset()
 
     @property
     def observation_space(self) -> Space:
@@ -47,22 +46,64 @@ class Policy:
     def action_space(self) -> Space:
         return self._spaces.action
 
-    def act(self, observation: Any, deterministic: bool = True) -> Any:
+    def act(self, observation: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
         """The action for one observation; sampled as in training if not `deterministic`.
 
-        A team's policy takes a dict with any of its agents' observations, and gives their actions.
-        A recurrent policy, or one with a frame stack, must be shown each observation once.
+        `mask` flags the legal actions. Any discrete policy takes one, and one that was trained with
+        `action_mask="info"` or `"method"` needs it. For several agents, observations, masks and
+        actions are dicts by agent. A recurrent policy, or one with a frame stack, must be shown
+        each observation once.
         """
-        action = self._action(self._frame(observation), deterministic)
-        action = keys.answering(action) if self._spaces.has_labels else action
-        if self._spaces.spec.team:
-            return {agent: action[agent] for agent in observation if keys.plain(agent) in action}
-        return action
+        return self.act_batch([observation], deterministic, mask=None if mask is None else [mask])[
+            0
+        ]
+
+    def act_batch(
+        self,
+        observations: Sequence[Any],
+        deterministic: bool = True,
+        *,
+        mask: Sequence[Any] | None = None,
+        first: Sequence[bool] | None = None,
+    ) -> list[Any]:
+        """As `act`, for a list of observations and of their masks, in one call of the network.
+
+        A recurrent policy, or one with a frame stack, follows an episode for each place in the
+        list. `first` marks the observations that begin a new one.
+        """
+        if isinstance(observations, dict):
+            raise UsageError("act_batch takes a list of observations, and not a dict of arrays.")
+        for name, given in {"mask": mask, "first": first}.items():
+            if given is not None and len(given) != len(observations):
+                raise UsageError(
+                    f"There are {len(observations)} observations, and {name} has {len(given)}."
+                )
+        if not len(observations):
+            return []
+        frame, narrowed = self._checked(observations, mask, narrow=mask is not None)
+        actions = self._actions(frame, deterministic, narrowed, first)
+        return list(map(self._spaces.for_user, actions, observations))
+
+    def probabilities(self, observation: Any, *, mask: Any = None) -> Any:
+        """With which `act(observation, deterministic=False)` would now take each option.
+
+        An array for one discrete choice, or a list of arrays for several. It advances no hidden
+        state or frame stack. For several agents it is a dict, of those with discrete actions.
+        """
+        spaces = self._spaces
+        if not any(own.spec.action.choices for _, own in spaces.agent_spaces()):
+            raise UsageError("Only discrete actions have probabilities, and these are continuous.")
+        frame, narrowed = self._checked([observation], None if mask is None else [mask], True)
+        found = self._compiled.probabilities(*self._seen(frame, None), narrowed)
+        by_choice = spaces.by_choice(jax.tree.map(lambda rows: rows[0], found))
+        if isinstance(by_choice, dict):
+            by_choice = {k: v for k, v in by_choice.items() if str(k) not in self._opponents}
+        return spaces.for_user(by_choice, observation)
 
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""
-        self._memory = self._compiled.empty_memory(1)
-        self._stack = ()
+        self._hidden_state: HiddenState = None
+        self._stack: Leaves = ()
         if seed is not None:
             # Not default_rng(seed) itself: an environment reset with that seed draws from it.
             self._rng = np.random.default_rng(seed).spawn(1)[0]
@@ -70,14 +111,33 @@ class Policy:
     def __repr__(self) -> str:
         return f"<Policy at step {self.step}: {self.observation_space} -> {self.action_space}>"
 
-    def _frame(self, observation: Any) -> Observation:
-        spaces, size = self._spaces, self._spaces.view.screen_size
+    def _checked(
+        self, observations: Sequence[Any], given: Sequence[Any] | None, narrow: bool
+    ) -> tuple[Leaves, Any]:
+        """As a batch, with the masks that then replace the observations' own."""
+        spaces, each = self._spaces, [None] * len(observations) if given is None else given
+        rows = list(map(self._frame, observations, each))
+        frame = tuple(map(np.array, zip(*rows, strict=True)))
+        try:
+            narrowed = list(map(spaces.narrowed, rows, each)) if narrow else None
+        except MisfitError as misfit:
+            raise UsageError(str(misfit)) from None
+        return frame, narrowed and jax.tree.map(lambda *leaves: np.stack(leaves), *narrowed)
+
+    def _frame(self, observation: Any, mask: Any) -> Leaves:
+        spaces = self._spaces
+        size, source = spaces.view.screen_size, spaces.view.action_mask
+        if mask is None and source in masks.PASSED_IN:
+            raise UsageError(
+                f"This policy was trained with the action mask in {masks.PLACES[source]}, and needs"
+                " it with each observation: policy.act(observation, mask=...)"
+            )
         try:
             in_colour = (
                 size and not isinstance(observation, tuple) and np.shape(observation)[2:] == (3,)
             )
             frame = spaces.checked(
-                atari.from_colour(observation, size) if in_colour else observation
+                atari.from_colour(observation, size) if in_colour else observation, mask
             )
         except MisfitError as misfit:
             raise UsageError(self._misuse(observation) or str(misfit)) from None
@@ -97,22 +157,50 @@ class Policy:
             )
         if isinstance(given, list | np.ndarray) and np.iterable(given) and len(given):
             with suppress(UsageError):
-                self._spaces.checked(given[0])
+                self._spaces.checked(given[0], live=False)
                 return (
-                    f"The policy was given a batch of {len(given)} observations, and takes one at a"
-                    " time: [policy.act(each) for each in batch]"
+                    f"The policy was given a batch of {len(given)} observations, and act takes one"
+                    " at a time. Use policy.act_batch(observations)."
                 )
         return None
 
-    def _action(self, frame: Observation, deterministic: bool) -> Any:
-        """For a team, every agent's."""
-        seen, compiled = tuple(part[None] for part in frame), self._compiled
+    def _seen(self, frame: Leaves, first: Sequence[bool] | None) -> tuple[Leaves, HiddenState]:
+        """What the network is shown now, and its hidden state before that."""
+        rows, hidden_state = len(frame[0]), self._hidden_state
+        if not self._is_stateful:
+            return frame, None
+        before = self._stack[0] if self._stack else hidden_state
+        if before is not None and len(before) != rows:
+            raise UsageError(
+                f"This policy is following {len(before)} episodes, and was given {rows}"
+                " observations. Keep that number, or call policy.reset() first."
+            )
+        begins = np.zeros(rows, bool) if first is None else np.asarray(first, bool)
         if (count := self._spaces.view.frames) > 1:
-            before = self._stack or frames.filled(seen, count)
-            seen = self._stack = frames.pushed(before, seen, np.zeros(1, bool))
-        if deterministic:
-            action, self._memory = compiled.greedy(seen, self._memory)
-        else:
-            noise = compiled.noise(self._rng, 1)
-            action, self._memory, _ = compiled.explore(seen, self._memory, noise, _ENV)
-        return self._spaces.to_env(self._lineup.replaced(action, seen, self._rng))[0]
+            frame = frames.pushed(self._stack or frames.filled(frame, count), frame, begins)
+        if hidden_state is None:
+            return frame, self._compiled.empty_hidden_state(rows)
+        return frame, np.where(begins[:, None], 0, hidden_state)
+
+    def _actions(
+        self,
+        frame: Leaves,
+        deterministic: bool,
+        mask: Any = None,
+        first: Sequence[bool] | None = None,
+    ) -> Sequence[Any]:
+        """For a batch of checked observations. With several agents, each holds every agent's."""
+        rows, (seen, hidden_state) = len(frame[0]), self._seen(frame, first)
+        given: Any = (seen, hidden_state, None, None, mask)
+        if not deterministic:  # it explores as the run's first environment did
+            noise, env = self._compiled.noise(self._rng, rows), np.zeros(rows, np.int32)
+            given = (seen, hidden_state, noise, env, mask)
+        if padding := (1 << (rows - 1).bit_length()) - rows:  # each size is compiled anew
+            given = jax.tree.map(lambda x: np.concatenate([x, x[:padding]]), given)
+        action, _, hidden_state = self._compiled.act(*given)
+        if padding:
+            action, hidden_state = jax.tree.map(
+                lambda x: np.asarray(x)[:rows], (action, hidden_state)
+            )
+        self._hidden_state, self._stack = hidden_state, seen if self._spaces.view.frames > 1 else ()
+        return self._spaces.to_env(self._opponent_policies.replaced(action, seen, self._rng, mask))

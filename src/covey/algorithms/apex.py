@@ -8,36 +8,53 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey import returns
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms import off_policy
+from covey.algorithms import off_policy, returns
+from covey.algorithms.batches import reward_factor
 from covey.algorithms.dqn import QLearning, State, at
 from covey.algorithms.protocol import Progress
-from covey.networks.policies import Dice, EpsilonGreedyHead, Extras, PolicyNetwork
+from covey.experience import TD_ERROR, Array, OffPolicy, Rollout
+from covey.networks.policies import (
+    EpsilonGreedyHead,
+    Exploration,
+    Extras,
+    PolicyNetwork,
+    best_action,
+)
 from covey.networks.statistics import Moments
+from covey.networks.torso import HiddenState
 from covey.options import Fraction, NonNegative
-from covey.rollout import TD_ERROR, Replayed, Rollout
 from covey.spec import Spec
 
 
-class JudgingHead(EpsilonGreedyHead):
-    """Also gives each transition the n-step TD error of its own Q-values (appendix F)."""
+class RecordingHead(EpsilonGreedyHead):
+    """Also records two Q-values: of the action that it took, and of the best legal one."""
 
     reward_moments: Moments | None
+
+    def explore(
+        self, features: jax.Array, exploration: Exploration, mask: Array = None
+    ) -> tuple[jax.Array, Extras]:
+        (action, _), q = super().explore(features, exploration, mask), self.q(features)
+        return action, {"q": at(q, action[:, 0]), "value": at(q, best_action(q, mask))}
+
+
+class PrioritizingPolicy(PolicyNetwork):
+    """Gives each transition the n-step TD error of the actor's own Q-values (appendix F)."""
+
+    head: RecordingHead
     reward_scale: float = eqx.field(static=True)
     gamma: float = eqx.field(static=True)
     n_step: int = eqx.field(static=True)
 
-    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
-        action, _ = super().explore(features, dice)
-        return action, {"q": self.q(features)}
-
-    def review(self, rollout: Rollout, features: jax.Array) -> Extras:
-        q = rollout.extras["q"]
-        value = jnp.concatenate([q, self.q(features)[None]]).max(-1)
-        reward = rollout.reward * off_policy.reward_factor(self.reward_moments, self.reward_scale)
+    def final_extras(self, rollout: Rollout, hidden_state: HiddenState) -> Extras:
+        extras, inputs = dict(rollout.extras), self.encoder(rollout.observation)
+        q = self.head.q(self.torso.step(inputs, hidden_state)[0])
+        value = jnp.concatenate([extras.pop("value"), at(q, best_action(q, inputs.mask))[None]])
+        reward = rollout.reward * reward_factor(self.head.reward_moments, self.reward_scale)
         target = returns.n_step(rollout._replace(reward=reward), value, self.gamma, self.n_step)
-        return {TD_ERROR: jnp.abs(target - at(q, rollout.action[..., 0]))}
+        td_error = jnp.abs(target - extras.pop("q"))
+        return extras | {TD_ERROR: td_error}
 
 
 class ApeX(QLearning):
@@ -59,11 +76,11 @@ class ApeX(QLearning):
     ] = 7.0
 
     def fitted(self, spec: Spec) -> Self:
-        if spec.has_screens:
+        if spec.has_pixels:
             self = self.preferring(batch_size=128, learning_rate=2.5e-4)
         return super().fitted(spec)
 
-    def data(self) -> Replayed:
+    def data(self) -> OffPolicy:
         return super().data()._replace(arrival_order=self.arrival_order)
 
     def ladder(self) -> np.ndarray:
@@ -73,12 +90,6 @@ class ApeX(QLearning):
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
         epsilon = np.where(progress.warming_up, 1, self.ladder()).astype(np.float32)
-        head = JudgingHead(
-            model.online.q,
-            epsilon,
-            model.reward_moments,
-            self.reward_scale,
-            self.gamma,
-            self.n_step,
-        )
-        return PolicyNetwork(model.encoder, model.online.torso, head)
+        head = RecordingHead(model.online.q, epsilon, model.reward_moments)
+        parts = model.encoder, model.online.torso, head, self.reward_scale, self.gamma, self.n_step
+        return PrioritizingPolicy(*parts, records_hidden_state=True)

@@ -1,7 +1,7 @@
 """DQN (Mnih et al. 2015), with double Q (van Hasselt et al. 2016) and a dueling head."""
 
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import equinox as eqx
 import jax
@@ -10,32 +10,29 @@ import numpy as np
 import optax
 from pydantic import Field
 
+from covey.algorithms import batches, off_policy
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms import off_policy
-from covey.algorithms.off_policy import ReplayOptions, Rows, every, toward
+from covey.algorithms.batches import Batch, every
+from covey.algorithms.off_policy import RecurrentOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.errors import UsageError
+from covey.experience import TD_ERROR, Observation, Rollout
 from covey.networks.critics import QNetwork
-from covey.networks.encoder import Encoder, Inputs
-from covey.networks.mlp import MLP
-from covey.networks.optimizer import AdamState, adam_state, descend
-from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork
+from covey.networks.encoder import Encoder
+from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 from covey.options import Fraction, Positive
-from covey.rollout import TD_ERROR, Observation, Rollout, Transitions
-from covey.spec import Choices, Spec
+from covey.spec import Spec
 
-FOR_SCREENS = {"hidden": (), "batch_size": 32, "learning_rate": 1e-4, "learning_rate_floor": 0.3}
-FOR_SCREENS |= {"warmup_steps": 10_000, "target_every": 4000, "gamma": 0.99, "n_step": 3}
+FOR_PIXELS = {"hidden": (), "batch_size": 32, "learning_rate": 1e-4, "learning_rate_floor": 0.3}
+FOR_PIXELS |= {"warmup_steps": 10_000, "target_every": 4000, "gamma": 0.99, "n_step": 3}
 
 
 class Network(eqx.Module):
     torso: Torso
     q: QNetwork
-
-    def __call__(self, inputs: Inputs) -> jax.Array:
-        return self.q(self.torso(inputs))
 
 
 class Model(eqx.Module):
@@ -47,10 +44,10 @@ class Model(eqx.Module):
 
 class State(eqx.Module):
     model: Model
-    adam: AdamState
+    adam: OptimizerState
 
 
-class QLearning(ReplayOptions):
+class QLearning(RecurrentOptions):
     """All of DQN but how it explores, which is where Ape-X differs."""
 
     batch_size: hp.BatchSize = 128
@@ -70,66 +67,74 @@ class QLearning(ReplayOptions):
 
     def fitted(self, spec: Spec) -> Self:
         name = type(self).__name__
-        if not isinstance(spec.action, Choices):
-            raise UsageError(f"{name} needs a discrete action, and these are continuous.")
+        if spec.action.continuous:
+            which = "some of these" if spec.action.choices else "these"
+            raise UsageError(f"{name} needs a discrete action, and {which} are continuous.")
         if (size := spec.action.size) > 1:
             raise UsageError(f"{name} makes one choice a step, and this space has {size}.")
-        if spec.has_screens:
-            self = self.preferring(**FOR_SCREENS)
-        return self.model_copy(update=off_policy.defaults(self, spec))
+        return off_policy.resolve_defaults(self, spec, **(FOR_PIXELS if spec.has_pixels else {}))
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        assert isinstance(spec.action, Choices)
+        assert spec.action.choices is not None
         encoder = Encoder.create(spec, self.normalize_observations)
-        torso = Torso.create(encoder, rng)
-        sizes = [torso.size, *self.hidden, spec.action.counts[0] + self.dueling]
-        mlp = MLP.create(sizes, self.activation, rng, output_gain=0.1, layer_norm=self.layer_norm)
-        network = Network(torso, QNetwork(mlp, self.dueling))
-        model = Model(encoder, off_policy.reward_moments(self), network, network)
-        return State(model, adam_state(network))
+        torso = Torso.create(encoder, rng, self.memory_size)
+        critic = self.make_critic(torso.size, spec.action.choices.counts[0] + self.dueling, rng)
+        network = Network(torso, QNetwork(critic, self.dueling))
+        moments = Moments.create(1) if self.normalize_rewards else None
+        model = Model(encoder, moments, network, network)
+        return State(model, Optimizer(self.make_optimizer()).init(network))
 
-    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
-        return off_policy.encoded(state.model, batch, self.reward_scale)
+    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
+        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
+        return batches.encoded(data, state.model.encoder, factor)
 
-    def target(self, model: Model, rows: Rows) -> jax.Array:
-        q_next = model.target(rows.next_inputs)
-        chooser = model.online(rows.next_inputs) if self.double else q_next
-        return rows.reward + rows.discount * at(q_next, chooser.argmax(-1))
+    def target(self, batch: Batch, q_next: jax.Array, q_next_online: jax.Array) -> jax.Array:
+        """From the target and the online network's values of the next state, [N, actions]."""
+        best = best_action(q_next_online if self.double else q_next, batch.next_mask)
+        return batch.reward + batch.discount * at(q_next, best)
 
-    def q_loss(self, network: Network, rows: Rows, target: jax.Array) -> tuple[jax.Array, Metrics]:
-        q = at(network(rows.inputs), rows.action[:, 0])
+    def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
+        """For the values of the actions that were taken, [N]."""
         each = optax.huber_loss(q, target) if self.loss == "huber" else optax.l2_loss(q, target)
-        loss = (rows.weight * each).mean()
-        return loss, {"q_loss": loss, "q_mean": q.mean(), TD_ERROR: jnp.abs(q - target)}
+        return (batch.weight * each).mean()
 
     def step(
-        self, state: State, rows: Rows, key: jax.Array, progress: Progress
+        self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
-        gradient, metrics = jax.grad(self.q_loss, has_aux=True)(
-            model.online, rows, self.target(model, rows)
-        )
-        online, adam = descend(
+        q_next = model.target.q(batches.batch_of(rows, model.target.torso).next_features)
+
+        def loss(online: Network) -> tuple[jax.Array, Metrics]:
+            batch = batches.batch_of(rows, online.torso)
+            fixed = jax.lax.stop_gradient(batch)
+            target = self.target(fixed, q_next, model.online.q(fixed.next_features))
+            q = at(online.q(batch.features), batch.action[:, 0])
+            loss = self.critic_loss(q, target, batch)
+            return loss, {"q_loss": loss, "q_mean": batch.mean(q), TD_ERROR: jnp.abs(q - target)}
+
+        optimizer = Optimizer(self.make_optimizer())
+        gradient, metrics = jax.grad(loss, has_aux=True)(model.online)
+        online, adam = optimizer.apply_gradients(
             model.online, gradient, state.adam, decay * self.learning_rate, self.max_grad_norm
         )
         target, _ = every(
             self.in_updates(self.target_every),
-            adam.count,
-            lambda target: (toward(target, online, self.tau), {}),
+            optimizer.steps_taken(adam),
+            lambda target: (polyak_update(target, online, self.tau), {}),
             model.target,
         )
         return State(replace(model, online=online, target=target), adam), metrics
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        return off_policy.observed(state, rollout)
+        return batches.observed(state, rollout)
 
-    def q(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
-        q = at(model.online(model.encoder(observation)), action[:, 0])
-        return q / off_policy.reward_factor(model.reward_moments, self.reward_scale)
+    def q_values(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
+        q = at(model.online.q(model.online.torso(model.encoder(observation))), action[:, 0])
+        return q / batches.reward_factor(model.reward_moments, self.reward_scale)
 
 
 class DQN(QLearning):
-    """Deep Q-learning: one discrete action."""
+    """Deep Q-learning: off-policy, for one discrete action."""
 
     initial_epsilon: Annotated[Fraction, Field(description="first share of random actions")] = 1.0
     final_epsilon: Annotated[Fraction, Field(description="last share of random actions")] = 0.04
@@ -141,9 +146,8 @@ class DQN(QLearning):
         done = min(progress.fraction / self.exploration_fraction, 1)
         scheduled = self.initial_epsilon + (self.final_epsilon - self.initial_epsilon) * done
         epsilon, online = np.float32(1 if progress.warming_up else scheduled), state.model.online
-        return PolicyNetwork(
-            state.model.encoder, online.torso, EpsilonGreedyHead(online.q, epsilon)
-        )
+        head = EpsilonGreedyHead(online.q, epsilon)
+        return PolicyNetwork(state.model.encoder, online.torso, head, records_hidden_state=True)
 
 
 def at(values: jax.Array, index: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from covey.errors import UsageError
 from covey.networks import mlp
 from covey.options import Fraction, NonNegative, OneOrMore, Positive, Whole
 
@@ -31,13 +32,13 @@ CriticHidden = Annotated[
     _Layers | None, Field(description="sizes of the critic's hidden layers; by default as --hidden")
 ]
 Activation = Annotated[mlp.Activation, Field(description="the hidden layers' activation")]
-LearningRate = Annotated[Positive, Field(description="Adam's step size")]
+LearningRate = Annotated[Positive, Field(description="the optimiser's learning rate")]
 CriticLearningRate = Annotated[
-    Positive | None, Field(description="the critic's step size; by default as --learning-rate")
+    Positive | None, Field(description="the critic's learning rate; by default as --learning-rate")
 ]
 LearningRateFloor = Annotated[
     Positive,
-    Field(le=1, description="step sizes fall to this share over --decay-steps; 1 holds them"),
+    Field(le=1, description="learning rates decay to this share over --decay-steps"),
 ]
 MaxGradNorm = Annotated[Positive, Field(description="clips the gradient's norm")]
 NormalizeObservations = Annotated[
@@ -63,6 +64,17 @@ InitialStd = Annotated[
     Positive | None,
     Field(description="a Gaussian policy's first spread, where bounds are ±1; by default 0.5"),
 ]
+Recurrent = Annotated[bool, Field(description="give the policy a hidden state, by a GRU")]
+HiddenStateSize = Annotated[
+    Annotated[Whole, Field(ge=1, le=4096)] | None,
+    Field(description="size of that hidden state; by default 64"),
+]
+
+
+def hidden_state_size(recurrent: bool, given: int | None) -> int | None:
+    if given and not recurrent:
+        raise UsageError("--memory-size applies only with --recurrent.")
+    return (given or 64) if recurrent else None
 
 
 def critic_defaults(given: dict[str, object]) -> dict[str, object]:

@@ -1,24 +1,24 @@
 """IMPALA (Espeholt et al. 2018): an actor-critic whose actors act with a slightly old policy."""
 
-from typing import Annotated, Self
+from typing import Annotated, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey import returns
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms import on_policy
+from covey.algorithms import on_policy, returns
 from covey.algorithms.on_policy import Model, RecurrentOptions, State
 from covey.algorithms.protocol import Metrics, Progress
+from covey.experience import Observation, OnPolicy, Rollout
+from covey.networks.encoder import Inputs
 from covey.networks.policies import LOG_PROB, PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
 from covey.options import Fraction, Positive
-from covey.rollout import Fresh, Rollout
-from covey.spec import Continuous, Spec
+from covey.spec import Spec
 
-FOR_SCREENS = on_policy.FOR_SCREENS | {"epochs": 1, "learning_rate": 6e-4}
+FOR_PIXELS = on_policy.FOR_PIXELS | {"epochs": 1, "learning_rate": 6e-4}
 # Nothing clips the update, so a policy soon moves too far from the one that acted. Standardised
 # advantages add to that, by blowing up the noise of a policy that has little left to gain.
 FOR_CHOICES = {"normalize_advantages": False, "entropy_bonus": 0.001}
@@ -46,17 +46,17 @@ class IMPALA(RecurrentOptions):
     ] = True
 
     def fitted(self, spec: Spec) -> Self:
-        rates = RATES_FOR_CONTINUOUS if isinstance(spec.action, Continuous) else {}
-        if spec.has_screens:
-            self = self.preferring(**FOR_SCREENS)
+        rates = RATES_FOR_CONTINUOUS if spec.action.continuous else {}
+        if spec.has_pixels:
+            self = self.preferring(**FOR_PIXELS)
         elif not rates:
             self, rates = self.preferring(**FOR_CHOICES), RATES_FOR_CHOICES
         if "learning_rate" not in self.model_fields_set:
             self = self.preferring(**rates)
         return self.model_copy(update=on_policy.defaults(self, spec))
 
-    def data(self) -> Fresh:
-        return Fresh(
+    def data(self) -> OnPolicy:
+        return OnPolicy(
             self.epochs, self.batch_size, self.lag, self.rollout_length, self.arrival_order
         )
 
@@ -71,8 +71,8 @@ class IMPALA(RecurrentOptions):
         """A row is one environment's whole rollout, with inputs in place of its observations."""
         valid = rollout.valid
         rollout = on_policy.scaled_rewards(self, state.model.return_moments, rollout)._replace(
-            observation=state.model.encoder.of_rollout(rollout),
-            action=jnp.where(valid[..., None], rollout.action, 0),
+            observation=cast(Observation, state.model.encoder.of_rollout(rollout)),
+            action=on_policy.where_valid(rollout.action, valid),
             extras={LOG_PROB: jnp.where(valid, rollout.extras[LOG_PROB], 0)},
         )
         return _transposed(rollout)
@@ -81,9 +81,10 @@ class IMPALA(RecurrentOptions):
         self, model: Model, rollout: Rollout, gamma: float | jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """The three terms of section 4.2, each averaged over the steps."""
-        inputs, valid = rollout.observation, rollout.valid
-        features, _ = model.torso.unroll(inputs, rollout.first, rollout.memory)  # type: ignore[arg-type]
-        value, policy = model.critic(features)[..., 0], model.actor(features[:-1])
+        inputs, valid = cast(Inputs, rollout.observation), rollout.valid
+        features, _ = model.torso.unroll(inputs, rollout.first, rollout.memory)
+        value = model.critic(features)[..., 0]
+        policy = model.actor(*jax.tree.map(lambda x: x[:-1], (features, inputs.mask)))
         log_prob = policy.log_prob(rollout.action)
         log_ratio = log_prob - rollout.extras[LOG_PROB]
         target, advantage = returns.vtrace(
@@ -112,7 +113,9 @@ class IMPALA(RecurrentOptions):
         self, state: State, rows: Rollout, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         rollout, gamma = _transposed(rows), self.discount(progress)
-        return on_policy.descended(self, state, lambda m: self.loss(m, rollout, gamma), progress)
+        return on_policy.gradient_step(
+            self, state, lambda m: self.loss(m, rollout, gamma), progress
+        )
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return on_policy.observed(state, rollout, self.gamma)

@@ -12,21 +12,28 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, teams
-from covey.algorithms.off_policy import CriticOptions, every, toward
+from covey.algorithms.batches import every, reward_factor
+from covey.algorithms.off_policy import CriticOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.teams import Groups
+from covey.errors import UsageError
+from covey.experience import TD_ERROR, Array, Rollout, Transitions
 from covey.networks import distributions
-from covey.networks.critics import Critics
-from covey.networks.mlp import MLP
-from covey.networks.optimizer import AdamState, adam_state
-from covey.networks.policies import DeterministicHead, Dice, Extras, Head, PolicyNetwork
+from covey.networks.critics import Critics, Network
+from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.policies import DeterministicHead, Exploration, Extras, PolicyNetwork
 from covey.networks.statistics import Moments
-from covey.networks.team import Ensemble, Roles, TeamEncoder, joined, tagged, team_policy
+from covey.networks.team import (
+    PerAgent,
+    Roles,
+    TeamEncoder,
+    TeamPolicy,
+    agents_first,
+    joined,
+    tagged,
+)
 from covey.options import NonNegative, Positive
-from covey.rollout import TD_ERROR, Array, Rollout, Transitions
-from covey.spec import Choices, Continuous, Spec, Status
-
-Action = Continuous | Choices
+from covey.spec import ActionSpec, Continuous, Spec, Status
 
 
 class Model(eqx.Module):
@@ -36,14 +43,14 @@ class Model(eqx.Module):
     critics: Groups
     target_actors: Groups
     targets: Groups
-    actions: tuple[Action, ...] = eqx.field(static=True)  # of one agent in each group
+    actions: tuple[ActionSpec, ...] = eqx.field(static=True)  # of one agent in each group
 
 
 class State(eqx.Module):
     model: Model
     roles: Roles
-    actor_adam: AdamState
-    critic_adam: AdamState
+    actor_adam: OptimizerState
+    critic_adam: OptimizerState
 
 
 class Rows(NamedTuple):
@@ -54,10 +61,12 @@ class Rows(NamedTuple):
     next_features: jax.Array
     next_acting: jax.Array  # [N, agents]
     weight: jax.Array  # [N, agents], zero for an agent that did not act or does not learn
+    masks: list[Array]  # [N, agents, options] for each group, or None
+    next_masks: list[Array]
 
 
 class ChoosingHead(eqx.Module):
-    actor: MLP
+    actor: Network
     counts: tuple[int, ...] = eqx.field(static=True)
     warming_up: Array
 
@@ -65,12 +74,20 @@ class ChoosingHead(eqx.Module):
     def noise_size(self) -> int:
         return len(self.counts) * max(self.counts)
 
-    def greedy(self, features: jax.Array) -> jax.Array:
-        return distributions.categorical(self.actor(features), self.counts).greedy()
+    def greedy(self, features: jax.Array, mask: Array = None) -> jax.Array:
+        return distributions.categorical(self.actor(features), self.counts, mask).greedy()
 
-    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
+    def explore(
+        self, features: jax.Array, exploration: Exploration, mask: Array = None
+    ) -> tuple[jax.Array, Extras]:
+        return self._exploring(features, mask).sample(exploration.noise), {}
+
+    def probabilities(self, features: jax.Array, mask: Array) -> jax.Array:
+        return self._exploring(features, mask).probabilities()
+
+    def _exploring(self, features: jax.Array, mask: Array) -> distributions.Categorical:
         logits = jnp.where(self.warming_up, 0, self.actor(features))
-        return distributions.categorical(logits, self.counts).sample(dice.noise), {}
+        return distributions.categorical(logits, self.counts, mask)
 
 
 class MADDPG(CriticOptions):
@@ -102,56 +119,60 @@ class MADDPG(CriticOptions):
 
     def fitted(self, spec: Spec) -> Self:
         for group in teams.checked_team(spec, self.share_weights).groups:
-            if isinstance(group.spec.action, Continuous):
-                off_policy.require_bounded(f"For {group.names[0]}, MADDPG", group.spec)
-        return self.model_copy(update=off_policy.defaults(self, spec))
+            name, action = f"For {group.names[0]}, MADDPG", group.spec.action
+            if action.choices and action.continuous:
+                raise UsageError(f"{name} needs discrete or continuous actions, and not both.")
+            off_policy.require_bounded(name, group.spec)
+        return off_policy.resolve_defaults(self, spec)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         assert spec.team is not None
-        assert self.critic_hidden is not None
         encoder = TeamEncoder.create(spec, self.normalize_observations, self.share_weights)
         layout, actions = encoder.layout, tuple(group.spec.action for group in spec.team.groups)
-        joint = encoder.size + sum(
-            n * _width(a) for n, a in zip(layout.counts, actions, strict=True)
-        )
+        joint = sum(n * _width(a) for n, a in zip(layout.counts, actions, strict=True))
         actors, critics = [], []
         for group, (count, action) in enumerate(zip(layout.counts, actions, strict=True)):
-            outputs = sum(action.counts) if isinstance(action, Choices) else action.size
-            sizes = [layout.inputs(group), *self.hidden, outputs]
-            actor = functools.partial(MLP.create, sizes, self.activation, rng, output_gain=0.01)
-            sizes = [joint + layout.tags(group).shape[1], *self.critic_hidden]
+            outputs = sum(action.choices.counts) if action.choices else action.size
+            actor = functools.partial(self.make_actor, layout.inputs(group), outputs, rng)
             critic = functools.partial(
-                Critics.create, self.critics, sizes, self.activation, self.layer_norm, rng
+                Critics.create,
+                self.critics,
+                encoder.size + layout.tags(group).shape[1],
+                Continuous(joint, bounded=True),
+                functools.partial(self.make_critic, rng=rng),
             )
-            actors.append(Ensemble.create(actor, count, self.share_weights))
-            critics.append(Ensemble.create(critic, count, self.share_weights))
+            actors.append(PerAgent.create(actor, count, self.share_weights))
+            critics.append(PerAgent.create(critic, count, self.share_weights))
         networks = (tuple(actors), tuple(critics))
-        model = Model(encoder, off_policy.reward_moments(self), *networks, *networks, actions)
-        return State(model, Roles.create(spec.team), *map(adam_state, networks))
+        moments = Moments.create(1) if self.normalize_rewards else None
+        model = Model(encoder, moments, *networks, *networks, actions)
+        optimizers = map(Optimizer(self.make_optimizer()).init, networks)
+        return State(model, Roles.create(spec.team), *optimizers)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
-        def head(actor: MLP, action: Action) -> Head:
-            full = functools.partial(np.full, len(actor.layers[0].bias))
-            if isinstance(action, Choices):
-                return ChoosingHead(actor, action.counts, full(progress.warming_up))
-            std = full(self.exploration_noise, np.float32)
-            return DeterministicHead(actor, std, full(progress.warming_up))
+        def heads(actors: PerAgent, action: ActionSpec, count: int) -> PerAgent:
+            full = functools.partial(np.full, 1 if actors.shared else count)
+            warming_up, std = full(progress.warming_up), full(np.float32(self.exploration_noise))
+            if choices := action.choices:
+                return actors.map(lambda actor: ChoosingHead(actor, choices.counts, warming_up))
+            return actors.map(lambda actor: DeterministicHead(actor, std, warming_up, action.size))
 
-        pairs = zip(state.model.actors, state.model.actions, strict=True)
-        return team_policy(state.model.encoder, (head(g.members, action) for g, action in pairs))
+        model = state.model
+        groups = map(heads, model.actors, model.actions, model.encoder.layout.counts)
+        return TeamPolicy.create(model.encoder, groups)
 
     def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
         """A fixed opponent counts as part of the environment, so critics do not see its actions."""
         model, encoder = state.model, state.model.encoder
         acting = (encoder.status(batch.observation) == Status.ACTING) & state.roles.own[None]
-        blocks, start = [], 0
-        for action, there in zip(model.actions, encoder.layout.split(acting), strict=True):
-            block = batch.action[:, start : (start := start + len(there) * action.size)]
-            block = block.reshape(len(block), len(there), -1).swapaxes(0, 1)
-            if isinstance(action, Choices):
-                block = jax.nn.one_hot(block.astype(jnp.int32), max(action.counts))
+        blocks, by_group = [], (agents_first(batch.action, 1), encoder.layout.split(acting))
+        for action, block, there in zip(model.actions, *by_group, strict=True):
+            if action.choices:
+                block = jax.nn.one_hot(block, max(action.choices.counts))
             blocks.append(jnp.where(there[..., None], block.reshape(*there.shape, -1), 0))
-        factor = off_policy.reward_factor(model.reward_moments, self.reward_scale, wanted_size=1)
+        factor = reward_factor(model.reward_moments, self.reward_scale, wanted_size=1)
+        masks = (encoder.masks(seen) for seen in (batch.observation, batch.next_observation))
+        now, later = jax.tree.map(lambda x: x.swapaxes(0, 1), tuple(masks))
         remaining = encoder.present(batch.next_observation)
         return Rows(
             features=encoder(batch.observation).vector,
@@ -161,16 +182,20 @@ class MADDPG(CriticOptions):
             next_features=encoder(batch.next_observation).vector,
             next_acting=remaining & state.roles.own[None],
             weight=batch.weight[:, None] * (acting & state.roles.learns[None]),
+            masks=now,
+            next_masks=later,
         )
 
-    def relaxed(self, output: jax.Array, action: Action, key: jax.Array) -> jax.Array:
+    def relaxed(
+        self, output: jax.Array, action: ActionSpec, mask: Array, key: jax.Array
+    ) -> jax.Array:
         """An actor's output as the action that critics take, [..., width].
 
         A choice is a sampled one-hot with the gradient of a Gumbel-softmax (Jang et al. 2017).
         """
-        if isinstance(action, Continuous):
+        if action.choices is None:
             return jnp.tanh(output)
-        logits = distributions.by_choice(output, action.counts)
+        logits = distributions.by_choice(distributions.masked(output, mask), action.choices.counts)
         noisy = logits + jax.random.gumbel(key, logits.shape)
         noisy = noisy.reshape(-1, noisy.shape[-1]).T  # on a CPU, reducing a short last axis is slow
         soft = jax.nn.softmax(noisy / self.gumbel_temperature, axis=0)
@@ -180,7 +205,7 @@ class MADDPG(CriticOptions):
     def target(self, model: Model, rows: Rows, key: jax.Array) -> list[jax.Array]:
         """Equation 6's y, [agents, N] for each group."""
         layout = model.encoder.layout
-        _, actions = self._act(model, model.target_actors, rows.next_features, key)
+        _, actions = self._act(model, model.target_actors, rows.next_features, rows.next_masks, key)
         pairs = zip(actions, layout.split(rows.next_acting), strict=True)
         joint = joined(jnp.where(acting[..., None], action, 0) for action, acting in pairs)
         q_next = _values(model, model.targets, rows.next_features, joint)
@@ -203,7 +228,7 @@ class MADDPG(CriticOptions):
     ) -> tuple[jax.Array, Metrics]:
         """Equation 5, summed over the agents: each acts anew, and the others as they did."""
         layout, losses, start = model.encoder.layout, [], 0
-        outputs, actions = self._act(model, actors, rows.features, key)
+        outputs, actions = self._act(model, actors, rows.features, rows.masks, key)
         for group, (output, action) in enumerate(zip(outputs, actions, strict=True)):
             count, _, width = action.shape
             after = rows.action.shape[1] - start - count * width
@@ -229,13 +254,13 @@ class MADDPG(CriticOptions):
         gradient, metrics = jax.grad(self.critic_loss, has_aux=True)(
             model.critics, model, rows, self.target(model, rows, next_key)
         )
-        rate = decay * self.critic_learning_rate
-        critics, adam = teams.descend_each(
-            model.critics, gradient, state.critic_adam, rate, self.max_grad_norm
+        optimizer, rate = Optimizer(self.make_optimizer()), decay * self.critic_learning_rate
+        critics, adam = teams.apply_gradients_per_agent(
+            optimizer, model.critics, gradient, state.critic_adam, rate, self.max_grad_norm
         )
         state, more = every(
             self.policy_delay,
-            adam.count,
+            optimizer.steps_taken(adam),
             lambda state: self._actor_step(state, rows, key, decay),
             replace(state, model=replace(model, critics=critics), critic_adam=adam),
         )
@@ -250,13 +275,15 @@ class MADDPG(CriticOptions):
         return replace(state, model=replace(model, encoder=encoder, reward_moments=moments))
 
     def _act(
-        self, model: Model, actors: Groups, features: jax.Array, key: jax.Array
+        self, model: Model, actors: Groups, features: jax.Array, masks: list[Array], key: jax.Array
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """Each group's outputs and actions, [agents, N, ...]."""
         pairs = zip(actors, model.encoder.layout.own(features), strict=True)
-        outputs = [group.each(MLP.__call__, own) for group, own in pairs]
+        outputs = [group.each(lambda actor, x: actor(x), own) for group, own in pairs]
         keys = jax.random.split(key, len(outputs))
-        return outputs, list(map(self.relaxed, outputs, model.actions, keys))
+        return outputs, list(
+            map(self.relaxed, outputs, model.actions, agents_first(masks, 1), keys)
+        )
 
     def _actor_step(
         self, state: State, rows: Rows, key: jax.Array, decay: jax.Array
@@ -264,20 +291,25 @@ class MADDPG(CriticOptions):
         """The delayed part: the actors, then both kinds of target."""
         model = state.model
         gradient, metrics = jax.grad(self.actor_loss, has_aux=True)(model.actors, model, rows, key)
-        actors, adam = teams.descend_each(
-            model.actors, gradient, state.actor_adam, decay * self.learning_rate, self.max_grad_norm
+        actors, adam = teams.apply_gradients_per_agent(
+            Optimizer(self.make_optimizer()),
+            model.actors,
+            gradient,
+            state.actor_adam,
+            decay * self.learning_rate,
+            self.max_grad_norm,
         )
         model = replace(
             model,
             actors=actors,
-            target_actors=toward(model.target_actors, actors, self.tau),
-            targets=toward(model.targets, model.critics, self.tau),
+            target_actors=polyak_update(model.target_actors, actors, self.tau),
+            targets=polyak_update(model.targets, model.critics, self.tau),
         )
         return replace(state, model=model, actor_adam=adam), metrics
 
 
-def _width(action: Action) -> int:
-    return action.size * (max(action.counts) if isinstance(action, Choices) else 1)
+def _width(action: ActionSpec) -> int:
+    return action.size * (max(action.choices.counts) if action.choices else 1)
 
 
 def _values(

@@ -10,21 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey import returns
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms import on_policy, ppo, teams
-from covey.algorithms.on_policy import FreshOptions
-from covey.algorithms.ppo import Targets
+from covey.algorithms import on_policy, ppo, returns, teams
+from covey.algorithms.ppo import PPOLosses, Targets
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.teams import Groups
 from covey.errors import UsageError
+from covey.experience import Array, OnPolicy, Rollout
 from covey.networks.encoder import Encoder
-from covey.networks.mlp import MLP
-from covey.networks.optimizer import AdamState, adam_state
+from covey.networks.optimizer import Optimizer, OptimizerState
 from covey.networks.policies import DistributionNetwork, PolicyNetwork, SamplingHead
 from covey.networks.statistics import Moments
-from covey.networks.team import Ensemble, Roles, TeamEncoder, team_policy
-from covey.rollout import Array, Fresh, Rollout
+from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamPolicy, agents_first
 from covey.spec import Spec
 
 
@@ -39,8 +36,8 @@ class Model(eqx.Module):
 class State(eqx.Module):
     model: Model
     roles: Roles
-    actor_adam: AdamState
-    critic_adam: AdamState
+    actor_adam: OptimizerState
+    critic_adam: OptimizerState
     running_return: Array  # [envs, agents]
 
 
@@ -48,10 +45,11 @@ class Rows(NamedTuple):
     features: jax.Array  # [N, F], of all agents
     world: jax.Array  # [N, S], what every critic sees
     targets: list[Targets]  # [N, agents, ...] for each group
+    masks: list[Array]  # likewise
 
 
-class MAPPO(FreshOptions):
-    """Multi-agent PPO: teams and games with any action spaces; best when steps are cheap."""
+class MAPPO(PPOLosses):
+    """Multi-agent PPO: on-policy, for teams and games with any action spaces."""
 
     multi_agent: ClassVar[bool] = True
 
@@ -62,7 +60,6 @@ class MAPPO(FreshOptions):
     horizon_steps: hp.HorizonSteps = 0
     entropy_bonus: hp.EntropyBonus = 0.01
     gae_lambda: ppo.GaeLambda = 0.9
-    clip: ppo.Clip = 0.2
     share_weights: teams.ShareWeights = True
     critic_input: Annotated[
         Literal["auto", "state", "observations"],
@@ -82,73 +79,77 @@ class MAPPO(FreshOptions):
         chosen = {"critic_input": "state" if team.state and self.reads_state else "observations"}
         return self.model_copy(update=hp.critic_defaults(self.model_dump()) | chosen)
 
-    def data(self) -> Fresh:
-        return Fresh(self.epochs, self.batch_size)
+    def data(self) -> OnPolicy:
+        return OnPolicy(self.epochs, self.batch_size)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         team = spec.team
         assert team is not None
-        assert self.critic_hidden is not None
         encoder = TeamEncoder.create(spec, self.normalize_observations, self.share_weights)
         state = Encoder.create(team.state, self.normalize_observations) if team.state else None
         actors, critics = [], []
         for index, group in enumerate(team.groups):
-            inputs, action = encoder.layout.inputs(index), group.spec.action
-            family, std = on_policy.chosen_distribution(self, action).values()
-            sizes = [inputs, *self.hidden]
-            actor = functools.partial(
-                DistributionNetwork.create, sizes, self.activation, family, action, std, rng
-            )
-            sizes = [(state or encoder).size + inputs, *self.critic_hidden, 1]
-            critic = functools.partial(MLP.create, sizes, self.activation, rng)
-            actors.append(Ensemble.create(actor, len(group.names), self.share_weights))
-            critics.append(Ensemble.create(critic, len(group.names), self.share_weights))
+            inputs = encoder.layout.inputs(index)
+            actor = functools.partial(on_policy.actor_network, self, inputs, group.spec.action, rng)
+            critic = functools.partial(self.make_critic, (state or encoder).size + inputs, 1, rng)
+            actors.append(PerAgent.create(actor, len(group.names), self.share_weights))
+            critics.append(PerAgent.create(critic, len(group.names), self.share_weights))
         model = Model(encoder, state, tuple(actors), tuple(critics), Moments.create(1))
-        adams = adam_state(model.actors), adam_state(model.critics)
+        optimizer = Optimizer(self.make_optimizer())
+        optimizers = optimizer.init(model.actors), optimizer.init(model.critics)
         running = np.zeros((self.envs, len(team.names)), np.float32)
-        return State(model, Roles.create(team), *adams, running)
+        return State(model, Roles.create(team), *optimizers, running)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
-        return team_policy(model.encoder, (SamplingHead(group.members) for group in model.actors))
+        return TeamPolicy.create(model.encoder, (group.map(SamplingHead) for group in model.actors))
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
         model, layout = state.model, state.model.encoder.layout
         world = features = model.encoder(rollout.observation).vector
         if model.state_encoder is not None:
-            world = model.state_encoder(_state_of(model, rollout).observation).vector
+            world = model.state_encoder(rollout.observation.under("state")).vector
         own = layout.own(features)
         value = jnp.concatenate(_values(model.critics, own, world)).transpose(1, 2, 0)
         each = self._learners(state, rollout)
         scaled = on_policy.scaled_rewards(self, model.return_moments, each)
         advantage = returns.gae(scaled, value, self.discount(progress), self.gae_lambda)
         columns = map(layout.split, (advantage, advantage + value[:-1], each.valid))
-        targets, start = [], 0
-        for actors, x, advantages, values, valid in zip(model.actors, own, *columns, strict=True):
-            kind = actors.members.action
-            block = rollout.action[..., start : (start := start + len(x) * kind.size)]
-            action = jnp.moveaxis(block.reshape(*block.shape[:2], len(x), -1), 2, 0)
-            action = jnp.where(valid[..., None], action, 0).astype(kind.dtype)
-            log_prob = actors.each(lambda net, x, a: net(x).log_prob(a), x[:, :-1], action)
-            group = Targets(action, log_prob, advantages, jnp.where(valid, values, 0), valid)
-            targets.append(jax.tree.map(lambda array: jnp.moveaxis(array, 0, 2), group))
+        masks = jax.tree.map(lambda x: x[:, :-1], model.encoder.masks(rollout.observation))
+        groups = zip(
+            model.actors, own, masks, agents_first(rollout.action, 2), *columns, strict=True
+        )
+        targets = []
+        for actors, x, mask, action, advantages, values, valid in groups:
+            action = on_policy.where_valid(action, valid)
+            log_prob = actors.each(
+                lambda net, x, m, a: net(x, m).log_prob(a), x[:, :-1], mask, action
+            )
+            targets.append(
+                Targets(action, log_prob, advantages, jnp.where(valid, values, 0), valid)
+            )
+        targets, masks = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), (targets, masks))
         features, world = (
             jnp.where(rollout.valid[..., None], x[:-1], 0) for x in (features, world)
         )
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), Rows(features, world, targets))
+        return jax.tree.map(
+            lambda x: jax.lax.collapse(x, 0, 2), Rows(features, world, targets, masks)
+        )
 
     def loss(self, model: Model, rows: Rows) -> tuple[jax.Array, Metrics]:
         """PPO's, summed over the agents. Each one's advantages are standardised by themselves."""
 
-        def actor_loss(actor: DistributionNetwork, x: jax.Array, targets: Targets) -> object:
-            return ppo.surrogate(actor(x), targets, self.clip, self.entropy_bonus)
+        def policy_loss(actor: DistributionNetwork, x: Array, mask: Array, own: Targets) -> object:
+            return self.policy_loss(actor(x, mask), own)
 
         own = model.encoder.layout.own(rows.features)
-        targets = jax.tree.map(lambda x: x.swapaxes(0, 1), rows.targets)
+        targets, masks = agents_first((rows.targets, rows.masks), 1)
         values, total, metrics = _values(model.critics, own, rows.world), jnp.float32(0), []
-        for actors, x, value, target in zip(model.actors, own, values, targets, strict=True):
-            losses, found = actors.each(actor_loss, x, target)
-            value_losses = jax.vmap(ppo.value_loss)(value, target)
+        for actors, x, mask, value, target in zip(
+            model.actors, own, masks, values, targets, strict=True
+        ):
+            losses, found = actors.each(policy_loss, x, mask, target)
+            value_losses = jax.vmap(self.value_loss)(value, target)
             total += (losses + value_losses).sum()
             metrics.append(found | {"value_loss": value_losses})
         counted = jnp.concatenate([target.valid.any(1) for target in targets])
@@ -160,13 +161,18 @@ class MAPPO(FreshOptions):
         assert self.critic_learning_rate is not None
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
         gradient, metrics = jax.grad(self.loss, has_aux=True)(model, rows)
-        rate = decay * self.learning_rate
-        actors, actor_adam = teams.descend_each(
-            model.actors, gradient.actors, state.actor_adam, rate, self.max_grad_norm
+        optimizer, rate = Optimizer(self.make_optimizer()), decay * self.learning_rate
+        actors, actor_adam = teams.apply_gradients_per_agent(
+            optimizer, model.actors, gradient.actors, state.actor_adam, rate, self.max_grad_norm
         )
         rate = decay * self.critic_learning_rate
-        critics, critic_adam = teams.descend_each(
-            model.critics, gradient.critics, state.critic_adam, rate, self.critic_max_grad_norm
+        critics, critic_adam = teams.apply_gradients_per_agent(
+            optimizer,
+            model.critics,
+            gradient.critics,
+            state.critic_adam,
+            rate,
+            self.critic_max_grad_norm,
         )
         model = replace(model, actors=actors, critics=critics)
         return replace(state, model=model, actor_adam=actor_adam, critic_adam=critic_adam), metrics
@@ -174,11 +180,12 @@ class MAPPO(FreshOptions):
     def observe(self, state: State, rollout: Rollout) -> State:
         model, each = state.model, self._learners(state, rollout)
         running, sums = returns.discounted_so_far(each, state.running_return, self.gamma)
-        of_state = model.state_encoder
+        of_state, global_state = model.state_encoder, rollout.observation.under("state")
         model = replace(
             model,
             encoder=model.encoder.including(rollout, state.roles.counted),
-            state_encoder=of_state and of_state.including(_state_of(model, rollout)),
+            state_encoder=of_state
+            and of_state.including(rollout._replace(observation=global_state)),
             return_moments=model.return_moments.including(sums[..., None], each.valid),
         )
         return replace(state, model=model, running_return=running)
@@ -187,11 +194,6 @@ class MAPPO(FreshOptions):
         """A rollout by agent, in which only the rows of those that learn are valid."""
         each = state.model.encoder.by_agent(rollout)
         return each._replace(last=each.last | ~state.roles.learns[None, None])
-
-
-def _state_of(model: Model, rollout: Rollout) -> Rollout:
-    assert model.state_encoder is not None
-    return rollout._replace(observation=rollout.observation[-len(model.state_encoder.fields) :])
 
 
 def _values(critics: Groups, own: list[jax.Array], world: jax.Array) -> list[jax.Array]:

@@ -1,33 +1,29 @@
-"""What the algorithms that learn from replay share: their options, and a few functions."""
+"""What the off-policy algorithms share: hyperparameters, their defaults, and factories."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.protocol import Metrics
+from covey.algorithms.protocol import HUGE, AlgorithmOptions
 from covey.errors import UsageError
-from covey.networks.critics import Critics
-from covey.networks.encoder import Encoder, Inputs
+from covey.experience import OffPolicy
+from covey.networks.critics import Network
 from covey.networks.mlp import MLP
-from covey.networks.optimizer import AdamState, descend
-from covey.networks.statistics import Moments
-from covey.networks.torso import Torso
-from covey.options import Fraction, NonNegative, Options, Positive, Steps, Whole, flag
-from covey.rollout import TD_ERROR, Observation, Replayed, Rollout, Transitions
-from covey.spec import Continuous, Spec
+from covey.networks.optimizer import ADAM
+from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
+from covey.spec import Spec
 
-Tree = TypeVar("Tree")
-Critic = TypeVar("Critic", bound="CriticOptions")
+Options = TypeVar("Options", bound="OffPolicyOptions")
 
 _DEFAULT_ROWS, _DEFAULT_BYTES = 1_000_000, 4_000_000_000
 _FEW_ACTIONS = 4
-_REWARD_SIZE = 0.2  # keeps Q within about ±20, which a network reaches in few updates
+_SEQUENCE_LENGTH = 32
+# The steps of one sequence are much alike, so a batch needs several times as many.
+_RECURRENT_BATCHES = 4
 
 UpdatesPerStep = Annotated[
     Positive, Field(le=1000, description="gradient steps for each environment step")
@@ -52,8 +48,10 @@ PolicyDelay = Annotated[
 ]
 
 
-class ReplayOptions(Options):
-    """Options only. Each algorithm that takes them writes out its own equations."""
+class OffPolicyOptions(AlgorithmOptions):
+    """The hyperparameters and factories of an algorithm that learns from a replay buffer."""
+
+    uses_masks: ClassVar[bool] = True
 
     envs: hp.Envs = 4
     rollout_length: hp.RolloutLength = 32
@@ -62,7 +60,7 @@ class ReplayOptions(Options):
     updates_per_step: UpdatesPerStep = 0.25
     warmup_steps: WarmupSteps = 4000
     replay_capacity: Annotated[
-        Steps | None, Field(description="rows of replay; by default 1e6, or what fits in 4 GB")
+        Steps | None, Field(description="rows in the replay buffer; by default 1e6, at most 4 GB")
     ] = None
     n_step: NStep = 3
     prioritized: Prioritized = False
@@ -82,9 +80,9 @@ class ReplayOptions(Options):
     normalize_observations: hp.NormalizeObservations = False
     normalize_rewards: NormalizeRewards = True
 
-    def data(self) -> Replayed:
+    def data(self) -> OffPolicy:
         assert self.replay_capacity is not None
-        return Replayed(
+        return OffPolicy(
             capacity=self.replay_capacity,
             batch_size=self.batch_size,
             updates_per_step=self.updates_per_step,
@@ -96,13 +94,42 @@ class ReplayOptions(Options):
             importance_exponent=self.importance_exponent or 0.0,
         )
 
+    def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        return MLP.create([inputs, *self.hidden, outputs], self.activation, rng, output_gain=0.01)
+
+    def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        sizes = [inputs, *self.hidden, outputs]
+        return MLP.create(sizes, self.activation, rng, output_gain=0.1, layer_norm=self.layer_norm)
+
+    def make_optimizer(self) -> optax.GradientTransformation:
+        return ADAM
+
+    def value_limits(self) -> tuple[float, float]:
+        """A huge value would stay in the replay buffer, and overflow some later update."""
+        return HUGE, HUGE
+
     def in_updates(self, steps: int) -> int:
         """A period in environment steps as a number of updates, at least one."""
         return max(round(steps * self.updates_per_step), 1)
 
 
-class CriticOptions(ReplayOptions):
-    """Those of an actor for bounded continuous actions, and its critics."""
+class RecurrentOptions(OffPolicyOptions):
+    """With `recurrent` it learns from `Sequences`, which start at a stored hidden state."""
+
+    recurrent: hp.Recurrent = False
+    memory_size: hp.HiddenStateSize = None
+    sequence_length: Annotated[
+        Annotated[Whole, Field(ge=2, le=10_000)] | None,
+        Field(description="steps that a recurrent policy's gradient reaches back; by default 32"),
+    ] = None
+
+    def data(self) -> OffPolicy:
+        sequence, size = self.sequence_length or 1, self.memory_size or 0
+        return super().data()._replace(sequence=sequence, hidden_size=size)
+
+
+class CriticOptions(OffPolicyOptions):
+    """Those of an actor and its critics."""
 
     critics: CriticCount = 2
     critic_hidden: hp.CriticHidden = None
@@ -110,22 +137,43 @@ class CriticOptions(ReplayOptions):
     policy_delay: PolicyDelay = 2
     tau: Tau = 0.02
 
+    def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        assert self.critic_hidden is not None
+        sizes = [inputs, *self.critic_hidden, outputs]
+        return MLP.create(sizes, self.activation, rng, layer_norm=self.layer_norm)
 
-def suited(options: Critic, spec: Spec) -> Critic:
-    """With the defaults for these spaces, which must have bounded continuous actions."""
-    require_bounded(type(options).__name__, spec)
+
+def actor_critic_defaults(spec: Spec) -> dict[str, Any]:
     preferred: dict[str, Any] = {}
     # More to choose needs a wider network, and leaves an old policy's later actions less like
     # today's, which is what n-step returns take on trust.
     if spec.action.size > _FEW_ACTIONS:
         preferred |= {"hidden": (256, 256), "batch_size": 128, "n_step": 1}
-    if spec.has_screens:
+    if spec.has_pixels:
         preferred |= {"batch_size": 64, "learning_rate": 3e-4}
-    return options.preferring(**preferred)
+    return preferred
 
 
-def defaults(options: ReplayOptions, spec: Spec) -> dict[str, Any]:
-    """Values for the shared options that were left out."""
+def _recurrent_defaults(options: RecurrentOptions, given: Collection[str]) -> dict[str, Any]:
+    size = hp.hidden_state_size(options.recurrent, options.memory_size)
+    if not options.recurrent:
+        if options.sequence_length:
+            raise UsageError("--sequence-length applies only with --recurrent.")
+        return {}
+    length = options.sequence_length or _SEQUENCE_LENGTH
+    chosen: dict[str, Any] = {"memory_size": size, "sequence_length": length}
+    if "batch_size" not in given:
+        chosen["batch_size"] = max(_RECURRENT_BATCHES * options.batch_size, 4 * length)
+    if "updates_per_step" not in given:
+        chosen["updates_per_step"] = options.updates_per_step / _RECURRENT_BATCHES
+    if chosen.get("batch_size", options.batch_size) < length:
+        raise UsageError(f"--batch-size counts steps, and must hold a sequence of {length}.")
+    return chosen
+
+
+def resolve_defaults(options: Options, spec: Spec, **preferred: Any) -> Options:
+    """With values for the hyperparameters that were left out: the `preferred`, or the usual."""
+    given, options = options.model_fields_set, options.preferring(**preferred)
     least = 2 * (options.rollout_length + spec.frames) * options.envs
     usual = max(min(_DEFAULT_ROWS, _DEFAULT_BYTES // spec.row_bytes), least)
     if (options.replay_capacity or usual) < least:
@@ -133,119 +181,18 @@ def defaults(options: ReplayOptions, spec: Spec) -> dict[str, Any]:
     chosen = hp.critic_defaults(options.model_dump())
     chosen["replay_capacity"] = options.replay_capacity or usual
     for name, value in {"priority_exponent": 0.6, "importance_exponent": 0.4}.items():
-        given = getattr(options, name)
-        if given is not None and not options.prioritized:
+        asked = getattr(options, name)
+        if asked is not None and not options.prioritized:
             raise UsageError(f"{flag(name)} applies only with --prioritized.")
-        chosen[name] = value if given is None and options.prioritized else given
-    return chosen
+        chosen[name] = value if asked is None and options.prioritized else asked
+    if isinstance(options, RecurrentOptions):
+        chosen |= _recurrent_defaults(options, given)
+    return options.model_copy(update=chosen)
 
 
 def require_bounded(name: str, spec: Spec) -> None:
-    if not isinstance(spec.action, Continuous):
-        raise UsageError(f"{name} needs continuous actions, and these are discrete.")
-    if not spec.action.bounded:
+    if spec.action.continuous and not spec.action.continuous.bounded:
         raise UsageError(
             f"{name} squashes its actions between finite bounds, and this action space has none."
             " Give its Box a low and a high."
         )
-
-
-class Rows(NamedTuple):
-    inputs: Inputs  # [N, ...]
-    action: jax.Array  # [N, A]
-    reward: jax.Array  # [N], summed over k steps and scaled
-    discount: jax.Array  # [N], γ^k or zero
-    next_inputs: Inputs  # [N, ...]
-    weight: jax.Array  # [N]
-
-
-def networks(
-    options: CriticOptions, spec: Spec, outputs: int, rng: np.random.Generator
-) -> tuple[Encoder, Torso, MLP, Critics]:
-    """The first networks, with an actor of so many outputs."""
-    assert options.critic_hidden is not None
-    encoder = Encoder.create(spec, options.normalize_observations)
-    torso = Torso.create(encoder, rng)
-    sizes = [torso.size, *options.hidden, outputs]
-    actor = MLP.create(sizes, options.activation, rng, output_gain=0.01)
-    sizes = [torso.size + spec.action.size, *options.critic_hidden]
-    critics = Critics.create(options.critics, sizes, options.activation, options.layer_norm, rng)
-    return encoder, torso, actor, critics
-
-
-def reward_moments(options: ReplayOptions) -> Moments | None:
-    return Moments.create(1) if options.normalize_rewards else None
-
-
-def reward_factor(
-    moments: Moments | None, reward_scale: float, wanted_size: float = _REWARD_SIZE
-) -> float | jax.Array:
-    if moments is None:
-        return reward_scale
-    size = jnp.sqrt(moments.variance + moments.mean**2)[0]
-    return reward_scale * wanted_size / jnp.where(size > 0, size, 1)
-
-
-def encoded(model: Any, batch: Transitions, reward_scale: float) -> Rows:
-    """Rows as a model with an `encoder` and `reward_moments` sees them."""
-    inputs, next_inputs = model.encoder(batch.observation), model.encoder(batch.next_observation)
-    reward = batch.reward * reward_factor(model.reward_moments, reward_scale)
-    return Rows(inputs, batch.action, reward, batch.discount, next_inputs, batch.weight)
-
-
-def observed(state: Any, rollout: Rollout) -> Any:
-    """The state, with that model's statistics moved."""
-    model = replace(state.model, encoder=state.model.encoder.including(rollout))
-    if model.reward_moments is not None:
-        moments = model.reward_moments.including(rollout.reward[..., None], rollout.valid)
-        model = replace(model, reward_moments=moments)
-    return replace(state, model=model)
-
-
-def least_q(model: Any, observation: Observation, action: jax.Array, scale: float) -> jax.Array:
-    """In the units of the environment's rewards, [N]."""
-    q = model.critics(model.torso(model.encoder(observation)), action).min(0)
-    return q / reward_factor(model.reward_moments, scale)
-
-
-def critics_loss(
-    networks: tuple[Critics, Torso], rows: Rows, target: jax.Array
-) -> tuple[jax.Array, Metrics]:
-    """Half the squared Bellman residual, summed over the critics."""
-    if target.shape != rows.weight.shape:
-        raise ValueError(f"targets have shape {target.shape}, but rows {rows.weight.shape}")
-    critics, torso = networks
-    q = critics(torso(rows.inputs), rows.action)
-    error = q - target[None]
-    loss = 0.5 * (rows.weight * (error**2).sum(0)).mean()
-    return loss, {"q_loss": loss, "q_mean": q.mean(), TD_ERROR: jnp.abs(error).mean(0)}
-
-
-def critics_step(
-    model: Any, adam: AdamState, rows: Rows, target: jax.Array, rate: jax.Array
-) -> tuple[Any, AdamState, Metrics]:
-    """Move a model's `critics`. They alone train its `torso` (Yarats et al. 2021)."""
-    trained = (model.critics, model.torso)
-    gradient, metrics = jax.grad(critics_loss, has_aux=True)(trained, rows, target)
-    (critics, torso), adam = descend(trained, gradient, adam, rate)
-    return replace(model, critics=critics, torso=torso), adam, metrics
-
-
-def toward(target: Tree, online: Tree, tau: float) -> Tree:
-    return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, online)
-
-
-def every(
-    period: int, count: jax.Array, update: Callable[[Tree], tuple[Tree, Metrics]], state: Tree
-) -> tuple[Tree, Metrics]:
-    """Apply `update` when `count` is a multiple of the period. Otherwise its metrics are NaN."""
-    if period == 1:
-        return update(state)
-
-    def skip(state: Tree) -> tuple[Tree, Metrics]:
-        _, shapes = jax.eval_shape(update, state)
-        return state, {
-            name: jnp.full(like.shape, jnp.nan, like.dtype) for name, like in shapes.items()
-        }
-
-    return jax.lax.cond(count % period == 0, update, skip, state)

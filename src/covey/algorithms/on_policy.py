@@ -1,35 +1,43 @@
-"""What the algorithms that learn from fresh rollouts share: options, networks, functions."""
+"""What the on-policy algorithms share: hyperparameters, factories and a gradient step."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from pydantic import Field
 
-from covey import returns
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms import returns
+from covey.algorithms.protocol import HUGE, AlgorithmOptions, Metrics, Progress
 from covey.errors import UsageError
+from covey.experience import Action, Array, OnPolicy, Rollout
+from covey.networks.critics import Network
 from covey.networks.distributions import families
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
-from covey.networks.optimizer import AdamState, adam_state, descend
+from covey.networks.optimizer import ADAM, Optimizer, OptimizerState
 from covey.networks.policies import DistributionNetwork
 from covey.networks.statistics import Moments, masked_mean
 from covey.networks.torso import Torso
-from covey.options import Options, Positive, Whole
-from covey.rollout import Array, Rollout
-from covey.spec import Choices, Continuous, Spec
+from covey.options import Positive
+from covey.spec import ActionSpec, Spec
 
-FOR_SCREENS = {"hidden": (), "gamma": 0.99, "horizon_steps": 0, "entropy_bonus": 0.01}
+FOR_PIXELS = {"hidden": (), "gamma": 0.99, "horizon_steps": 0, "entropy_bonus": 0.01}
 
 
-class FreshOptions(Options):
-    """Options only. Each algorithm that takes them writes out its own equations."""
+_LEAST_SEQUENCE = 8  # steps of gradient through time, below which a recurrent policy is warned of
+
+
+class OnPolicyOptions(AlgorithmOptions):
+    """Hyperparameters and factories. Each algorithm writes out its own equations."""
+
+    uses_masks: ClassVar[bool] = True
 
     envs: hp.Envs = 16
     rollout_length: hp.RolloutLength = 128
@@ -55,6 +63,24 @@ class FreshOptions(Options):
         bool, Field(description="divide rewards by the spread of the discounted return")
     ] = True
 
+    def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        """Small last weights make the first policy the same for every observation."""
+        return MLP.create([inputs, *self.hidden, outputs], self.activation, rng, output_gain=0.01)
+
+    def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        assert self.critic_hidden is not None
+        return MLP.create([inputs, *self.critic_hidden, outputs], self.activation, rng)
+
+    def make_optimizer(self) -> optax.GradientTransformation:
+        return ADAM
+
+    def value_limits(self) -> tuple[float, float]:
+        """A huge value would overflow the running statistics."""
+        return (
+            HUGE if self.normalize_observations else math.inf,
+            HUGE if self.normalize_rewards else math.inf,
+        )
+
     def discount(self, progress: Progress) -> float | jax.Array:
         """γ, after a start with a quarter of its horizon.
 
@@ -67,34 +93,44 @@ class FreshOptions(Options):
         return self.gamma ** (4 ** (1 - done))
 
 
-class RecurrentOptions(FreshOptions):
-    recurrent: Annotated[bool, Field(description="give the policy a memory of its episode")] = False
-    memory_size: Annotated[
-        Annotated[Whole, Field(ge=1, le=4096)] | None,
-        Field(description="units of that memory; by default 64"),
-    ] = None
+class RecurrentOptions(OnPolicyOptions):
+    recurrent: hp.Recurrent = False
+    memory_size: hp.HiddenStateSize = None
+
+    def data(self) -> OnPolicy:
+        return OnPolicy(self.epochs, self.batch_size)
+
+    def config_warnings(self) -> list[str]:
+        if not self.recurrent or (steps := self.data().sequence) >= _LEAST_SEQUENCE:
+            return []
+        return [
+            f"The recurrent policy's gradient reaches back only {steps} step{'s' * (steps > 1)}, so"
+            " it will hardly learn to remember. Its sequences must divide --rollout-length, which"
+            f" is {self.rollout_length}, and fit in --batch-size. Make the first a multiple of 32,"
+            " and the second at least 32."
+        ]
 
 
 class Model(eqx.Module):
     encoder: Encoder
     torso: Torso
     actor: DistributionNetwork
-    critic: MLP
+    critic: Network
     return_moments: Moments
 
 
 class State(eqx.Module):
     model: Model
-    actor_adam: AdamState  # of the torso too
-    critic_adam: AdamState
+    actor_adam: OptimizerState  # of the torso too
+    critic_adam: OptimizerState
     running_return: Array  # [envs], the discounted sum so far in each
 
 
-def chosen_distribution(options: FreshOptions, action: Continuous | Choices) -> dict[str, Any]:
+def chosen_distribution(options: OnPolicyOptions, action: ActionSpec) -> dict[str, Any]:
     possible = families(action)
     family = possible[0] if options.distribution == "auto" else options.distribution
     if family not in possible:
-        unbounded = family == "beta" and isinstance(action, Continuous)
+        unbounded = family == "beta" and action.continuous
         raise UsageError(
             f"A {family} policy does not fit this action space"
             + (": it needs finite bounds. Bound the space, or use" if unbounded else ". Use")
@@ -108,33 +144,36 @@ def chosen_distribution(options: FreshOptions, action: Continuous | Choices) -> 
 
 def defaults(options: RecurrentOptions, spec: Spec) -> dict[str, Any]:
     """Values for the shared options that were left out."""
-    if options.memory_size and not options.recurrent:
-        raise UsageError("--memory-size applies only with --recurrent.")
-    memory = {"memory_size": (options.memory_size or 64) if options.recurrent else None}
+    hidden_state = {"memory_size": hp.hidden_state_size(options.recurrent, options.memory_size)}
     critic = hp.critic_defaults(options.model_dump())
-    return critic | chosen_distribution(options, spec.action) | memory
+    return critic | chosen_distribution(options, spec.action) | hidden_state
+
+
+def actor_network(
+    options: OnPolicyOptions, inputs: int, action: ActionSpec, rng: np.random.Generator
+) -> DistributionNetwork:
+    family, std = chosen_distribution(options, action).values()
+    return DistributionNetwork.around(
+        lambda outputs: options.make_actor(inputs, outputs, rng), family, action, std
+    )
 
 
 def first_state(options: RecurrentOptions, spec: Spec, rng: np.random.Generator) -> State:
-    assert options.distribution != "auto"
-    assert options.critic_hidden is not None
     encoder = Encoder.create(spec, options.normalize_observations)
     torso = Torso.create(encoder, rng, options.memory_size)
-    actor = DistributionNetwork.create(
-        [torso.size, *options.hidden],
-        options.activation,
-        options.distribution,
-        spec.action,
-        options.initial_std,
-        rng,
-    )
-    critic = MLP.create([torso.size, *options.critic_hidden, 1], options.activation, rng)
+    actor = actor_network(options, torso.size, spec.action, rng)
+    critic = options.make_critic(torso.size, 1, rng)
     model = Model(encoder, torso, actor, critic, Moments.create(1))
-    running = np.zeros(options.envs, np.float32)
-    return State(model, adam_state((actor, torso)), adam_state(critic), running)
+    optimizer, running = Optimizer(options.make_optimizer()), np.zeros(options.envs, np.float32)
+    return State(model, optimizer.init((actor, torso)), optimizer.init(critic), running)
 
 
-def scaled_rewards(options: FreshOptions, moments: Moments, rollout: Rollout) -> Rollout:
+def where_valid(action: Action, valid: jax.Array) -> Action:
+    """With zeros in the other rows, whose actions mean nothing."""
+    return jax.tree.map(lambda leaf: jnp.where(valid[..., None], leaf, 0), action)
+
+
+def scaled_rewards(options: OnPolicyOptions, moments: Moments, rollout: Rollout) -> Rollout:
     if not options.normalize_rewards:
         return rollout
     return rollout._replace(reward=jnp.clip(rollout.reward / moments.std[0], -10, 10))
@@ -145,8 +184,8 @@ def standardized(advantage: jax.Array, valid: jax.Array) -> jax.Array:
     return centred / (jnp.sqrt(masked_mean(centred**2, valid)) + 1e-8)
 
 
-def descended(
-    options: FreshOptions,
+def gradient_step(
+    options: OnPolicyOptions,
     state: State,
     loss: Callable[[Model], tuple[jax.Array, Metrics]],
     progress: Progress,
@@ -155,14 +194,15 @@ def descended(
     assert options.critic_learning_rate is not None
     model, decay = state.model, progress.decayed(1.0, options.learning_rate_floor)
     gradient, metrics = jax.grad(loss, has_aux=True)(model)
-    (actor, torso), actor_adam = descend(
+    optimizer = Optimizer(options.make_optimizer())
+    (actor, torso), actor_adam = optimizer.apply_gradients(
         (model.actor, model.torso),
         (gradient.actor, gradient.torso),
         state.actor_adam,
         decay * options.learning_rate,
         options.max_grad_norm,
     )
-    critic, critic_adam = descend(
+    critic, critic_adam = optimizer.apply_gradients(
         model.critic,
         gradient.critic,
         state.critic_adam,

@@ -7,17 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey import returns
-from covey.algorithms import on_policy
-from covey.algorithms.on_policy import Model, RecurrentOptions, State
+from covey.algorithms import on_policy, returns
+from covey.algorithms.on_policy import Model, OnPolicyOptions, RecurrentOptions, State
 from covey.algorithms.protocol import Metrics, Progress
+from covey.experience import Action, OnPolicy, Rollout
 from covey.networks.distributions import Distribution
 from covey.networks.encoder import Inputs, without
 from covey.networks.policies import PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
-from covey.networks.torso import Memory
+from covey.networks.torso import HiddenState
 from covey.options import Fraction, Positive
-from covey.rollout import Fresh, Rollout
 from covey.spec import Spec
 
 LONGEST_SEQUENCE = 32  # steps that a recurrent policy's gradient reaches back
@@ -25,11 +24,13 @@ LONGEST_SEQUENCE = 32  # steps that a recurrent policy's gradient reaches back
 GaeLambda = Annotated[Fraction, Field(description="λ of the advantage estimate")]
 Clip = Annotated[Positive, Field(description="how far a probability ratio may leave 1")]
 
-FOR_SCREENS = on_policy.FOR_SCREENS | {"batch_size": 256, "epochs": 4, "learning_rate": 4e-4}
+FOR_PIXELS = on_policy.FOR_PIXELS | {"batch_size": 256, "epochs": 4, "learning_rate": 4e-4}
 
 
 class Targets(NamedTuple):
-    action: jax.Array  # [..., A]
+    """What PPO's losses compare the networks with."""
+
+    action: Action  # [..., A]
     log_prob: jax.Array  # under the policy that acted
     advantage: jax.Array
     value: jax.Array
@@ -41,48 +42,48 @@ class Rows(NamedTuple):
 
     inputs: Inputs
     first: jax.Array
-    memory: Memory  # before each step, of the policy that acted
+    hidden_state: HiddenState  # before each step, of the policy that acted
     targets: Targets
 
 
-def surrogate(
-    distribution: Distribution, targets: Targets, clip: float, entropy_bonus: float
-) -> tuple[jax.Array, Metrics]:
-    """Minus the clipped surrogate of equation 7, with the entropy bonus of equation 9."""
-    valid, advantage = targets.valid, on_policy.standardized(targets.advantage, targets.valid)
-    log_ratio = distribution.log_prob(targets.action) - targets.log_prob
-    ratio = jnp.exp(jnp.minimum(log_ratio, 20))
-    clipped = jnp.clip(ratio, 1 - clip, 1 + clip)
-    loss = -masked_mean(jnp.minimum(ratio * advantage, clipped * advantage), valid)
-    entropy = masked_mean(distribution.entropy(), valid)
-    metrics = {
-        "policy_loss": loss,
-        "entropy": entropy,
-        "kl": masked_mean(ratio - 1 - log_ratio, valid),
-        "clip_fraction": masked_mean(ratio != clipped, valid),
-    }
-    return (loss - entropy_bonus * entropy if entropy_bonus else loss), metrics
-
-
-def value_loss(value: jax.Array, targets: Targets) -> jax.Array:
-    return 0.5 * masked_mean((value - targets.value) ** 2, targets.valid)
-
-
-class PPO(RecurrentOptions):
-    """Proximal policy optimisation: any action space; best when steps are cheap."""
+class PPOLosses(OnPolicyOptions):
+    """PPO's two losses, for one agent."""
 
     gae_lambda: GaeLambda = 0.95
     clip: Clip = 0.2
 
+    def policy_loss(self, policy: Distribution, targets: Targets) -> tuple[jax.Array, Metrics]:
+        """Minus the clipped surrogate of equation 7, with the entropy bonus of equation 9."""
+        valid, advantage = targets.valid, on_policy.standardized(targets.advantage, targets.valid)
+        log_ratio = policy.log_prob(targets.action) - targets.log_prob
+        ratio = jnp.exp(jnp.minimum(log_ratio, 20))
+        clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
+        loss = -masked_mean(jnp.minimum(ratio * advantage, clipped * advantage), valid)
+        entropy = masked_mean(policy.entropy(), valid)
+        metrics = {
+            "policy_loss": loss,
+            "entropy": entropy,
+            "kl": masked_mean(ratio - 1 - log_ratio, valid),
+            "clip_fraction": masked_mean(ratio != clipped, valid),
+        }
+        return (loss - self.entropy_bonus * entropy if self.entropy_bonus else loss), metrics
+
+    def value_loss(self, value: jax.Array, targets: Targets) -> jax.Array:
+        return 0.5 * masked_mean((value - targets.value) ** 2, targets.valid)
+
+
+class PPO(PPOLosses, RecurrentOptions):
+    """Proximal policy optimisation: on-policy, for any action space; best on a fast simulator."""
+
     def fitted(self, spec: Spec) -> Self:
-        if spec.has_screens:
-            self = self.preferring(**FOR_SCREENS)
+        if spec.has_pixels:
+            self = self.preferring(**FOR_PIXELS)
         return self.model_copy(update=on_policy.defaults(self, spec))
 
-    def data(self) -> Fresh:
+    def data(self) -> OnPolicy:
         longest = min(LONGEST_SEQUENCE, self.batch_size) if self.recurrent else 1
         sequence = max(n for n in range(1, longest + 1) if self.rollout_length % n == 0)
-        return Fresh(self.epochs, self.batch_size, sequence=sequence)
+        return OnPolicy(self.epochs, self.batch_size, sequence=sequence)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         return on_policy.first_state(self, spec, rng)
@@ -94,42 +95,36 @@ class PPO(RecurrentOptions):
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
         model, valid = state.model, rollout.valid
         inputs = model.encoder.of_rollout(rollout)
-        features, memory = model.torso.unroll(inputs, rollout.first, rollout.memory)
+        features, hidden_state = model.torso.unroll(inputs, rollout.first, rollout.memory)
         value = model.critic(features)[..., 0]
         scaled = on_policy.scaled_rewards(self, model.return_moments, rollout)
         advantage = returns.gae(scaled, value, self.discount(progress), self.gae_lambda)
-        action = jnp.where(valid[..., None], rollout.action, 0)
+        action = on_policy.where_valid(rollout.action, valid)
         # This model is the one that acted, so the actors need not compute log-probabilities.
-        log_prob = model.actor(features[:-1]).log_prob(action)
+        log_prob = model.actor(*jax.tree.map(lambda x: x[:-1], (features, inputs.mask))).log_prob(
+            action
+        )
         targets = Targets(
             action, log_prob, advantage, jnp.where(valid, advantage + value[:-1], 0), valid
         )
-        rows = Rows(without(inputs, rollout.last), rollout.first, memory, targets)
+        rows = Rows(without(inputs, rollout.last), rollout.first, hidden_state, targets)
         return jax.tree.map(lambda x: self._sequences(x[: len(valid)]), rows)
 
     def loss(self, model: Model, rows: Rows) -> tuple[jax.Array, Metrics]:
-        if rows.memory is None:
+        if rows.hidden_state is None:
             rows = jax.tree.map(lambda x: x[:, 0], rows)
             features = model.torso(rows.inputs)
         else:
             rows = jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
-            features, _ = model.torso.unroll(rows.inputs, rows.first, rows.memory[0])
-        loss, metrics = surrogate(
-            model.actor(features), rows.targets, self.clip, self.entropy_bonus
-        )
-        critic_loss = value_loss(model.critic(features)[..., 0], rows.targets)
-        return loss + critic_loss, metrics | {"value_loss": critic_loss}
+            features, _ = model.torso.unroll(rows.inputs, rows.first, rows.hidden_state[0])
+        loss, metrics = self.policy_loss(model.actor(features, rows.inputs.mask), rows.targets)
+        value_loss = self.value_loss(model.critic(features)[..., 0], rows.targets)
+        return loss + value_loss, metrics | {"value_loss": value_loss}
 
     def step(
         self, state: State, rows: Rows, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        return on_policy.descended(self, state, lambda model: self.loss(model, rows), progress)
-
-    def apart(self, state: State, metrics: Metrics) -> object:
-        """The critic learns by itself, unless it shares a torso's weights with the actor."""
-        if jax.tree.leaves(state.model.torso):
-            return None
-        return state.model.critic, state.critic_adam, metrics.get("value_loss")
+        return on_policy.gradient_step(self, state, lambda model: self.loss(model, rows), progress)
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return on_policy.observed(state, rollout, self.gamma)

@@ -1,17 +1,23 @@
 """What the training loop asks of an algorithm."""
 
-from typing import Any, NamedTuple, Protocol, Self
+import math
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
 
+from covey.errors import UsageError
+from covey.experience import Action, Array, Observation, OffPolicy, OnPolicy, Rollout
 from covey.networks.policies import PolicyNetwork
-from covey.rollout import Array, Fresh, Replayed, Rollout
+from covey.options import Options
 from covey.spec import Spec
 
 Metrics = dict[str, jax.Array]  # averaged over the steps of a call, leaving out NaN
 
 EACH_AGENT = "each_agent/"  # begins the name of a metric with a value for each agent
+
+
+HUGE = 1e19  # the square of anything much larger overflows a float32
 
 
 class Progress(NamedTuple):
@@ -25,16 +31,51 @@ class Progress(NamedTuple):
         return start + (end - start) * self.fraction
 
 
-class Algorithm(Protocol):
-    """A frozen `Options` with these members.
+class AlgorithmOptions(Options):
+    """What an algorithm derives from: a frozen pydantic model, whose fields are its flags.
 
-    Its state is a pytree of arrays with a field `model`, which holds the networks and statistics
-    that `init_from` carries over to a new run. One for a team also has `multi_agent = True`, and
-    `reads_state = True` if its rollouts should hold the environment's own state.
-
-    `apart(state, metrics)`, if it has that, picks those results of `step` that share no work with
-    the others. They may then be computed on another thread.
+    It holds the members of `Algorithm` that have defaults.
     """
+
+    multi_agent: ClassVar[bool] = False  # it trains the agents of a PettingZoo environment
+    uses_masks: ClassVar[bool] = False  # its head and its losses respect `Inputs.mask`
+
+    @property
+    def reads_state(self) -> bool:
+        """Whether rollouts should hold a multi-agent environment's global state."""
+        return False
+
+    def q_values(self, model: Any, observation: Observation, action: Action) -> jax.Array:
+        """For `covey.load_q`: [N], in the units of the environment's rewards."""
+        raise UsageError("Q-values come from SAC, TD3, DDPG, DQN or Ape-X.")
+
+    def value_limits(self) -> tuple[float, float]:
+        """The sizes from which an observation and a reward are refused as they arrive."""
+        return math.inf, math.inf
+
+    def config_warnings(self) -> list[str]:
+        """Of hyperparameters that are allowed, but are likely to learn badly."""
+        return []
+
+
+class Algorithm(Protocol):
+    """All that the loop asks of an algorithm. It looks for no other member.
+
+    The state is a pytree of arrays with a field `model`, which holds the networks and statistics
+    that `init_from` carries over to a new run.
+    """
+
+    multi_agent: ClassVar[bool]
+    uses_masks: ClassVar[bool]
+
+    @property
+    def reads_state(self) -> bool: ...
+
+    def q_values(self, model: Any, observation: Observation, action: Action) -> jax.Array: ...
+
+    def value_limits(self) -> tuple[float, float]: ...
+
+    def config_warnings(self) -> list[str]: ...
 
     @property
     def envs(self) -> int: ...
@@ -49,7 +90,7 @@ class Algorithm(Protocol):
     def fitted(self, spec: Spec) -> Self:
         """Fill in the defaults that depend on the spaces, or raise `UsageError` if they misfit."""
 
-    def data(self) -> Fresh | Replayed:
+    def data(self) -> OnPolicy | OffPolicy:
         """The experience that it learns from."""
 
     def init(self, spec: Spec, rng: np.random.Generator) -> Any:

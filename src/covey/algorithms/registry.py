@@ -3,9 +3,9 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from covey import imports
 from covey.errors import UsageError, suggestion
 from covey.spec import Spec
+from covey.system import imports
 
 if TYPE_CHECKING:
     from covey.algorithms.protocol import Algorithm
@@ -25,8 +25,7 @@ BUILT_IN = {
 
 def find(name: object) -> Any:
     """The class that a name such as `ppo` or `module:Class` stands for."""
-    from covey.algorithms.protocol import Algorithm  # not at the top: it brings JAX
-    from covey.options import Options
+    from covey.algorithms.protocol import Algorithm, AlgorithmOptions  # late, as it brings JAX
 
     if not isinstance(name, str):
         raise UsageError(f"The algorithm should be a name, not a {type(name).__name__}.")
@@ -38,7 +37,7 @@ def find(name: object) -> Any:
             f" Choose from: {', '.join(BUILT_IN)}."
         )
     found: Any = imports.resolve(name)
-    if not (isinstance(found, type) and issubclass(found, Options)):
+    if not (isinstance(found, type) and issubclass(found, AlgorithmOptions)):
         raise UsageError(
             f"{name} is not an algorithm, which derives from covey.parts.Options."
             f" Covey's own are: {', '.join(BUILT_IN)}."
@@ -54,12 +53,13 @@ def name_of(algorithm: "Algorithm") -> str:
     return next((name for name, built_in in BUILT_IN.items() if built_in == path), path)
 
 
-def fitted(algorithm: "Algorithm", spec: Spec) -> "Algorithm":
-    name, for_teams = type(algorithm).__name__, getattr(algorithm, "multi_agent", False)
-    if spec.team and not for_teams:
-        count = len(spec.team.names)
+def resolve_defaults(algorithm: "Algorithm", spec: Spec) -> "Algorithm":
+    """With the defaults for these spaces. Raises `UsageError` if it cannot train on them."""
+    name = type(algorithm).__name__
+    if spec.agents and not algorithm.multi_agent:
+        count = len(spec.agents)
         raise UsageError(f"{name} trains one agent, and this PettingZoo environment has {count}.")
-    if for_teams and not spec.team:
+    if algorithm.multi_agent and not spec.agents:
         raise UsageError(f"{name} trains the agents of a PettingZoo environment, and this has one.")
     return algorithm.fitted(spec)
 
@@ -69,7 +69,7 @@ def fitting(spec: Spec) -> list[str]:
     names = []
     for name in BUILT_IN:
         try:
-            fitted(find(name)(), spec)
+            resolve_defaults(find(name)(), spec)
         except UsageError:
             continue
         names.append(name)

@@ -1,9 +1,14 @@
-"""Soft actor-critic. Equations are numbered as in Haarnoja et al. 2018, "Soft Actor-Critic
-Algorithms and Applications"."""
+"""Soft actor-critic, for continuous, discrete and mixed actions.
 
+Equations are numbered as in Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications".
+A choice's expectations are taken exactly (Christodoulou 2019). It has a temperature of its own
+(Delalleau et al. 2019), and its entropy stays out of the critics' targets (Asad et al. 2025).
+"""
+
+import functools
 import math
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,44 +16,107 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey.algorithms import off_policy
-from covey.algorithms.off_policy import CriticOptions, Rows, critics_step, every, toward
+from covey.algorithms import batches, off_policy
+from covey.algorithms.batches import Batch, every
+from covey.algorithms.off_policy import CriticOptions, RecurrentOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.errors import UsageError
-from covey.networks.critics import Critics
-from covey.networks.distributions import squashed
+from covey.experience import TD_ERROR, Action, Array, Observation, Rollout, join_action
+from covey.networks.critics import Critics, Network
+from covey.networks.distributions import Categorical, categorical, normal
 from covey.networks.encoder import Encoder
-from covey.networks.mlp import MLP
-from covey.networks.optimizer import AdamState, adam_state, descend
-from covey.networks.policies import PolicyNetwork, SquashedHead
+from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
-from covey.options import Positive, Steps, Whole
-from covey.rollout import Array, Observation, Rollout, Transitions
-from covey.spec import Spec
+from covey.options import Fraction, Positive, Steps, Whole
+from covey.spec import ActionSpec, Spec
 
 _ENTROPY_STEPS = 500_000
+FOR_CHOICES = {"batch_size": 128, "warmup_steps": 1000}
+
+
+class Sample(NamedTuple):
+    """An action drawn from the policy."""
+
+    action: Action
+    log_prob: Array  # [N], of its continuous part; 0 if it has none
+    choices: Categorical | None  # the distribution of its discrete part
+
+
+def sample(output: jax.Array, spec: ActionSpec, mask: Array, noise: tuple[Array, Array]) -> Sample:
+    """From an actor's output: means, log standard deviations, and then the choices' logits.
+
+    `noise` is standard normal for the first part, [N, D], and uniform for the second.
+    """
+    size = spec.continuous.size if spec.continuous else 0
+    mean, log_std, logits = jnp.split(output, [size, 2 * size], axis=-1)
+    log_std = jnp.clip(log_std, -10, 2)
+    u = mean + jnp.exp(log_std) * noise[0]
+    # Equation 21, for the action tanh(u). This form of log(1 - tanh²u) stays finite.
+    log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+    log_prob = (-0.5 * noise[0] ** 2 - log_std - 0.5 * math.log(2 * math.pi) - log_slope).sum(-1)
+    choices = categorical(logits, spec.choices.counts, mask) if spec.choices else None
+    chosen = choices and choices.sample(noise[1])
+    return Sample(join_action(chosen, jnp.tanh(u) if size else None), log_prob, choices)
+
+
+class SoftHead(eqx.Module):
+    """SAC's policy: a Gaussian passed through tanh, and a categorical for each choice."""
+
+    actor: Network
+    warming_up: Array  # then it acts at random
+    action: ActionSpec = eqx.field(static=True)
+
+    @property
+    def noise_size(self) -> int:
+        return sum(_noise_sizes(self.action))
+
+    def greedy(self, features: jax.Array, mask: Array = None) -> Action:
+        output, (size, _) = self.actor(features), _noise_sizes(self.action)
+        choices = self._choices(output, mask).greedy() if self.action.choices else None
+        return join_action(choices, jnp.tanh(output[:, :size]) if size else None)
+
+    def explore(
+        self, features: jax.Array, exploration: Exploration, mask: Array = None
+    ) -> tuple[Action, Extras]:
+        output, (size, _) = self.actor(features), _noise_sizes(self.action)
+        uniform, rest = jnp.split(exploration.noise, [size], axis=-1)
+        action = sample(output, self.action, mask, (normal(uniform), rest)).action
+        choices = self._choices(0 * output, mask).sample(rest) if self.action.choices else None
+        at_random = join_action(choices, 2 * uniform - 1 if size else None)
+        return jax.tree.map(lambda a, b: jnp.where(self.warming_up, a, b), at_random, action), {}
+
+    def probabilities(self, features: jax.Array, mask: Array) -> jax.Array:
+        output = jnp.where(self.warming_up, 0, self.actor(features))
+        return self._choices(output, mask).probabilities()
+
+    def _choices(self, output: jax.Array, mask: Array) -> Categorical:
+        assert self.action.choices is not None
+        counts = self.action.choices.counts
+        return categorical(output[:, -sum(counts) :], counts, mask)
 
 
 class Model(eqx.Module):
     encoder: Encoder
     reward_moments: Moments | None
-    torso: Torso
-    actor: MLP
+    torso: Torso  # the critics alone train it (Yarats et al. 2021)
+    actor: Network
     critics: Critics
     targets: Critics
-    log_alpha: Array
+    log_alpha: Array  # of the continuous part
+    choice_log_alpha: Array | None
 
 
 class State(eqx.Module):
     model: Model
-    actor_adam: AdamState
-    critic_adam: AdamState
-    alpha_adam: AdamState
+    actor_adam: OptimizerState
+    critic_adam: OptimizerState
+    alpha_adam: OptimizerState
 
 
-class SAC(CriticOptions):
-    """Soft actor-critic: bounded continuous actions; the first choice for a slow simulator."""
+class SAC(RecurrentOptions, CriticOptions):
+    """Soft actor-critic: off-policy, for any bounded actions; the choice for a slow simulator."""
 
     actor_objective: Annotated[
         Literal["min", "mean"], Field(description="which of the critics' values the actor raises")
@@ -60,65 +128,78 @@ class SAC(CriticOptions):
     alpha: Annotated[Positive, Field(description="the temperature, or its first value")] = 0.05
     learn_alpha: Annotated[bool, Field(description="tune α toward --target-entropy")] = True
     alpha_learning_rate: Annotated[
-        Positive | None, Field(description="the step size of log α; by default as --learning-rate")
+        Positive | None, Field(description="that of log α; by default as --learning-rate")
     ] = None
     target_entropy: Annotated[
-        float | Literal["auto"], Field(description="auto is minus the action's size")
+        float | Literal["auto"],
+        Field(description="of continuous actions; auto is minus their size"),
     ] = "auto"
     entropy_steps: Annotated[
         Annotated[Whole, Field(ge=0)] | None,
         Field(description="steps over which the target moves there from 0; with auto, 500,000"),
     ] = None
+    choice_entropy: Annotated[
+        Fraction | None,
+        Field(description="target for discrete actions, as a share of the most; by default 0.3"),
+    ] = None
 
     def fitted(self, spec: Spec) -> Self:
-        self = off_policy.suited(self, spec)
-        chosen = off_policy.defaults(self, spec)
-        auto = self.target_entropy == "auto"
-        if self.learn_alpha:
-            chosen["alpha_learning_rate"] = self.alpha_learning_rate or self.learning_rate
-            chosen["target_entropy"] = -float(spec.action.size) if auto else self.target_entropy
-            if self.entropy_steps is None:
-                chosen["entropy_steps"] = _ENTROPY_STEPS if auto else 0
-        elif self.alpha_learning_rate or self.entropy_steps or not auto:
-            raise UsageError(
-                "--alpha-learning-rate, --target-entropy and --entropy-steps do not apply with"
-                " --no-learn-alpha."
-            )
-        return self.model_copy(update=chosen)
+        off_policy.require_bounded(type(self).__name__, spec)
+        preferred = (FOR_CHOICES if spec.action.choices else {}) | off_policy.actor_critic_defaults(
+            spec
+        )
+        self = off_policy.resolve_defaults(self, spec, **preferred)
+        return self.model_copy(update=self._temperature_defaults(spec.action))
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        encoder, torso, actor, critics = off_policy.networks(self, spec, 2 * spec.action.size, rng)
+        encoder, action = Encoder.create(spec, self.normalize_observations), spec.action
+        torso = Torso.create(encoder, rng, self.memory_size)
+        outputs = 2 * _noise_sizes(action)[0] + (
+            sum(action.choices.counts) if action.choices else 0
+        )
+        actor = self.make_actor(torso.size, outputs, rng)
+        critics = Critics.create(
+            self.critics, torso.size, action, functools.partial(self.make_critic, rng=rng)
+        )
         log_alpha = np.array(math.log(self.alpha), np.float32)
-        moments = off_policy.reward_moments(self)
-        model = Model(encoder, moments, torso, actor, critics, critics, log_alpha)
-        return State(model, adam_state(actor), adam_state((critics, torso)), adam_state(log_alpha))
+        log_alphas = log_alpha, log_alpha.copy() if action.choices else None
+        moments = Moments.create(1) if self.normalize_rewards else None
+        model = Model(encoder, moments, torso, actor, critics, critics, *log_alphas)
+        optimizer = Optimizer(self.make_optimizer())
+        trained = optimizer.init(actor), optimizer.init((critics, torso))
+        return State(model, *trained, Optimizer().init(_log_alphas(model)))
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
-        head = SquashedHead(model.actor, progress.warming_up)
-        return PolicyNetwork(model.encoder, model.torso, head)
+        head = SoftHead(model.actor, progress.warming_up, model.critics.action)
+        return PolicyNetwork(model.encoder, model.torso, head, records_hidden_state=True)
 
-    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
-        return off_policy.encoded(state.model, batch, self.reward_scale)
+    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
+        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
+        return batches.encoded(data, state.model.encoder, factor)
 
-    def target(self, model: Model, rows: Rows, noise: jax.Array) -> jax.Array:
+    def target(self, model: Model, batch: Batch, noise: Any) -> jax.Array:
         """Equation 5's target, with the soft value of equation 3 and the least of the critics."""
-        features = model.torso(rows.next_inputs)
-        action, log_prob = squashed(model.actor(features), noise)
-        q_next = model.targets(features, action).min(0)
-        return rows.reward + rows.discount * (q_next - self._alpha(model) * log_prob)
+        features, spec = batch.next_features, model.critics.action
+        drawn = sample(model.actor(features), spec, batch.next_mask, noise)
+        q_next = _expected_q(model.targets, features, drawn, "min")
+        return batch.reward + batch.discount * (q_next - self.alphas(model)[0] * drawn.log_prob)
 
-    def actor_loss(
-        self, actor: MLP, model: Model, features: jax.Array, noise: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Equation 9, and the policy's entropy."""
-        action, log_prob = squashed(actor(features), noise)
-        each = model.critics(features, action)
-        q = each.min(0) if self.actor_objective == "min" else each.mean(0)
-        return (self._alpha(model) * log_prob - q).mean(), -log_prob.mean()
+    def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
+        """Equation 5: half the squared Bellman residual, summed over the estimates, [K, N]."""
+        return 0.5 * (batch.weight * ((q - target[None]) ** 2).sum(0)).mean()
+
+    def actor_loss(self, model: Model, batch: Batch, drawn: Sample) -> jax.Array:
+        """Equation 9, for actions drawn from the actor that is being trained."""
+        alpha, choice_alpha = self.alphas(model)
+        loss = alpha * drawn.log_prob
+        loss -= _expected_q(model.critics, batch.features, drawn, self.actor_objective)
+        if drawn.choices is not None:
+            loss -= choice_alpha * _entropy_per_choice(drawn.choices)
+        return batch.mean(loss)
 
     def wanted_entropy(self, progress: Progress) -> float | jax.Array:
-        """The target, after a start at 0. A short run reaches it by its end.
+        """The continuous part's target, after a start at 0. A short run reaches it by its end.
 
         A policy that is narrow from the start keeps the first gait that works; one that stays
         wide never refines it.
@@ -129,63 +210,154 @@ class SAC(CriticOptions):
         done = jnp.clip(progress.steps / float(self.entropy_steps), progress.fraction, 1)
         return done * self.target_entropy
 
-    def alpha_loss(self, log_alpha: jax.Array, entropy: jax.Array, progress: Progress) -> jax.Array:
-        """Equation 18, in log α so that α stays positive."""
-        return log_alpha * (entropy - self.wanted_entropy(progress))
+    def alpha_loss(self, log_alphas: Any, excess: Any) -> jax.Array:
+        """Equation 18, in log α so that α stays positive. `excess` is entropy less its target."""
+        return jax.tree.reduce(jnp.add, jax.tree.map(jnp.multiply, log_alphas, excess))
+
+    def alphas(self, model: Model) -> tuple[Array, Array]:
+        """The two temperatures. A fixed one is the option's, even after `init_from`."""
+        found = model.log_alpha, model.choice_log_alpha
+        return jax.tree.map(
+            jnp.exp if self.learn_alpha else lambda _: jnp.float32(self.alpha), found
+        )
 
     def step(
-        self, state: State, rows: Rows, key: jax.Array, progress: Progress
+        self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         assert self.critic_learning_rate is not None
-        decay = progress.decayed(1.0, self.learning_rate_floor)
-        next_noise, noise = jax.random.normal(key, (2, *rows.action.shape), jnp.float32)
+        model, optimizer = state.model, Optimizer(self.make_optimizer())
+        next_noise, noise = _noises(key, rows.weight.size, model.critics.action)
 
-        features, target = (
-            state.model.torso(rows.inputs),
-            self.target(state.model, rows, next_noise),
-        )
-        model, adam, metrics = critics_step(
-            state.model, state.critic_adam, rows, target, decay * self.critic_learning_rate
+        def loss(trained: tuple[Critics, Torso]) -> tuple[jax.Array, tuple[Batch, Metrics]]:
+            batch = batches.batch_of(rows, trained[1])
+            target = self.target(model, jax.lax.stop_gradient(batch), next_noise)
+            q = trained[0](batch.features, batch.action)
+            loss, error = self.critic_loss(q, target, batch), jnp.abs(q - target[None]).mean(0)
+            return loss, (batch, {"q_loss": loss, "q_mean": batch.mean(q.mean(0)), TD_ERROR: error})
+
+        trained = model.critics, model.torso
+        gradient, (batch, metrics) = jax.grad(loss, has_aux=True)(trained)
+        rate = progress.decayed(1.0, self.learning_rate_floor) * self.critic_learning_rate
+        (critics, torso), adam = optimizer.apply_gradients(
+            trained, gradient, state.critic_adam, rate
         )
         targets, _ = every(
             self.in_updates(self.target_every) if self.target_every else 1,
-            adam.count,
-            lambda targets: (toward(targets, model.critics, self.tau), {}),
+            optimizer.steps_taken(adam),
+            lambda targets: (polyak_update(targets, critics, self.tau), {}),
             model.targets,
         )
+        model = replace(model, critics=critics, torso=torso, targets=targets)
         state, more = every(
             self.policy_delay,
-            adam.count,
-            lambda state: self._actor_step(state, features, noise, progress),
-            replace(state, model=replace(model, targets=targets), critic_adam=adam),
+            optimizer.steps_taken(adam),
+            lambda state: self._actor_step(state, batch, noise, progress),
+            replace(state, model=model, critic_adam=adam),
         )
         return state, metrics | more
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        return off_policy.observed(state, rollout)
+        return batches.observed(state, rollout)
 
-    def q(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
-        return off_policy.least_q(model, observation, action, self.reward_scale)
+    def q_values(self, model: Model, observation: Observation, action: Action) -> jax.Array:
+        q = model.critics(model.torso(model.encoder(observation)), action).min(0)
+        return q / batches.reward_factor(model.reward_moments, self.reward_scale)
 
     def _actor_step(
-        self, state: State, features: jax.Array, noise: jax.Array, progress: Progress
+        self, state: State, batch: Batch, noise: Any, progress: Progress
     ) -> tuple[State, Metrics]:
-        model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
-        (loss, entropy), gradient = jax.value_and_grad(self.actor_loss, has_aux=True)(
-            model.actor, model, features, noise
+        """The delayed part: the actor, and then the temperatures."""
+        model, spec = state.model, state.model.critics.action
+        decay = progress.decayed(1.0, self.learning_rate_floor)
+
+        def actor_loss(actor: Network) -> tuple[jax.Array, Sample]:
+            drawn = sample(actor(batch.features), spec, batch.mask, noise)
+            return self.actor_loss(model, batch, drawn), drawn
+
+        (loss, drawn), gradient = jax.value_and_grad(actor_loss, has_aux=True)(model.actor)
+        actor, adam = Optimizer(self.make_optimizer()).apply_gradients(
+            model.actor, gradient, state.actor_adam, decay * self.learning_rate
         )
-        actor, adam = descend(model.actor, gradient, state.actor_adam, decay * self.learning_rate)
         state = replace(state, model=replace(model, actor=actor), actor_adam=adam)
-        metrics = {"policy_loss": loss, "entropy": entropy, "alpha": self._alpha(model)}
+        metrics, (alpha, choice_alpha) = {"policy_loss": loss}, self.alphas(model)
+        if spec.continuous:
+            metrics |= {"entropy": -batch.mean(drawn.log_prob), "alpha": alpha}
+        if drawn.choices is not None:
+            entropy = batch.mean(_entropy_per_choice(drawn.choices))
+            metrics |= {"choice_entropy": entropy, "choice_alpha": choice_alpha}
         if self.alpha_learning_rate is None:
             return state, metrics
-        loss, gradient = jax.value_and_grad(self.alpha_loss)(model.log_alpha, entropy, progress)
-        log_alpha, adam = descend(
-            model.log_alpha, gradient, state.alpha_adam, decay * self.alpha_learning_rate
-        )
-        state = replace(state, model=replace(state.model, log_alpha=log_alpha), alpha_adam=adam)
-        return state, metrics | {"alpha_loss": loss}
 
-    def _alpha(self, model: Model) -> jax.Array:
-        # A fixed temperature is the option's, even in a model that came by `init_from`.
-        return jnp.exp(model.log_alpha) if self.learn_alpha else jnp.float32(self.alpha)
+        excess = metrics["entropy"] - self.wanted_entropy(progress) if spec.continuous else 0.0
+        if spec.choices and self.choice_entropy is not None:
+            logits = jnp.zeros((len(batch.features), sum(spec.choices.counts)))
+            most = _entropy_per_choice(categorical(logits, spec.choices.counts, batch.mask))
+            excess = excess, metrics["choice_entropy"] - self.choice_entropy * batch.mean(most)
+        loss, gradient = jax.value_and_grad(self.alpha_loss)(_log_alphas(model), excess)
+        log_alphas, adam = Optimizer().apply_gradients(
+            _log_alphas(model), gradient, state.alpha_adam, decay * self.alpha_learning_rate
+        )
+        first, second = log_alphas if spec.choices else (log_alphas, None)
+        model = replace(state.model, log_alpha=first, choice_log_alpha=second)
+        return replace(state, model=model, alpha_adam=adam), metrics | {"alpha_loss": loss}
+
+    def _temperature_defaults(self, action: ActionSpec) -> dict[str, Any]:
+        auto = self.target_entropy == "auto"
+        if not action.continuous and (self.entropy_steps or not auto):
+            raise UsageError(
+                "--target-entropy and --entropy-steps apply to continuous actions. For discrete"
+                " ones, use --choice-entropy."
+            )
+        if not action.choices and self.choice_entropy is not None:
+            raise UsageError("--choice-entropy applies to discrete actions. Use --target-entropy.")
+        if not self.learn_alpha:
+            if self.alpha_learning_rate or self.entropy_steps or self.choice_entropy or not auto:
+                raise UsageError(
+                    "--alpha-learning-rate, --target-entropy, --choice-entropy and --entropy-steps"
+                    " do not apply with --no-learn-alpha."
+                )
+            return {}
+        chosen: dict[str, Any] = {
+            "alpha_learning_rate": self.alpha_learning_rate or self.learning_rate
+        }
+        if action.continuous and auto:
+            chosen["target_entropy"] = -float(action.continuous.size)
+        if action.continuous and self.entropy_steps is None:
+            chosen["entropy_steps"] = _ENTROPY_STEPS if auto else 0
+        if action.choices and self.choice_entropy is None:
+            chosen["choice_entropy"] = 0.3
+        return chosen
+
+
+def _expected_q(critics: Critics, features: jax.Array, drawn: Sample, over: str) -> jax.Array:
+    """The least or the mean of the critics, at the drawn action. Each choice is summed over."""
+    reduce = jnp.min if over == "min" else jnp.mean
+    if drawn.choices is None:
+        return reduce(critics(features, drawn.action), 0)
+    q = reduce(critics.of_options(features, drawn.action), 0)
+    return (drawn.choices.probabilities() * q).sum(-1).mean(-1)
+
+
+def _entropy_per_choice(choices: Categorical) -> jax.Array:
+    return choices.entropy() / choices.log_p.shape[-2]
+
+
+def _log_alphas(model: Model) -> Any:
+    if model.choice_log_alpha is None:
+        return model.log_alpha
+    return model.log_alpha, model.choice_log_alpha
+
+
+def _noise_sizes(action: ActionSpec) -> tuple[int, int]:
+    choices, continuous = action.choices, action.continuous
+    return continuous.size if continuous else 0, choices.size * max(
+        choices.counts
+    ) if choices else 0
+
+
+def _noises(key: jax.Array, rows: int, action: ActionSpec) -> list[tuple[Array, Array]]:
+    """For the target's action, and for the actor's."""
+    size, options = _noise_sizes(action)
+    gaussian = jax.random.normal(key, (2, rows, size), jnp.float32)
+    uniform = jax.random.uniform(jax.random.fold_in(key, 1), (2, rows, options), minval=1e-7)
+    return list(zip(gaussian, uniform, strict=True))

@@ -1,7 +1,8 @@
 """TD3 (Fujimoto et al. 2018, algorithm 1), and DDPG (Lillicrap et al. 2016) as a preset of it."""
 
+import functools
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import equinox as eqx
 import jax
@@ -9,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey.algorithms import off_policy
-from covey.algorithms.off_policy import CriticOptions, Rows, critics_step, every, toward
+from covey.algorithms import batches, off_policy
+from covey.algorithms.batches import Batch, every
+from covey.algorithms.off_policy import CriticOptions, RecurrentOptions
 from covey.algorithms.protocol import Metrics, Progress
-from covey.networks.critics import Critics
+from covey.errors import UsageError
+from covey.experience import TD_ERROR, Observation, Rollout
+from covey.networks.critics import Critics, Network
 from covey.networks.encoder import Encoder
-from covey.networks.mlp import MLP
-from covey.networks.optimizer import AdamState, adam_state, descend
+from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import DeterministicHead, PolicyNetwork
 from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 from covey.options import NonNegative, Positive
-from covey.rollout import Observation, Rollout, Transitions
 from covey.spec import Spec
 
 TargetNoise = Annotated[
@@ -31,21 +33,21 @@ TargetNoise = Annotated[
 class Model(eqx.Module):
     encoder: Encoder
     reward_moments: Moments | None
-    torso: Torso
-    actor: MLP
+    torso: Torso  # the critics alone train it (Yarats et al. 2021)
+    actor: Network
     critics: Critics
-    target_actor: MLP
+    target_actor: Network
     targets: Critics
 
 
 class State(eqx.Module):
     model: Model
-    actor_adam: AdamState
-    critic_adam: AdamState
+    actor_adam: OptimizerState
+    critic_adam: OptimizerState
 
 
-class TD3(CriticOptions):
-    """Twin delayed DDPG: bounded continuous actions, with a deterministic policy."""
+class TD3(RecurrentOptions, CriticOptions):
+    """Twin delayed DDPG: off-policy, for bounded continuous actions."""
 
     exploration_noise: off_policy.ExplorationNoise = 0.25
     target_noise: TargetNoise = 0.2
@@ -55,76 +57,101 @@ class TD3(CriticOptions):
     ] = 0.01
 
     def fitted(self, spec: Spec) -> Self:
-        self = off_policy.suited(self, spec)
-        return self.model_copy(update=off_policy.defaults(self, spec))
+        name = type(self).__name__
+        if spec.action.choices:
+            which = "some of these" if spec.action.continuous else "these"
+            raise UsageError(f"{name} needs continuous actions, and {which} are discrete.")
+        off_policy.require_bounded(name, spec)
+        return off_policy.resolve_defaults(self, spec, **off_policy.actor_critic_defaults(spec))
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        encoder, torso, actor, critics = off_policy.networks(self, spec, spec.action.size, rng)
-        moments = off_policy.reward_moments(self)
+        encoder = Encoder.create(spec, self.normalize_observations)
+        torso = Torso.create(encoder, rng, self.memory_size)
+        actor = self.make_actor(torso.size, spec.action.size, rng)
+        critics = Critics.create(
+            self.critics, torso.size, spec.action, functools.partial(self.make_critic, rng=rng)
+        )
+        moments = Moments.create(1) if self.normalize_rewards else None
         model = Model(encoder, moments, torso, actor, critics, actor, critics)
-        return State(model, adam_state(actor), adam_state((critics, torso)))
+        return State(model, *map(Optimizer(self.make_optimizer()).init, (actor, (critics, torso))))
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model, std = state.model, np.float32(self.exploration_noise)
-        head = DeterministicHead(model.actor, std, progress.warming_up)
-        return PolicyNetwork(model.encoder, model.torso, head)
+        head = DeterministicHead(model.actor, std, progress.warming_up, model.critics.action.size)
+        return PolicyNetwork(model.encoder, model.torso, head, records_hidden_state=True)
 
-    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
-        return off_policy.encoded(state.model, batch, self.reward_scale)
+    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
+        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
+        return batches.encoded(data, state.model.encoder, factor)
 
-    def target(self, model: Model, rows: Rows, noise: jax.Array) -> jax.Array:
+    def target(self, model: Model, batch: Batch, noise: jax.Array) -> jax.Array:
         """The least of the critics, at an action smoothed by standard normal noise, [N, A]."""
-        features = model.torso(rows.next_inputs)
-        action = jnp.tanh(model.target_actor(features))
+        action = jnp.tanh(model.target_actor(batch.next_features))
         if self.target_noise:
             bound = self.target_noise_clip
             action = jnp.clip(action + jnp.clip(self.target_noise * noise, -bound, bound), -1, 1)
-        return rows.reward + rows.discount * model.targets(features, action).min(0)
+        return batch.reward + batch.discount * model.targets(batch.next_features, action).min(0)
 
-    def actor_loss(self, actor: MLP, critics: Critics, features: jax.Array) -> jax.Array:
-        """The deterministic policy gradient, through the first critic."""
-        output = actor(features)
-        q = Critics(critics.members[:1])(features, jnp.tanh(output))
+    def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
+        """Half the squared Bellman residual, summed over the critics, [K, N]."""
+        return 0.5 * (batch.weight * ((q - target[None]) ** 2).sum(0)).mean()
+
+    def actor_loss(self, model: Model, batch: Batch, output: jax.Array) -> jax.Array:
+        """The deterministic policy gradient, through the first critic, for the actor's output."""
+        first = replace(model.critics, members=model.critics.members[:1])
+        q = first(batch.features, jnp.tanh(output))[0]
         # Beyond ±2 tanh is nearly flat, and an actor that strays there gets no gradient back.
         excess = jnp.maximum(jnp.abs(output) - 2, 0)
-        return -q.mean() + self.saturation_penalty * (excess**2).mean()
+        return batch.mean(self.saturation_penalty * (excess**2).mean(-1) - q)
 
     def step(
-        self, state: State, rows: Rows, key: jax.Array, progress: Progress
+        self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         assert self.critic_learning_rate is not None
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
-        target = self.target(model, rows, jax.random.normal(key, rows.action.shape, jnp.float32))
-        features = model.torso(rows.inputs)
-        model, adam, metrics = critics_step(
-            model, state.critic_adam, rows, target, decay * self.critic_learning_rate
+
+        def loss(trained: tuple[Critics, Torso]) -> tuple[jax.Array, tuple[Batch, Metrics]]:
+            batch = batches.batch_of(rows, trained[1])
+            noise = jax.random.normal(key, batch.action.shape, jnp.float32)
+            target = self.target(model, jax.lax.stop_gradient(batch), noise)
+            q = trained[0](batch.features, batch.action)
+            loss, error = self.critic_loss(q, target, batch), jnp.abs(q - target[None]).mean(0)
+            return loss, (batch, {"q_loss": loss, "q_mean": batch.mean(q.mean(0)), TD_ERROR: error})
+
+        optimizer, trained = Optimizer(self.make_optimizer()), (model.critics, model.torso)
+        gradient, (batch, metrics) = jax.grad(loss, has_aux=True)(trained)
+        (critics, torso), adam = optimizer.apply_gradients(
+            trained, gradient, state.critic_adam, decay * self.critic_learning_rate
         )
         state, more = every(
             self.policy_delay,
-            adam.count,
-            lambda state: self._actor_step(state, features, decay),
-            replace(state, model=model, critic_adam=adam),
+            optimizer.steps_taken(adam),
+            lambda state: self._actor_step(state, batch, decay),
+            replace(state, model=replace(model, critics=critics, torso=torso), critic_adam=adam),
         )
         return state, metrics | more
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        return off_policy.observed(state, rollout)
+        return batches.observed(state, rollout)
 
-    def q(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
-        return off_policy.least_q(model, observation, action, self.reward_scale)
+    def q_values(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
+        q = model.critics(model.torso(model.encoder(observation)), action).min(0)
+        return q / batches.reward_factor(model.reward_moments, self.reward_scale)
 
-    def _actor_step(
-        self, state: State, features: jax.Array, decay: jax.Array
-    ) -> tuple[State, Metrics]:
+    def _actor_step(self, state: State, batch: Batch, decay: jax.Array) -> tuple[State, Metrics]:
         """The delayed part: the actor, then both kinds of target."""
         model = state.model
-        loss, gradient = jax.value_and_grad(self.actor_loss)(model.actor, model.critics, features)
-        actor, adam = descend(model.actor, gradient, state.actor_adam, decay * self.learning_rate)
+        loss, gradient = jax.value_and_grad(
+            lambda actor: self.actor_loss(model, batch, actor(batch.features))
+        )(model.actor)
+        actor, adam = Optimizer(self.make_optimizer()).apply_gradients(
+            model.actor, gradient, state.actor_adam, decay * self.learning_rate
+        )
         model = replace(
             model,
             actor=actor,
-            target_actor=toward(model.target_actor, actor, self.tau),
-            targets=toward(model.targets, model.critics, self.tau),
+            target_actor=polyak_update(model.target_actor, actor, self.tau),
+            targets=polyak_update(model.targets, model.critics, self.tau),
         )
         return replace(state, model=model, actor_adam=adam), {"policy_loss": loss}
 

@@ -8,14 +8,14 @@ from pydantic import Field
 
 from covey.algorithms.protocol import EACH_AGENT, Metrics
 from covey.errors import UsageError
-from covey.networks.optimizer import AdamState, descend
-from covey.networks.team import Ensemble
+from covey.networks.optimizer import Optimizer, OptimizerState
+from covey.networks.team import PerAgent
 from covey.spec import Spec, Team
 
 ShareWeights = Annotated[
-    bool, Field(description="give agents with the same spaces one network, which is told who acts")
+    bool, Field(description="give homogeneous agents one network, which is told who acts")
 ]
-Groups = tuple[Ensemble, ...]
+Groups = tuple[PerAgent, ...]
 
 
 def checked_team(spec: Spec, share_weights: bool) -> Team:
@@ -34,11 +34,20 @@ def checked_team(spec: Spec, share_weights: bool) -> Team:
     return team
 
 
-def descend_each(
-    networks: Groups, gradient: Groups, adam: AdamState, rate: jax.Array, max_norm: float | None
-) -> tuple[Groups, AdamState]:
-    """An agent whose gradient is always zero, as a frozen one's is, keeps its weights exactly."""
-    return descend(networks, tuple(group.clipped(max_norm) for group in gradient), adam, rate)
+def apply_gradients_per_agent(
+    optimizer: Optimizer,
+    networks: Groups,
+    gradient: Groups,
+    state: OptimizerState,
+    rate: jax.Array,
+    max_norm: float | None,
+) -> tuple[Groups, OptimizerState]:
+    """One step, with each agent's gradient clipped by itself.
+
+    Under Adam an agent whose gradient is always zero, as a frozen one's is, keeps its weights.
+    """
+    clipped = tuple(group.clipped(max_norm) for group in gradient)
+    return optimizer.apply_gradients(networks, clipped, state, rate)
 
 
 def of_each_agent(groups: list[Metrics], counted: jax.Array) -> Metrics:

@@ -17,6 +17,12 @@ _CHUNK = 1024  # transitions converted at a time
 
 def read(path: Path, spec: Spec, capacity: int) -> Iterator[Columns]:
     """The file's newest transitions as replay rows, oldest first, in pieces that fit the ring."""
+    if spec.agents:
+        raise UsageError(f"{path} is no run folder, and a PARL file holds only one agent.")
+    if spec.action.choices and spec.action.continuous:
+        raise UsageError(f"{path} is no run folder, and a PARL file holds no mixed actions.")
+    if not all(field.is_input for field in spec.observation):
+        raise UsageError(f"{path} is no run folder, and a PARL file holds no action masks.")
     arrays = _load(path)
     order = _check(path, arrays, spec)[-capacity:]
     previous: np.ndarray | None = None

@@ -1,13 +1,15 @@
 """What the training loop asks of a buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from covey.rollout import Rollout
-from covey.storage import Stored
+from covey.experience import Rollout
+from covey.system.storage import Arrays, Stored
+
+Upgrade = Callable[[Stored], Arrays]  # gives stored rows as today's format has them
 
 
 class Batches(NamedTuple):
@@ -40,4 +42,4 @@ class Buffer(Protocol):
     def save(self, directory: Path) -> Stored:
         """Write its bulk there, and give the rest, which goes into the checkpoint."""
 
-    def restore(self, directory: Path, stored: Stored) -> None: ...
+    def restore(self, directory: Path, stored: Stored, upgrade: Upgrade) -> None: ...

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.buffers.protocol import Batches
-from covey.rollout import Fresh, Rollout
-from covey.storage import Stored
+from covey.buffers.protocol import Batches, Upgrade
+from covey.experience import OnPolicy, Rollout
+from covey.system.storage import Stored
 
 
 class Queue:
     warming_up = False
 
-    def __init__(self, wanted: Fresh) -> None:
+    def __init__(self, wanted: OnPolicy) -> None:
         self._wanted, self.row_steps = wanted, wanted.sequence
         self._waiting: list[Rollout] = []
 
@@ -33,11 +33,11 @@ class Queue:
     def save(self, directory: Path) -> Stored:
         return Stored({}, {})
 
-    def restore(self, directory: Path, stored: Stored) -> None:
+    def restore(self, directory: Path, stored: Stored, upgrade: Upgrade) -> None:
         """It is empty between rounds."""
 
     def _shuffled(self, rollout: Rollout, rng: np.random.Generator) -> Batches:
-        rows = rollout.action[..., 0].size // self.row_steps
+        rows = rollout.valid.size // self.row_steps
         size = min(max(self._wanted.batch_size // self.row_steps, 1), rows)
         # A short last minibatch would take a full step on little evidence, so it wraps around.
         shape = (-(-rows // size), size)

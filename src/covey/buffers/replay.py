@@ -1,4 +1,4 @@
-"""The buffer of off-policy algorithms: a fixed number of updates for each step, from a ring."""
+"""The replay buffer of off-policy algorithms: so many updates for each step, drawn from a ring."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -8,15 +8,22 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from covey.buffers import segments
+from covey.buffers import segments, windows
 from covey.buffers.priorities import SumTree
-from covey.buffers.protocol import Batches
+from covey.buffers.protocol import Batches, Upgrade
 from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
 from covey.buffers.segments import Segment
-from covey.memory import free_bytes, refuse_beyond_memory
-from covey.rollout import TD_ERROR, Replayed, Rollout, Transitions
+from covey.experience import (
+    HIDDEN_STATE,
+    TD_ERROR,
+    OffPolicy,
+    Rollout,
+    Sequences,
+    Transitions,
+)
 from covey.spec import Spec, Status
-from covey.storage import Stored
+from covey.system.memory import free_bytes, refuse_beyond_memory
+from covey.system.storage import Stored
 
 PRIORITY_FLOOR = 1e-3  # added to |TD error|, so that every transition can be drawn again
 _MAX_UPDATES, _MAX_BYTES = 64, 64_000_000  # of one compiled call
@@ -33,21 +40,23 @@ class _Counters:
 
 
 class Replay:
-    row_steps = 1
-
-    def __init__(self, wanted: Replayed, spec: Spec, envs: int, rollout_length: int) -> None:
+    def __init__(self, wanted: OffPolicy, spec: Spec, envs: int, rollout_length: int) -> None:
         self._wanted, self._spec = wanted, spec
-        self._row_bytes = spec.row_bytes + LINK_BYTES
+        self._row_bytes, self.row_steps = spec.row_bytes + LINK_BYTES, wanted.sequence
+        self._row_bytes += 4 * wanted.hidden_size
         _refuse_too_large(wanted.capacity, self._row_bytes)
-        self.ring = Ring(spec, wanted.capacity)
+        self.ring = Ring(spec, wanted.capacity, wanted.hidden_size)
         self._tree = None if wanted.priority_exponent is None else SumTree(wanted.capacity)
         self._counters = _Counters(tails=[-1] * envs)
         self._drawn = np.zeros(0, np.int64)
         # Every call takes the same number of steps, so that only one shape is compiled.
         fitting = _MAX_BYTES // (2 * spec.frames * self._row_bytes * wanted.batch_size)
         due = round(wanted.updates_per_step * envs * rollout_length)
-        updates = max(min(due, fitting, _MAX_UPDATES), 1)
-        self._order = np.arange(updates * wanted.batch_size, dtype=np.int32).reshape(updates, -1)
+        updates, rows = (
+            max(min(due, fitting, _MAX_UPDATES), 1),
+            wanted.batch_size // wanted.sequence,
+        )
+        self._order = np.arange(updates * rows, dtype=np.int32).reshape(updates, rows)
 
     @property
     def warming_up(self) -> bool:
@@ -55,11 +64,11 @@ class Replay:
 
     def example(self, rollout: Rollout) -> Batches:
         ids = np.zeros(self._order.size, np.int64)
-        return Batches(self.ring.transitions(ids, 1, self._wanted.gamma), self._order)
+        return Batches(self._data(ids, np.ones(len(ids), np.float32)), self._order)
 
     def add(self, rollout: Rollout) -> None:
         if self._spec.frames > 1:
-            newest = tuple(stack[:, :, -1] for stack in rollout.observation)
+            newest = rollout.observation.map(lambda stack: stack[:, :, -1])
             rollout = rollout._replace(observation=newest)
         envs = rollout.env.tolist()
         new = {self._counters.tails[env] < 0 for env in envs}
@@ -84,17 +93,16 @@ class Replay:
         ids = np.arange(ring.oldest, ring.end)
         ids = ids[ring.begins_transition(ids)]
         for start in range(0, len(ids), size):
-            batch = ring.transitions(np.resize(ids[start : start + size], size), 1, 1.0)
+            batch = self.transitions(np.resize(ids[start : start + size], size), 1, 1.0)
             spare, ended, no = (
                 start + np.arange(size) >= len(ids),
                 batch.discount == 0,
                 np.zeros(size, bool),
             )
+            observations = batch.observation, batch.next_observation
             yield Rollout(
-                observation=tuple(
-                    map(np.stack, zip(batch.observation, batch.next_observation, strict=True))
-                ),
-                action=batch.action[None],
+                observation=jax.tree.map(lambda *pair: np.stack(pair), *observations),
+                action=jax.tree.map(itemgetter(None), batch.action),
                 reward=batch.reward[None],
                 first=np.stack([no, no]),
                 last=np.stack([spare, ended]),
@@ -109,29 +117,59 @@ class Replay:
         due = (counters.steps - warmup) * wanted.updates_per_step
         while counters.updates + len(self._order) <= due:
             counters.updates += len(self._order)
-            self._drawn, transitions = self.sample(rng, *self._order.shape)
-            yield Batches(transitions, self._order)
+            self._drawn, data = self.sample(rng, *self._order.shape)
+            yield Batches(data, self._order)
 
     def feedback(self, td_errors: np.ndarray | None) -> None:
-        if td_errors is not None:
-            self.prioritize(self._drawn, td_errors.ravel())
+        if td_errors is None or self._tree is None:
+            return
+        errors = td_errors.reshape(len(self._drawn), -1)
+        if self._wanted.hidden_size:  # a sequence's is the largest of its transitions'
+            errors = errors * self.ring.window(self._drawn, self.row_steps).valid.T
+        self.prioritize(self._drawn, errors.max(1))
 
     def sample(
         self, rng: np.random.Generator, batches: int, size: int
-    ) -> tuple[np.ndarray, Transitions]:
-        """Ids and their transitions for several batches, laid end to end."""
+    ) -> tuple[np.ndarray, Transitions | Sequences]:
+        """Ids and their data for several batches, laid end to end."""
         ring, wanted = self.ring, self._wanted
         if self._tree is None:
             ids = rng.integers(ring.oldest, ring.end, batches * size)
             while len(again := np.flatnonzero(~ring.begins_transition(ids))):
                 ids[again] = rng.integers(ring.oldest, ring.end, len(again))
-            return ids, ring.transitions(ids, wanted.n_step, wanted.gamma)
+            return ids, self._data(ids, np.ones(len(ids), np.float32))
         slots = self._tree.find(((np.arange(size) + rng.random((batches, size))) / size).ravel())
         ids = ring.oldest + (slots - ring.oldest) % ring.capacity
         priorities = self._tree.get(slots).reshape(batches, size)
         weight = (priorities.min(axis=1, keepdims=True) / priorities) ** wanted.importance_exponent
-        transitions = ring.transitions(ids, wanted.n_step, wanted.gamma)
-        return ids, transitions._replace(weight=weight.ravel().astype(np.float32))
+        return ids, self._data(ids, weight.ravel().astype(np.float32))
+
+    def transitions(self, ids: np.ndarray, n_step: int, gamma: float) -> Transitions:
+        ring, window = self.ring, self.ring.window(ids, n_step)
+        reward, discount, end = (x[0] for x in windows.n_step(window, gamma, n_step, starts=1))
+        return Transitions(
+            observation=ring.observation(ids),
+            action=ring.action_before(window.ids[1]),
+            reward=reward,
+            discount=discount,
+            next_observation=ring.observation(window.ids[end, np.arange(len(ids))]),
+            weight=np.ones(len(ids), np.float32),
+        )
+
+    def sequences(self, ids: np.ndarray, length: int, n_step: int, gamma: float) -> Sequences:
+        ring, window = self.ring, self.ring.window(ids, length)
+        reward, discount, end = (x.T for x in windows.n_step(window, gamma, n_step, length))
+        return Sequences(
+            observation=ring.observation(window.ids.T),
+            action=ring.action_before(window.ids[1:].T),
+            reward=reward,
+            discount=discount,
+            next_row=end,
+            weight=window.valid.T.astype(np.float32),
+            first=ring.take("behind", window.ids.T) == 0,
+            terminal=window.terminal.T,
+            hidden_state=ring.take(HIDDEN_STATE, ids),
+        )
 
     def prioritize(self, ids: np.ndarray, td_errors: np.ndarray) -> None:
         if self._tree is None:
@@ -151,22 +189,29 @@ class Replay:
             return Stored({}, header)
         return Stored({"priorities": self._tree.get(self._live_slots())}, header)
 
-    def restore(self, directory: Path, stored: Stored) -> None:
+    def restore(self, directory: Path, stored: Stored, upgrade: Upgrade) -> None:
         header = dict(stored.header)
         oldest, _ = header.pop("oldest"), header.pop("end")
         self._counters = _Counters(**header)
-        self.ring = Ring(self._spec, self._wanted.capacity, start=oldest)
-        for rows in segments.read(directory, self._counters.segments, oldest):
+        self.ring = Ring(self._spec, self._wanted.capacity, self._wanted.hidden_size, oldest)
+        for rows in segments.read(directory, self._counters.segments, oldest, upgrade):
             self.ring.append(rows)
         if self._tree is not None:
             self._tree.set(self._live_slots(), stored.arrays["priorities"])
+
+    def _data(self, ids: np.ndarray, weight: np.ndarray) -> Transitions | Sequences:
+        wanted = self._wanted
+        if not wanted.hidden_size:
+            return self.transitions(ids, wanted.n_step, wanted.gamma)._replace(weight=weight)
+        sequences = self.sequences(ids, wanted.sequence, wanted.n_step, wanted.gamma)
+        return sequences._replace(weight=sequences.weight * weight[:, None])
 
     def _add(self, rollout: Rollout) -> None:
         tails, columns = np.array(self._counters.tails), np.arange(len(rollout.env))
         before = tails[rollout.env]
         cut = rollout.last
-        if self._spec.team:  # an agent's return ends where it leaves
-            cut = cut | (rollout.observation[0] > Status.ACTING).any(-1)
+        if self._spec.agents:  # an agent's return ends where it leaves
+            cut = cut | (rollout.observation["status"] > Status.ACTING).any(-1)
         rows = rows_of(rollout, cut, None if before[0] < 0 else self.ring.end + columns - before)
         self._counters.steps += self._append(rows)
         tails[rollout.env] = self.ring.end - len(columns) + columns
@@ -192,4 +237,4 @@ class Replay:
 def _refuse_too_large(capacity: int, row_bytes: int) -> None:
     fitting = int(float(f"{0.7 * free_bytes() / row_bytes:.1e}"))
     cure = f"--replay-capacity {fitting} would fit."
-    refuse_beyond_memory(f"A replay of {capacity:,} rows", capacity * row_bytes, cure)
+    refuse_beyond_memory(f"A replay buffer of {capacity:,} rows", capacity * row_bytes, cure)

@@ -1,11 +1,15 @@
-"""Replay's rows: one flat ring, in which each observation is stored once."""
+"""The replay buffer's rows: one flat ring, in which each observation is stored once."""
 
+from typing import Any
+
+import jax
 import numpy as np
 
-from covey.rollout import Observation, Rollout, Transitions
+from covey.buffers.windows import Window
+from covey.experience import HIDDEN_STATE, Action, Observation, Rollout
 from covey.spec import Spec
 
-Columns = dict[str, np.ndarray]
+Columns = dict[str, np.ndarray]  # a tree's leaves by their paths, such as "observation/0"
 
 LINK_BYTES = 10  # of each row, beside its observation, action and reward
 
@@ -16,21 +20,29 @@ class Ring:
     A row holds an observation, and the action and reward that led to it from the row `behind` ids
     earlier (0 if it starts an episode). So a row never changes once written. An n-step return
     goes no further than a row marked `cut`. It holds one frame, and stacks follow the links back.
+
+    For a recurrent policy a row also holds the hidden state before it, and `previous`, a link like
+    `behind` that crosses from one episode to the next.
     """
 
-    def __init__(self, spec: Spec, capacity: int, start: int = 0) -> None:
-        self.capacity, self.end = capacity, start
-        self._start, self._fields = start, len(spec.observation)
-        self._frames, self._longest_link = spec.frames, 0
-        shapes = {f"observation/{i}": (f.shape, f.dtype) for i, f in enumerate(spec.observation)}
-        shapes |= {"action": ((spec.action.size,), spec.action.dtype)}
-        shapes |= {"reward": (spec.reward_shape, "float32")}
-        shapes |= {"terminal": ((), "bool"), "cut": ((), "bool"), "behind": ((), "int32")}
+    def __init__(self, spec: Spec, capacity: int, hidden_size: int = 0, start: int = 0) -> None:
+        self.capacity, self.end, self._start = capacity, start, start
+        self._names, self._frames, self._longest_link = spec.names, spec.frames, 0
         # The system gives zeros their memory only as they are written.
-        self._columns = {
-            name: np.zeros((capacity, *shape), dtype) for name, (shape, dtype) in shapes.items()
+        row: dict[str, Any] = {
+            "observation": [np.zeros((capacity, *f.shape), f.dtype) for f in spec.observation],
+            "action": spec.action.zeros(capacity),
+            "reward": np.zeros((capacity, *spec.reward_shape), np.float32),
+            "terminal": np.zeros(capacity, bool),
+            "cut": np.zeros(capacity, bool),
+            "behind": np.zeros(capacity, np.int32),
         }
-        self._ahead = np.zeros(capacity, np.int32)  # the inverse of `behind`; 0 if none follows
+        if hidden_size:
+            row[HIDDEN_STATE] = np.zeros((capacity, hidden_size), np.float32)
+            row["previous"] = np.zeros(capacity, np.int32)
+        self._tree, self._columns = row, as_columns(row)
+        # The inverse of each kind of link; 0 if no row follows.
+        self._ahead = {name: np.zeros(capacity, np.int32) for name in ("behind", "previous")}
 
     @property
     def oldest(self) -> int:
@@ -38,7 +50,8 @@ class Ring:
 
     def begins_transition(self, ids: np.ndarray) -> np.ndarray:
         """Whether each row has a successor, and still has all the frames of its stack."""
-        return (self._ahead[ids % self.capacity] > 0) & (self._stacks(ids)[:, 0] >= self.oldest)
+        has_successor = self._ahead["behind"][ids % self.capacity] > 0
+        return has_successor & (self._stacks(ids)[:, 0] >= self.oldest)
 
     def frayed(self) -> np.ndarray:
         """The ids whose stacks reach back to a row that has been overwritten."""
@@ -50,51 +63,66 @@ class Ring:
         """Add at most `capacity` rows, and give the ids that now begin a transition."""
         ids = self.end + np.arange(len(rows["behind"]))
         slots = ids % self.capacity
+        given: dict[str, Any] = {HIDDEN_STATE: 0, "previous": rows["behind"]} | rows
         for name, column in self._columns.items():
-            column[slots] = rows[name]
+            column[slots] = given[name]
         self.end += len(ids)
-        self._ahead[slots] = 0
-        behind = rows["behind"]
-        self._longest_link = int(behind.max(initial=self._longest_link))
-        linked = (behind > 0) & (ids - behind >= self.oldest)
-        starts = (ids - behind)[linked]
-        self._ahead[starts % self.capacity] = behind[linked]
-        return starts
+        self._longest_link = int(rows["behind"].max(initial=self._longest_link))
+        if "previous" in self._columns:
+            self._link(ids, given["previous"], self._ahead["previous"])
+        return self._link(ids, rows["behind"], self._ahead["behind"])
 
     def rows(self, start: int, end: int) -> Columns:
         slots = np.arange(start, end) % self.capacity
         return {name: column[slots] for name, column in self._columns.items()}
 
-    def transitions(self, ids: np.ndarray, n_step: int, gamma: float) -> Transitions:
-        """From each of these rows, follow its episode for up to n steps."""
-        columns, start = self._columns, ids % self.capacity
-        first = slot = (start + self._ahead[start]) % self.capacity
-        reward, discount = columns["reward"][slot], np.full(len(ids), gamma, np.float32)
-        for _ in range(n_step - 1):
-            gap = np.where(columns["cut"][slot], 0, self._ahead[slot])
-            slot = (slot + gap) % self.capacity
-            reward += np.where(gap, discount * columns["reward"][slot].T, 0).T
-            discount[gap > 0] *= gamma
-        return Transitions(
-            observation=self._seen(start),
-            action=columns["action"].take(first, axis=0),
-            reward=reward,
-            discount=discount * ~columns["terminal"][slot],
-            next_observation=self._seen(slot),
-            weight=np.ones(len(ids), np.float32),
+    def window(self, ids: np.ndarray, length: int) -> Window:
+        """From each of these rows on. Only a recurrent policy's crosses the end of an episode."""
+        ahead = self._ahead["previous" if "previous" in self._columns else "behind"]
+        rows = [ids]
+        for _ in range(length):
+            rows.append(rows[-1] + ahead[rows[-1] % self.capacity])
+        ids = np.stack(rows)
+        slots, columns = ids % self.capacity, self._columns
+        return Window(
+            ids=ids,
+            reward=columns["reward"].take(slots[1:], axis=0),
+            valid=(ids[1:] > ids[:-1]) & (columns["behind"].take(slots[1:]) > 0),
+            cut=columns["cut"].take(slots),
+            terminal=columns["terminal"].take(slots),
         )
 
-    def _seen(self, slots: np.ndarray) -> Observation:
-        slots = self._stacks(slots) % self.capacity if self._frames > 1 else slots
-        columns = (self._columns[f"observation/{i}"] for i in range(self._fields))
-        return tuple(column.take(slots, axis=0) for column in columns)
+    def observation(self, ids: np.ndarray) -> Observation:
+        """As the policy saw it, with its frames stacked."""
+        ids = self._stacks(ids) if self._frames > 1 else ids
+        return Observation(self._names, self.take("observation", ids))
+
+    def action_before(self, ids: np.ndarray) -> Action:
+        return self.take("action", ids)
+
+    def take(self, name: str, ids: np.ndarray) -> Any:
+        """That subtree of these rows."""
+        slots = ids % self.capacity
+        return jax.tree.map(lambda column: column.take(slots, axis=0), self._tree[name])
+
+    def _link(self, ids: np.ndarray, back: np.ndarray, ahead: np.ndarray) -> np.ndarray:
+        ahead[ids % self.capacity] = 0
+        linked = (back > 0) & (ids - back >= self.oldest)
+        starts = (ids - back)[linked]
+        ahead[starts % self.capacity] = back[linked]
+        return starts
 
     def _stacks(self, ids: np.ndarray) -> np.ndarray:
-        """[N, frames], oldest first. An episode's first row stands for those before it."""
+        """[..., frames], oldest first. An episode's first row stands for those before it."""
         rows = [ids]
         for _ in range(self._frames - 1):
             rows.append(rows[-1] - self._columns["behind"][rows[-1] % self.capacity])
-        return np.stack(rows[::-1], axis=1)
+        return np.stack(rows[::-1], axis=-1)
+
+
+def as_columns(tree: dict[str, Any]) -> Columns:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def rows_of(rollout: Rollout, cut: np.ndarray, gaps: np.ndarray | None) -> Columns:
@@ -103,13 +131,16 @@ def rows_of(rollout: Rollout, cut: np.ndarray, gaps: np.ndarray | None) -> Colum
     `gaps`, [B], says how far each column's row 0 lies behind its row 1 if it is already stored.
     If it is None, row 0 is among the rows.
     """
-    envs = len(rollout.env)
-    behind = np.full(rollout.valid.shape, envs, np.int32)
-    behind[0] = envs if gaps is None else gaps
-    led_to = {"action": rollout.action, "reward": rollout.reward, "behind": rollout.valid * behind}
+    envs, valid = len(rollout.env), rollout.valid
+    previous = np.full(valid.shape, envs, np.int32)
+    previous[0] = envs if gaps is None else gaps
+    led_to = {"action": rollout.action, "reward": rollout.reward}
+    led_to |= {"behind": valid * previous, "previous": previous}
+    if HIDDEN_STATE in rollout.extras:
+        led_to[HIDDEN_STATE] = np.where(valid[..., None], rollout.extras[HIDDEN_STATE], 0)
+    own = {"observation": list(rollout.observation), "terminal": rollout.terminal, "cut": cut}
     if gaps is None:
-        led_to = {name: np.concatenate([np.zeros_like(x[:1]), x]) for name, x in led_to.items()}
-    own = {f"observation/{i}": part for i, part in enumerate(rollout.observation)}
-    own |= {"terminal": rollout.terminal, "cut": cut}
-    rows = led_to | {name: x if gaps is None else x[1:] for name, x in own.items()}
-    return {name: x.reshape(len(x) * envs, *x.shape[2:]) for name, x in rows.items()}
+        led_to = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x[:1]), x]), led_to)
+    else:
+        own = jax.tree.map(lambda x: x[1:], own)
+    return {k: x.reshape(len(x) * envs, *x.shape[2:]) for k, x in as_columns(led_to | own).items()}

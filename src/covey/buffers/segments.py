@@ -1,10 +1,11 @@
-"""Replay on disk: files of consecutive rows, each written once and never changed."""
+"""The replay buffer on disk: files of consecutive rows, each written once and never changed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from covey import storage
+from covey.buffers.protocol import Upgrade
 from covey.buffers.ring import Columns, Ring
+from covey.system import storage
 
 Segment = Sequence[int]  # the id of its first row, and the id after its last
 
@@ -23,11 +24,13 @@ def write_new(directory: Path, ring: Ring, saved: list[Segment], row_bytes: int)
     return live
 
 
-def read(directory: Path, segments: Iterable[Segment], oldest: int) -> Iterator[Columns]:
+def read(
+    directory: Path, segments: Iterable[Segment], oldest: int, upgrade: Upgrade
+) -> Iterator[Columns]:
     """Their rows from the id `oldest` on."""
     for segment in segments:
         if segment[1] > oldest:
-            rows = storage.read(_path(directory, segment)).arrays
+            rows = upgrade(storage.read(_path(directory, segment)))
             yield {name: column[max(oldest - segment[0], 0) :] for name, column in rows.items()}
 
 

@@ -11,8 +11,8 @@ from covey.cli.output import Result, table
 from covey.cluster import nodes, switches
 from covey.cluster.head import PORT, Head
 from covey.errors import UsageError, suggestion
-from covey.hosting.starting import cpus
 from covey.options import Options, Whole
+from covey.processes.starting import cpus
 
 
 class _Join(Options):

@@ -12,10 +12,10 @@ from covey.algorithms import registry
 from covey.cli.defaults import by_spaces
 from covey.cli.flags import Parser
 from covey.cli.output import Result, table
-from covey.hosting.starting import importing_much
+from covey.processes.starting import importing_much
 from covey.results.settings import EvalSettings, ExportSettings, InspectSettings, PlaySettings
 from covey.runs import yaml_text
-from covey.runs.settings import Call, Changes, Destination, Settings
+from covey.runs.settings import CHANGEABLE, NEW_RUNS_ONLY, Call, Config
 
 _ENV_FORMS = """\
 ENV is one of:
@@ -36,7 +36,7 @@ def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, 
     with importing_much():  # finding the algorithm brings JAX
         is_new = "jax" not in sys.modules
         values = parse(summary.capitalize() + ".", arguments)
-        importlib.import_module("covey.training.launch" if trains else "covey.runs.run")
+        importlib.import_module("covey.experiments.launch" if trains else "covey.runs.run")
     # Merely starting a GPU takes some of its memory, and fails if it is busy.
     if (
         is_new
@@ -57,13 +57,17 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help="see below")
     parser.add_argument("env", nargs="?", metavar="ENV", help="see below")
     parser.add_argument("--config", metavar="FILE", help="YAML with any options; flags override it")
-    parser.add_options("the run", Destination, Settings, skip=["env"])
+    parser.add_options("the run", Config, skip=["algorithm", "env"])
     parser.add_options("this call only", Call)
     # Which other flags exist depends on the algorithm, so it is looked for first.
     early, _ = parser.parse_known_intermixed_args(
         [a for a in arguments if a not in ("-h", "--help")]
     )
-    in_file = yaml_text.read_settings(Path(early.config)) if "config" in early else {}
+    in_file = {}
+    if "config" in early:
+        from covey.runs import migrations  # it brings JAX, which a plain --help does without
+
+        in_file = migrations.settings(yaml_text.read_settings(Path(early.config)))
     named = vars(early).get("algorithm") if arguments and arguments[0][:1] != "-" else None
     named = named or next((a for a in arguments if a.lower() in registry.BUILT_IN), None)
     if name := named or in_file.get("algorithm"):
@@ -86,8 +90,8 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
 def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("resume", "covey resume RUN [options]", summary)
     parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_options("the run", Changes)
-    parser.add_options("this call only; none is inherited from earlier calls", Call)
+    parser.add_changes("the run", Config, CHANGEABLE)
+    parser.add_options("this call only; none is inherited from earlier calls", Call, NEW_RUNS_ONLY)
     return parser.values(arguments)
 
 
@@ -189,6 +193,7 @@ def _inspect(values: dict[str, Any]) -> Result:
         "observations": found["observation_space"],
         **{f"  {each['name']}": each["reading"] for each in found["fields"]},
         "actions": found["action_space"],
+        "action mask": found["action_mask"],
         "episode limit": str(found["max_episode_steps"] or "none declared"),
         "steps per second": f"{rate:,.{0 if rate >= 10 else 2}f} on one core",
         "random return": at_random.format(**found),

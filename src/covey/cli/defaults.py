@@ -9,13 +9,13 @@ from covey.errors import UsageError
 from covey.spec import Choices, Continuous, Field, Group, Image, Spec, Team
 
 _VECTOR = Field((8,), "float32")
-_SCREEN = Field((84, 84), "uint8", image=Image(84, 84, 1, 0, 255))
+_PIXELS = Field((84, 84), "uint8", image=Image(84, 84, 1, 0, 255))
 _KINDS = {
     "with discrete actions": Spec((_VECTOR,), Choices((4,))),
     "with continuous actions": Spec((_VECTOR,), Continuous(2, bounded=True)),
     "with over 4 continuous actions": Spec((_VECTOR,), Continuous(8, bounded=True)),
-    "from pixels": Spec((_SCREEN,), Choices((4,))),
-    "from pixels with continuous actions": Spec((_SCREEN,), Continuous(2, bounded=True)),
+    "from pixels": Spec((_PIXELS,), Choices((4,))),
+    "from pixels with continuous actions": Spec((_PIXELS,), Continuous(2, bounded=True)),
 }
 
 
@@ -23,13 +23,10 @@ def by_spaces(kind: Any) -> dict[str, str]:
     """For each option whose declared default is not always the one that is used."""
     fitted = {}
     for label, spec in _KINDS.items():
-        if getattr(kind, "multi_agent", False):
-            team = Team((Group(("a", "b"), spec),), None)
-            spec = Spec(
-                (Field((2,), "int8"), spec.observation[0].repeated(2)), spec.action, 1, team
-            )
+        if kind.multi_agent:
+            spec = Team.spec_of((Group(("a", "b"), spec),))
         with suppress(UsageError):
-            fitted[label] = registry.fitted(kind(), spec).model_dump()
+            fitted[label] = registry.resolve_defaults(kind(), spec).model_dump()
     described = {}
     for name, field in kind.model_fields.items():
         values = {label: each[name] for label, each in fitted.items()}

@@ -9,7 +9,7 @@ import re
 import shlex
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic.fields import FieldInfo
@@ -64,13 +64,13 @@ class Parser(argparse.ArgumentParser):
     def add_options(
         self,
         title: str,
-        *kinds: type[Options],
-        skip: Sequence[str] = (),
+        kind: type[Options],
+        skip: Collection[str] = (),
         defaults: Mapping[str, str] = {},
     ) -> None:
         """`defaults` describes those that are not simply as their fields declare."""
         group = self.add_argument_group(title)
-        for name, field in (item for kind in kinds for item in kind.model_fields.items()):
+        for name, field in kind.model_fields.items():
             if name not in skip:
                 form = _form(name, field)
                 group.add_argument(
@@ -79,6 +79,12 @@ class Parser(argparse.ArgumentParser):
                     required=field.is_required(),
                     **form,
                 )
+
+    def add_changes(self, title: str, kind: type[Options], helps: Mapping[str, str]) -> None:
+        """Some of its options, as replacements for stored values."""
+        group = self.add_argument_group(title)
+        for name, text in helps.items():
+            group.add_argument(flag(name), help=text, **_form(name, kind.model_fields[name]))
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         found, unknown = self.parse_known_intermixed_args(arguments)

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from covey import __version__, streams
+from covey import __version__
 from covey.errors import CoveyError, RunError, UsageError, suggestion
+from covey.system import streams
 
 COMMANDS = {
     "train": "train a policy in a new run folder",
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _status(arguments)
     finally:
-        if children := sys.modules.get("covey.hosting.children"):
+        if children := sys.modules.get("covey.processes.children"):
             children.end_own()
 
 
@@ -75,10 +76,10 @@ def _dispatch(arguments: list[str]) -> None:
         output.report(cluster.execute, cluster.parse(summary, arguments[1:]))
         return
     if arguments and arguments[0] in COMMANDS:
-        from covey.hosting.starting import head_start
+        from covey.processes.starting import head_start
 
         trains = arguments[0] in ("train", "resume") and "jax" not in sys.modules
-        with head_start("covey.acting.station") if trains else nullcontext():
+        with head_start("covey.acting.worker") if trains else nullcontext():
             from covey.cli import commands, output
 
             execute, values = commands.parsed(arguments[0], COMMANDS[arguments[0]], arguments[1:])

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from covey.streams import lenient
+from covey.system.streams import lenient
 
 
 class Result(NamedTuple):

@@ -14,7 +14,7 @@ from covey.cluster import shipping, switches
 from covey.cluster.head import GUEST, Head
 from covey.cluster.shipping import Shipment
 from covey.errors import CoveyError, RunError, UsageError
-from covey.hosting.process import Process
+from covey.processes.pool import Process
 
 log = logging.getLogger("covey")
 

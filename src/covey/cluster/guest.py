@@ -7,7 +7,7 @@ import shutil
 
 from covey.cluster import nodes
 from covey.cluster.head import GUEST
-from covey.hosting.channel import Channel
+from covey.processes.channel import Channel
 
 
 def serve(channel: Channel) -> None:

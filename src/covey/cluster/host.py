@@ -23,8 +23,8 @@ class Host:
     def start(
         self, program: str, paths: Sequence[str], argv: Sequence[str], check: bytes, setup: bytes
     ) -> bytes | str:
-        from covey.hosting.process import Process
-        from covey.hosting.starting import ONE_CPU_THREAD
+        from covey.processes.pool import Process
+        from covey.processes.starting import ONE_CPU_THREAD
 
         whole = [str(Path(path).absolute()) for path in paths]
         self._process = Process(program, whole, ONE_CPU_THREAD, check, argv)

@@ -8,7 +8,7 @@ class Connected(NamedTuple):
     free_cpus: int
 
 
-class Hire(NamedTuple):
+class Spawn(NamedTuple):
     workers: int
     label: str  # for `covey cluster status`
     program: str
@@ -29,7 +29,7 @@ class Ready(NamedTuple):
     worker: int
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     """A request to a worker, or its reply."""
 
     worker: int

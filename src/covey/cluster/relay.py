@@ -15,10 +15,10 @@ from typing import Any
 from covey.cluster import host, packages
 from covey.cluster.connection import attach
 from covey.cluster.head import Head
-from covey.cluster.messages import Connected, Gone, Hire, Letter, Placed, Ready, Release
+from covey.cluster.messages import Connected, Gone, Message, Placed, Ready, Release, Spawn
 from covey.errors import CoveyError, RunError, user_code
-from covey.hosting.channel import Channel
-from covey.hosting.crew import MAX_LOSSES
+from covey.processes.channel import Channel
+from covey.processes.pool import MAX_LOSSES
 
 
 def serve(channel: Channel) -> None:
@@ -47,21 +47,21 @@ def ending_by_ray(error: Exception) -> str | None:
 class _Relay:
     """Ray holds a `Host` back until a CPU is free, so a node that joins is used without asking."""
 
-    def __init__(self, channel: Channel, hire: Hire) -> None:
+    def __init__(self, channel: Channel, spawn: Spawn) -> None:
         import ray
 
-        self._ray, self._channel, self._hire = ray, channel, hire
+        self._ray, self._channel, self._hire = ray, channel, spawn
         self._kind: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(host.Host)
         self._versions = {name: importlib.metadata.version(name) for name in packages.CORE}
         self._numbers = itertools.count()
         self._hosts: dict[int, tuple[Any, queue.SimpleQueue[Any]]] = {}
-        for _ in range(hire.workers):
+        for _ in range(spawn.workers):
             threading.Thread(target=self._keep_filled, daemon=True).start()
 
-    def forward(self, message: Letter | Release) -> None:
+    def forward(self, message: Message | Release) -> None:
         if found := self._hosts.get(message.worker):
             actor, replies = found
-            if isinstance(message, Letter):
+            if isinstance(message, Message):
                 replies.put(actor.exchange.remote(message.content))
             else:
                 replies.put(None)
@@ -96,7 +96,7 @@ class _Relay:
                 if (pending := replies.get()) is None:
                     return -1
                 if isinstance(reply := ray.get(pending), bytes):
-                    self._channel.send(Letter(number, reply))
+                    self._channel.send(Message(number, reply))
             ending = cause = reply
         except CoveyError as error:
             raise type(error)(f"On {node}: {error}") from None

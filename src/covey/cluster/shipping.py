@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from covey.errors import UsageError
-from covey.imports import Reference
+from covey.system.imports import Reference
 
 LIMIT = 500_000_000  # bytes; Ray takes 512 MiB
 

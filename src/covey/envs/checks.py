@@ -11,8 +11,6 @@ from gymnasium.spaces import Box, Space
 from covey.errors import RunError, UsageError
 from covey.spec import Field
 
-HUGE = 1e19  # the square of anything much larger overflows a float32
-
 OLD_INTERFACE = """\
 To adapt an environment written for the old Gym, subclass gymnasium.Env, use gymnasium.spaces, and:
   reset(self, *, seed=None, options=None) returns (observation, info)
@@ -47,7 +45,8 @@ class FieldCheck:
         self.shape, self._space, self._field, self._name = field.shape, space, field, name
         declared = self._declared = np.dtype(space.dtype)
         self._whole, self.safe = declared.kind != "f", frozenset(_NUMBERS)
-        self._is_picture = declared == np.uint8 and np.all(getattr(space, "high", 0) == 255)
+        is_bytes = declared == np.uint8 and np.all(getattr(space, "high", 0) == 255)
+        self._is_picture = is_bytes and len(field.shape) >= 2
         self._low: Any
         self._high: Any
         if field.choices:
@@ -80,7 +79,7 @@ class FieldCheck:
             return placeholder
 
     def _checked(self, value: Any) -> np.ndarray:
-        array = _numbers(value)
+        array = as_numbers(value)
         if array is None:
             cure = " Only a termination may have None as its observation." * (value is None)
             raise MisfitError(
@@ -135,7 +134,7 @@ class FieldCheck:
 def reward(value: Any, name: str = "reward") -> float:
     if isinstance(value, float | int | np.floating):
         return float(value)
-    array = _numbers(value)
+    array = as_numbers(value)
     if array is None or array.size != 1:
         raise MisfitError(
             f"The {name} is {shown(value)}, and should be one number."
@@ -149,7 +148,7 @@ def flag(value: Any, name: str) -> bool:
         return bool(value)
     if isinstance(value, Mapping | list | tuple) and not value:
         return False
-    array = _numbers(value)
+    array = as_numbers(value)
     if array is None or array.size != 1 or array.item() not in (0, 1):
         several = array is not None and array.size > 1
         raise MisfitError(
@@ -201,7 +200,7 @@ def shown(value: Any) -> str:
     return " ".join(reprlib.repr(value).split())
 
 
-def _numbers(value: Any) -> np.ndarray | None:
+def as_numbers(value: Any) -> np.ndarray | None:
     """As an array of real numbers, or None if it is no such thing."""
     try:
         array = np.asarray(value)

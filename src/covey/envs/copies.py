@@ -1,9 +1,10 @@
 """One copy of an environment, kept apart from the others that share its process."""
 
+import functools
 import logging
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None], Callable[[
 }
 
 
-class Habits(NamedTuple):
+class SideEffects(NamedTuple):
     """What an environment does to its process. Keeping a copy apart costs time at every step."""
 
     changes_directory: bool = True
@@ -31,17 +32,34 @@ class Habits(NamedTuple):
 
 
 class Copy(gym.Wrapper):
-    """It has a working directory and global generators of its own, if its habits call for that."""
+    """It has its own working directory and global generators, if its side effects need that."""
 
     def __init__(
-        self, env: gym.Env, name: str, habits: Habits, timeout: float | None, owned: bool
+        self, env: gym.Env, name: str, side_effects: SideEffects, timeout: float | None, owned: bool
     ) -> None:
         """Make it in the directory that the environment expects. One not `owned` stays open."""
         super().__init__(env)
         self.name, self.directory, self._timeout, self._open = name, Path.cwd(), timeout, owned
-        self._habits, self._generators = habits, dict[str, Any]()
-        if habits == Habits(changes_directory=False) and timeout is None:
-            self.step = env.step  # type: ignore[method-assign]
+        self._generators = dict[str, Any]()
+        self.isolate(side_effects)
+
+    def isolate(self, side_effects: SideEffects) -> None:
+        self.side_effects = side_effects
+        vars(self).pop("step", None)
+        if side_effects == SideEffects(changes_directory=False) and self._timeout is None:
+            self.step = self.env.step  # type: ignore[method-assign]
+
+    def action_masks(self) -> Any:
+        """Those of the outermost layer that has that method, or None if none has."""
+        if self._mask_method is None:
+            return None
+        with self.entered(), watchdog.limit(self._timeout):
+            return self._mask_method()
+
+    @functools.cached_property
+    def _mask_method(self) -> Callable[[], Any] | None:
+        methods = (getattr(layer, "action_masks", None) for layer in layers(self.env))
+        return next(filter(callable, methods), None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         with self.entered(), watchdog.limit(self._timeout):
@@ -86,11 +104,25 @@ class Copy(gym.Wrapper):
     def entered(self) -> Iterator[None]:
         for name, state in self._generators.items():
             GENERATORS[name][1](state)
-        with chdir(self.directory) if self._habits.changes_directory else nullcontext():
+        with chdir(self.directory) if self.side_effects.changes_directory else nullcontext():
             yield
-            if self._habits.changes_directory:
+            if self.side_effects.changes_directory:
                 self.directory = Path(os.getcwd())  # noqa: PTH109  it is thrice as fast
-        self._generators = {name: GENERATORS[name][0]() for name in self._habits.seeds}
+        self._generators = {name: GENERATORS[name][0]() for name in self.side_effects.seeds}
+
+
+@contextmanager
+def keeping_directory(copies: Sequence[Copy]) -> Iterator[None]:
+    """Bring the process back if one of these moves it later than its first steps showed."""
+    home = Path.cwd()
+    try:
+        yield
+    finally:
+        if (moved := Path.cwd()) != home:
+            os.chdir(home)
+            for copy in copies:
+                copy.directory = moved
+                copy.isolate(copy.side_effects._replace(changes_directory=True))
 
 
 def layers(env: Any) -> list[Any]:

@@ -12,13 +12,13 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from covey import imports
 from covey.envs import atari
 from covey.envs.checks import OLD_INTERFACE
-from covey.envs.copies import Copy, Habits
+from covey.envs.copies import Copy, SideEffects
 from covey.envs.joint import Joint
 from covey.errors import UsageError, missing_extra, suggestion, user_code
-from covey.imports import Reference
+from covey.system import imports
+from covey.system.imports import Reference
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class EnvFactory:
     index_name: str | None = None  # the argument that takes each copy's number
     first_index: int = 0  # runs side by side must not share numbers
     copies: int | None = None  # how many may be alive at once
-    habits: Habits = field(default_factory=Habits)
+    side_effects: SideEffects = field(default_factory=SideEffects)
 
     @property
     def name(self) -> str:
@@ -80,9 +80,9 @@ class EnvFactory:
                 env = wrapper(env)
                 _check_kind(env, f"The wrapper {name}")
             env = env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
-            moved = self.habits.changes_directory or Path.cwd() != home
-            habits = self.habits._replace(changes_directory=moved)
-            return Copy(env, self.name, habits, self.timeout, owned=not is_instance(found))
+            moved = self.side_effects.changes_directory or Path.cwd() != home
+            side_effects = self.side_effects._replace(changes_directory=moved)
+            return Copy(env, self.name, side_effects, self.timeout, owned=not is_instance(found))
 
     def _limited(self, env: gym.Env) -> gym.Env:
         limit = self.max_episode_steps
@@ -174,6 +174,11 @@ def _registered(name: str) -> EnvSpec:
 def _check_kind(env: Any, maker: str) -> None:
     if hasattr(env, "agent_iter"):
         raise UsageError(f"{maker} {_TURN_BASED}")
+    if isinstance(env, gym.vector.VectorEnv) or hasattr(env, "step_async"):
+        raise UsageError(
+            f"{maker} gave a vector environment. Name what builds one copy, and set their number"
+            " with --envs."
+        )
     if isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
         return
     raise UsageError(

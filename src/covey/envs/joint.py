@@ -12,7 +12,7 @@ from covey.errors import UsageError
 from covey.spec import Status
 
 
-class Scene(NamedTuple):
+class TeamObservation(NamedTuple):
     """The observation of a whole team."""
 
     observations: Mapping[Any, Any]  # of at least the agents that have a status
@@ -37,7 +37,7 @@ class Joint(gym.Env):
             raise UsageError(f"{name} should list every agent that may appear in possible_agents.")
         pairs = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
         kinds = list(pairs.values())
-        self.agents = sorted(pairs, key=lambda agent: kinds.index(pairs[agent]))  # like together
+        self.agents = sorted(pairs, key=lambda agent: kinds.index(pairs[agent]))
         self.observation_space = Dict([(agent, pairs[agent][0]) for agent in self.agents])
         self.action_space = Dict([(agent, pairs[agent][1]) for agent in self.agents])
         self.state_space = getattr(env, "state_space", None)
@@ -46,11 +46,11 @@ class Joint(gym.Env):
         self.acting: list[Any] = []
         self._possible = set(self.agents)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Scene, Any]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[TeamObservation, Any]:
         observations, infos = checks.returned(self.env.reset(seed=seed), 2)
         return self._scene(observations, {}, {}), infos
 
-    def step(self, action: Any) -> tuple[Scene, Any, bool, bool, Any]:
+    def step(self, action: Any) -> tuple[TeamObservation, Any, bool, bool, Any]:
         if missing := [agent for agent in self.acting if agent not in action]:
             raise UsageError(f"The policy gave no action for {missing[0]}.")
         given = self.env.step({agent: action[agent] for agent in self.acting})
@@ -76,7 +76,7 @@ class Joint(gym.Env):
             ended |= dict.fromkeys(self.acting, True)
         return ended
 
-    def _scene(self, observations: Any, terminated: Any, truncated: Any) -> Scene:
+    def _scene(self, observations: Any, terminated: Any, truncated: Any) -> TeamObservation:
         _require_dict(observations, "observations")
         status = dict.fromkeys(self.env.agents, Status.ACTING)
         if not self._possible.issuperset(status):
@@ -98,7 +98,7 @@ class Joint(gym.Env):
                 f"The observations are under the keys {list(observations)}, and none is an agent."
                 f" Use those of possible_agents, {self.agents}."
             )
-        return Scene(observations, status, self._state)
+        return TeamObservation(observations, status, self._state)
 
 
 def _require_dict(value: Any, name: str) -> None:

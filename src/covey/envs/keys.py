@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
 
+from covey.errors import UsageError
+
 _PLAIN = (str, int, float, bool, type(None))
 
 
@@ -23,7 +25,7 @@ class Actions(dict):
         return self[plain(key)]
 
 
-def plain(key: Any, position: int = 0) -> Any:
+def plain(key: Any, position: int | None = None) -> Any:
     """An equal value of a type that JSON has, a tuple of those, or else a label."""
     if type(key) in (*_PLAIN, Label):
         return key
@@ -34,8 +36,16 @@ def plain(key: Any, position: int = 0) -> Any:
     if isinstance(key, str | int):
         return str.__str__(key) if isinstance(key, str) else int(key)
     text = str(sorted(map(str, key)) if isinstance(key, frozenset) else key)
-    # An address differs in every copy of the environment.
-    return Label(f"{type(key).__name__}_{position}" if " at 0x" in text else text)
+    if " at 0x" not in text:
+        return Label(text)
+    name = type(key).__name__  # an address differs in every copy of the environment
+    if position is None:
+        raise UsageError(
+            f"The key {text} has no name that a stored policy could know it by. Use '{name}_0',"
+            f" '{name}_1' and so on, as in the policy's spaces; or give {name} a __repr__,"
+            " and train again."
+        )
+    return Label(f"{name}_{position}")
 
 
 def dump(key: Any) -> Any:
@@ -79,8 +89,13 @@ def to_plain(value: Any, space: Space | None = None) -> Any:
     """A value with plain keys. The environment's own space gives the keys their positions."""
     if isinstance(value, Mapping):
         children: Any = space.spaces if isinstance(space, Dict) else {}
-        places = {key: place for place, key in enumerate(children or value)}
-        return {plain(k, places.get(k, -1)): to_plain(v, children.get(k)) for k, v in value.items()}
+        places, unknown = (
+            {key: place for place, key in enumerate(children)},
+            -1 if children else None,
+        )
+        return {
+            plain(k, places.get(k, unknown)): to_plain(v, children.get(k)) for k, v in value.items()
+        }
     if isinstance(value, tuple):
         parts: Any = space.spaces if isinstance(space, Tuple) else [None] * len(value)
         return tuple(map(to_plain, value, parts))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 
-from covey import frames
-from covey.rollout import Observation, Rollout
+from covey.envs import frames
+from covey.experience import Action, Leaves, Rollout
 
 MAX_REPLAYED = 100_000  # steps; a longer episode is given up at a resume
 
@@ -18,8 +19,12 @@ Restore = Literal["auto", "state", "replay", "reset"]
 class Trace(NamedTuple):
     """An episode since its reset, to be replayed."""
 
-    actions: np.ndarray  # [steps, A]
+    actions: Action  # [steps, A]
     checksum: int | None  # of its rewards; format 1 has none
+
+    @property
+    def steps(self) -> int:
+        return len(jax.tree.leaves(self.actions)[0])
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Position:
     first: bool
     last: bool
     terminal: bool
-    memory: np.ndarray | None = None  # [M], a recurrent policy's
+    hidden_state: np.ndarray | None = None  # [M], a recurrent policy's
     state: np.ndarray | None = None  # the environment's own, packed
     trace: Trace | None = None  # None if it is too long, or is not to be replayed
     # A whole episode shows what a part may not, such as a final reward that a curriculum scales.
@@ -42,14 +47,14 @@ def advanced(
     rollout: Rollout,
     column: int,
     restore: Restore,
-    memory: np.ndarray | None = None,
+    hidden_state: np.ndarray | None = None,
     state: np.ndarray | None = None,
 ) -> Position:
     """The position of a rollout's column after it. None stands before the very first reset."""
     resets = rollout.first[1:, column].nonzero()[0].tolist()
     trace = earlier = None
     if restore == "replay":
-        empty = Trace(rollout.action[:0, column], 0)
+        empty = Trace(jax.tree.map(lambda x: x[:0, column], rollout.action), 0)
         trace, earlier = (position.trace, position.earlier) if position else (empty, None)
         if resets and column == 0:
             before, start = (empty, resets[-2] + 1) if len(resets) > 1 else (trace, 0)
@@ -62,7 +67,7 @@ def advanced(
         first=bool(rollout.first[-1, column]),
         last=bool(rollout.last[-1, column]),
         terminal=bool(rollout.terminal[-1, column]),
-        memory=None if memory is None else memory[column],
+        hidden_state=None if hidden_state is None else hidden_state[column],
         state=state,
         trace=trace,
         earlier=earlier,
@@ -74,18 +79,19 @@ def checksum(rewards: object, before: int) -> int:
 
 
 def _extended(trace: Trace | None, rollout: Rollout, rows: tuple[slice, int]) -> Trace | None:
-    if trace is None or len(trace.actions) > MAX_REPLAYED:
+    if trace is None or trace.steps > MAX_REPLAYED:
         return None
     total = None if trace.checksum is None else checksum(rollout.reward[rows], trace.checksum)
-    return Trace(np.concatenate([trace.actions, rollout.action[rows]]), total)
+    actions = jax.tree.map(lambda a, b: np.concatenate([a, b[rows]]), trace.actions, rollout.action)
+    return Trace(actions, total)
 
 
-def stack_of(positions: Sequence[Position | None], frame: Observation, count: int) -> Observation:
+def stack_of(positions: Sequence[Position | None], frame: Leaves, count: int) -> Leaves:
     """The frame stacks of an actor's environments, whose newest frames are given."""
     stacks = [position.observation for position in positions if position]
     return tuple(map(np.stack, zip(*stacks, strict=True))) or frames.filled(frame, count)
 
 
-def memory_of(positions: Sequence[Position | None]) -> np.ndarray | None:
-    rows = [p.memory for p in positions if p is not None and p.memory is not None]
+def hidden_states_of(positions: Sequence[Position | None]) -> np.ndarray | None:
+    rows = [p.hidden_state for p in positions if p is not None and p.hidden_state is not None]
     return np.stack(rows) if rows else None

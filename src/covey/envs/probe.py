@@ -1,37 +1,41 @@
 """A first look at an environment, so that a broken one is refused before any work is done."""
 
+import copy
 import inspect
 import pickle
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import jax
 import numpy as np
 
-from covey.envs import atari
+from covey.envs import atari, masks
+from covey.envs.checked import CheckedEnv, checked_env, episode_limit
 from covey.envs.checks import OLD_INTERFACE, FaultError
-from covey.envs.copies import GENERATORS, Copy, Habits, layers
+from covey.envs.copies import GENERATORS, Copy, SideEffects, layers
 from covey.envs.factory import EnvFactory
 from covey.envs.joint import Joint
 from covey.envs.position import Restore
 from covey.envs.spaces import Spaces, View
 from covey.envs.team_spaces import TeamSpaces
-from covey.envs.tracking import Tracked, episode_limit, tracked
 from covey.errors import CoveyError, UsageError, user_code
 
 USUAL = View(frames=0)  # as a wish, 0 leaves the frames to the kind of environment
 
 _SEED = 1  # not 0, which `if seed:` ignores
-_TRIAL_STEPS = 4
+_STEPS_BEFORE_STATE = 4
+_STEPS_AFTER_STATE, _SECONDS_AFTER_STATE = 5000, 1.0  # to the episode's end, if that is sooner
 
 
 class Description(NamedTuple):
     spaces: Spaces
     episode_limit: int | None
     is_atari: bool  # and is played in the standard way
-    habits: Habits
+    side_effects: SideEffects
     restore: Restore  # never auto
     restores_exactly: bool  # as far as a trial of its state shows
     warnings: list[str]
@@ -46,7 +50,8 @@ def probe(
     log_info: Sequence[str] = (),
 ) -> Description:
     with closing(factory()) as env:
-        return examine(env, spaces_of(env, factory.name, wishes, reads_state), restore, log_info)
+        spaces = spaces_of(env, factory.name, wishes, reads_state)
+        return examine(env, spaces, restore, log_info, wishes.action_mask)
 
 
 def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) -> Spaces:
@@ -62,27 +67,68 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
         if view.network:
             raise UsageError(f"--network applies to one agent, and {name} has several.")
         state = inner.state_space if reads_state else None
-        return TeamSpaces(env.observation_space, env.action_space, state, view)
-    if view.opponents or view.frozen:
+        spaces: Spaces = TeamSpaces(env.observation_space, env.action_space, state, view)
+    elif view.opponents or view.frozen:
         raise UsageError(f"--opponent and --frozen need several agents, and {name} has one.")
-    return Spaces(env.observation_space, env.action_space, view)
+    else:
+        spaces = Spaces(env.observation_space, env.action_space, view)
+    if view.action_mask not in ("auto", spaces.view.action_mask):
+        is_discrete = any(own.spec.action.choices for _, own in spaces.agent_spaces())
+        lack = f"observation has no key {masks.KEY!r}" if is_discrete else "actions are continuous"
+        raise UsageError(f"--action-mask {view.action_mask} does not fit {name}, whose {lack}.")
+    return spaces
+
+
+class LegalPlay:
+    """Random actions for a trial. They obey any mask on offer, even one that was not asked for."""
+
+    def __init__(self, env: CheckedEnv) -> None:
+        self._env, self._rng = env, np.random.default_rng(0)
+        self.unused: masks.Source | None = None  # where it found such a mask
+
+    def mask(self, arrays: Sequence[Any]) -> Any:
+        """For the observation that the environment gave last; None if there is none."""
+        spaces = self._env.spaces
+        if spaces.view.action_mask != "none":
+            return spaces.masks(spaces.copied(arrays))
+        sources: tuple[masks.Source, ...] = ("info", "method")
+        for source in sources:
+            with suppress(Exception):  # it was not asked for, so its faults are none of this run's
+                if (given := self._env.offered_mask(source)) is not None:
+                    mask, self.unused = spaces.narrowed(spaces.copied(arrays), given), source
+                    return mask
+        return None
+
+    def action(self, mask: Any) -> Any:
+        spaces = self._env.spaces
+        action = masks.random_action(spaces.spec.action, mask, self._rng)
+        return spaces.to_env(jax.tree.map(lambda leaf: leaf[None], action))[0]
 
 
 def examine(
-    env: Copy, spaces: Spaces, restore: Restore, log_info: Sequence[str] = ()
+    env: Copy, spaces: Spaces, restore: Restore, log_info: Sequence[str], mask_wish: masks.Source
 ) -> Description:
     """Reset and step it twice alike, and try its state. With `restore` reset it takes no step."""
     if restore == "state" and not env.has_state:
         raise UsageError(f"--restore state needs get_state() and set_state(state) in {env.name}.")
-    checked, steps = tracked(env, spaces, env.name, log_info), int(restore != "reset")
+    checked, steps = checked_env(env, spaces, env.name, log_info), int(restore != "reset")
     with refusing_faults(env.name):
         try:
-            repeats, seeded = _twice(checked, steps)
+            repeats, seeded, unused = _twice(checked, steps)
         except Exception:
-            if steps and not isinstance(env.unwrapped, Joint):
+            if steps and not spaces.spec.agents and spaces.view.action_mask == "none":
                 _refuse_old_interface(env.unwrapped, env.name)
             raise
-        warnings, exact = list(_statistics(env, repeats or not steps)), True
+        env.isolate(SideEffects(True, seeded))
+        is_masked = bool(unused) or spaces.view.action_mask != "none"
+        warnings, exact = list(_statistics(env, repeats or not steps or is_masked)), True
+        if unused and mask_wish == "auto":
+            warnings.append(
+                f"{env.name} offers an action mask in {masks.PLACES[unused]}, which is not used, so"
+                f" illegal actions will be sent. To use it, add --action-mask {unused}; the policy"
+                " then needs it too, as in policy.act(observation, mask=...). --action-mask none"
+                " ends this warning."
+            )
         if restore in ("auto", "state") and env.has_state and (flaw := _state_flaw(checked)):
             flaw = f"A trial of get_state and set_state in {env.name} failed: {flaw}"
             if flaw.endswith(_DIFFERS) and (restore == "state" or not repeats):
@@ -95,9 +141,11 @@ def examine(
                 restore = "replay"
     if restore == "auto":
         restore = "state" if env.has_state else "replay"
-    habits = Habits(env.directory != Path.cwd(), seeded)
+    side_effects = SideEffects(env.directory != Path.cwd(), seeded)
     limit, is_atari = episode_limit(env), _game(env) is not None
-    return Description(spaces, limit, is_atari, habits, restore, exact, warnings, layers(env)[-1])
+    return Description(
+        spaces, limit, is_atari, side_effects, restore, exact, warnings, layers(env)[-1]
+    )
 
 
 @contextmanager
@@ -130,29 +178,35 @@ def _game(env: gym.Env) -> atari.Preprocessed | None:
     return next((each for each in layers(env) if isinstance(each, atari.Preprocessed)), None)
 
 
-def _steps(env: Tracked, count: int) -> list[Any]:
-    """With the action in the middle of the space, or the first choice, until the episode ends."""
-    kind, seen = env.spaces.spec.action, []
-    for action in env.spaces.to_env(np.zeros((count, kind.size), kind.dtype)):
-        seen.append((fingerprint(given := env.step(action)), given[-1]))
-        if given[-1]:
+def _steps(
+    play: LegalPlay, env: CheckedEnv, arrays: Sequence[Any], count: int, seconds: float = np.inf
+) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Each action and what it gave, until the episode ends or the steps or the seconds are up."""
+    taken, deadline = list[tuple[Any, tuple[Any, ...]]](), time.monotonic() + seconds
+    while len(taken) < count and (len(taken) < _STEPS_BEFORE_STATE or time.monotonic() < deadline):
+        action = play.action(play.mask(arrays))
+        arrays, *outcome = env.step(copy.deepcopy(action))
+        taken.append((action, (arrays := env.spaces.copied(arrays), *outcome)))
+        if outcome[-1]:
             break
-    return seen
+    return taken
 
 
-def _twice(env: Tracked, steps: int) -> tuple[bool, tuple[str, ...]]:
-    """Whether it repeats, and the global generators that its reset seeds."""
+def _twice(env: CheckedEnv, steps: int) -> tuple[bool, tuple[str, ...], masks.Source | None]:
+    """Whether it repeats, the global generators that its reset seeds, and any unused mask."""
     before = {name: get() for name, (get, _, _) in GENERATORS.items()}
     seen, states = [], []
     for _ in range(2):
-        first = fingerprint(env.reset(_SEED))
+        play, first = LegalPlay(env), env.spaces.copied(env.reset(_SEED))
         states.append({name: pickle.dumps(get()) for name, (get, _, _) in GENERATORS.items()})
-        seen.append([first, *(_steps(env, steps) if steps else ())])
+        play.mask(first)
+        seen.append(fingerprint([first, *(given for _, given in _steps(play, env, first, steps))]))
         for _, _, draw in GENERATORS.values():
             draw()
     for name, state in before.items():
         GENERATORS[name][1](state)
-    return seen[0] == seen[1], tuple(n for n in GENERATORS if states[0][n] == states[1][n])
+    seeded = tuple(name for name in GENERATORS if states[0][name] == states[1][name])
+    return seen[0] == seen[1], seeded, play.unused
 
 
 _DIFFERS = (
@@ -160,15 +214,21 @@ _DIFFERS = (
 )
 
 
-def _state_flaw(env: Tracked) -> str | None:
+def _state_flaw(env: CheckedEnv) -> str | None:
     try:
         with user_code("it"):
-            env.reset(_SEED)
-            if _steps(env, _TRIAL_STEPS)[-1][1]:
-                env.reset(_SEED)
-            saved, expected = env.save(), _steps(env, _TRIAL_STEPS)
+            play = LegalPlay(env)
+            arrays, _, _, ended = _steps(play, env, env.reset(_SEED), _STEPS_BEFORE_STATE)[-1][1]
+            arrays = env.spaces.copied(env.reset(_SEED)) if ended else arrays
+            saved = env.save()
+            taken = _steps(play, env, arrays, _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE)
+            env.save()  # by now it may hold something that cannot be stored
             env.load(saved)
-            return None if _steps(env, _TRIAL_STEPS) == expected else _DIFFERS
+            for action, given in taken:
+                again, *outcome = env.step(action)
+                if fingerprint([env.spaces.copied(again), *outcome]) != fingerprint(given):
+                    return _DIFFERS
+            return None
     except FaultError:
         raise
     except CoveyError as error:

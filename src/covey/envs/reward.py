@@ -4,10 +4,10 @@ import copy
 import inspect
 from typing import Any
 
-from covey import imports
 from covey.envs import checks
 from covey.errors import UsageError, suggestion
-from covey.imports import Reference
+from covey.system import imports
+from covey.system.imports import Reference
 
 OFFERED = ["reward", "observation", "action", "next_observation", "terminated", "truncated"]
 OFFERED += ["info", "agent"]

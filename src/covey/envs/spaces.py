@@ -10,11 +10,13 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from covey.envs import checks, keys
+from covey.envs import checks, keys, masks
 from covey.envs.checks import FieldCheck, MisfitError
 from covey.envs.images import Channels, image_of
+from covey.envs.masks import Source
 from covey.errors import UsageError
-from covey.spec import Choices, Continuous, Field, Network, Spec
+from covey.experience import Action, action_mask, join_action, split_action
+from covey.spec import ActionSpec, Choices, Continuous, Field, MaskSpec, Mixed, Network, Spec
 
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 Route = tuple[Any, ...]  # the keys that lead to a leaf
@@ -25,10 +27,11 @@ class View(NamedTuple):
 
     frames: int = 1
     channels: Channels = "auto"
-    screen_size: int = 0  # not 0 if they are an Atari game's screens, shrunk to this
+    screen_size: int = 0  # not 0 if they are an Atari game's frames, shrunk to this
     opponents: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     network: str | None = None  # the user's own
+    action_mask: masks.Source = "none"
 
 
 class Spaces:
@@ -36,21 +39,22 @@ class Spaces:
 
     def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
         observation, action = keys.plain_space(observation), keys.plain_space(action)
-        self.observation, self.action, self.view = observation, action, view
+        self.observation, self.action = observation, action
         self.routes, self.leaves = _leaves(observation, "observation")
         self.action_routes, action_leaves = _leaves(action, "action")
         self.action_fields = [_field(leaf) for leaf in action_leaves]
         self._parts = [_ActionPart(leaf) for leaf in action_leaves]
-        self._cuts = np.cumsum([part.size for part in self._parts])[:-1]
+        self._lone_part = None if isinstance(action, Dict | Tuple) else self._parts[0]
         fields = tuple(
             replace(
                 _field(leaf),
+                name="/".join(map(str, route)) or "observation",
                 dtype=checks.carrier(leaf),
-                image=image_of(leaf, view.channels, self.field_name(index)),
+                image=image_of(leaf, view.channels, self.field_name(index))
+                if isinstance(leaf, Box)
+                else None,
             )
-            if isinstance(leaf, Box)
-            else _field(leaf)
-            for index, leaf in enumerate(self.leaves)
+            for index, (route, leaf) in enumerate(zip(self.routes, self.leaves, strict=True))
         )
         self._checks = [
             (self.routes[index], FieldCheck(self.leaves[index], field, self.field_name(index)))
@@ -58,7 +62,9 @@ class Spaces:
         ]
         nesting = _assemble(observation, iter(range(len(fields))))
         network = Network(view.network, nesting) if view.network else None
-        self.spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
+        spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
+        self.spec, source = self._masked(spec, view.action_mask)
+        self.view = view._replace(action_mask=source)  # "none" if the wish cannot be met
 
     def split(self, observation: Any, terminal: bool = False) -> list[Any]:
         """An observation's arrays, checked, in the space's order. They may not be copies."""
@@ -69,11 +75,48 @@ class Spaces:
             arrays.append(value if exact and value.dtype in check.safe else check(value, terminal))
         return arrays
 
-    def checked(self, observation: Any) -> tuple[np.ndarray, ...]:
-        """As `split`, for an observation that the user gives, and copied."""
-        if self.has_labels:
-            observation = keys.to_plain(observation)
-        return self.copied(self.split(observation))
+    def include_mask(self, arrays: list[Any], given: Any, live: bool) -> None:
+        """Check the mask among those arrays, or append the one that is `given` beside them.
+
+        Where the episode is no longer `live`, anything will do.
+        """
+        spec, source = self.spec.mask, self.view.action_mask
+        assert spec is not None
+        value = given if source in masks.PASSED_IN else [arrays[index] for index in spec.fields]
+        try:
+            mask = masks.checked(value, spec.counts, self._choice_routes, masks.PLACES[source])
+        except MisfitError:
+            if live:
+                raise
+            mask = np.zeros(sum(spec.counts), bool)
+        if source in masks.PASSED_IN:
+            arrays.append(mask)
+
+    def mask_in_info(self, info: Any) -> Any:
+        return info.get(masks.KEY) if isinstance(info, Mapping) else None
+
+    def masks(self, observation: Sequence[Any], frames: int = 1) -> Any:
+        """The legal options, [..., options], of observations with any first axes; or None."""
+        return self.spec.mask and action_mask(self.spec.mask, tuple(observation), frames)
+
+    def narrowed(self, arrays: Sequence[Any], given: Any) -> Any:
+        """One observation's mask, narrowed by the user's own. None if there are no choices."""
+        if (choices := self.spec.action.choices) is None:
+            if given is not None:
+                raise UsageError("A mask applies to discrete actions, and these are continuous.")
+            return None
+        mask = self.masks(arrays) if self.spec.mask else np.ones(sum(choices.counts), bool)
+        if given is not None:
+            mask &= masks.checked(given, choices.counts, self._choice_routes, "as passed")
+            masks.refuse_empty(mask, choices.counts, "together with the observation's")
+        return mask
+
+    def checked(self, observation: Any, mask: Any = None, live: bool = True) -> tuple[Any, ...]:
+        """As `split` and `include_mask`, for an observation that the user gives, and copied."""
+        arrays = self.split(keys.to_plain(observation) if self.has_labels else observation)
+        if self.spec.mask:
+            self.include_mask(arrays, mask, live)
+        return self.copied(arrays)
 
     def copied(self, arrays: Sequence[Any]) -> tuple[np.ndarray, ...]:
         pairs = zip(arrays, self.spec.observation, strict=True)
@@ -87,6 +130,12 @@ class Spaces:
                 return f"{array[tuple(element)]!s} as its {self.field_name(index)}{element or ''}"
         return None
 
+    @property
+    def observes_mask(self) -> bool:
+        """Whether an observation holds an action mask, used or not."""
+        groups = (own for _, own in self.agent_spaces() if own.spec.action.choices)
+        return any(route[:1] == (masks.KEY,) for own in groups for route in own.routes)
+
     @functools.cached_property
     def has_labels(self) -> bool:
         return keys.has_labels(self.observation) or keys.has_labels(self.action)
@@ -94,29 +143,46 @@ class Spaces:
     def field_name(self, index: int) -> str:
         return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
 
-    def to_env(self, actions: np.ndarray) -> Sequence[Any]:
+    def to_env(self, actions: Action) -> Sequence[Any]:
         """From the policy's actions, [B, A], to B new values that the action space contains."""
-        if not isinstance(self.action, Dict | Tuple):
-            return self._parts[0].to_env(actions)
-        columns = zip(self._parts, np.split(actions, self._cuts, axis=1), strict=True)
-        values = zip(*(part.to_env(column) for part, column in columns), strict=True)
+        if self._lone_part is not None:
+            return self._lone_part.to_env(actions)
+        values = zip(*map(_ActionPart.to_env, self._parts, self._columns(actions)), strict=True)
         return [_assemble(self.action, iter(leaves)) for leaves in values]
 
-    def action_arrays(self, actions: Any) -> list[Any]:
+    def action_arrays(self, actions: Action) -> list[Any]:
         """As `to_env`, but an array for each leaf of the space, and for JAX's arrays too."""
-        bounds = zip(self._parts, [0, *self._cuts], strict=True)
-        return [part.scaled(actions[:, start : start + part.size]) for part, start in bounds]
+        return list(map(_ActionPart.scaled, self._parts, self._columns(actions)))
 
-    def from_env(self, action: Any) -> np.ndarray:
+    def from_env(self, action: Any) -> Action:
         """One of the environment's actions in the policy's space, [A]."""
-        values = [functools.reduce(operator.getitem, route, action) for route in self.action_routes]
-        pairs = zip(values, self._parts, strict=True)
-        parts = [(np.ravel(value) - part.offset) / part.scale for value, part in pairs]
-        return np.concatenate(parts).astype(self.spec.action.dtype)
+        choices, continuous = list[np.ndarray](), list[np.ndarray]()
+        for route, part in zip(self.action_routes, self._parts, strict=True):
+            value = np.ravel(functools.reduce(operator.getitem, route, action))
+            (choices if part.counts else continuous).append((value - part.offset) / part.scale)
+        return join_action(
+            np.concatenate(choices).astype(np.int32) if choices else None,
+            np.concatenate(continuous).astype(np.float32) if continuous else None,
+        )
+
+    def by_choice(self, probabilities: np.ndarray) -> Any:
+        """From [C, max(counts)]: an array for a lone choice, or else a list with one for each."""
+        assert self.spec.action.choices is not None
+        counts = self.spec.action.choices.counts
+        rows = [np.array(row[:count]) for row, count in zip(probabilities, counts, strict=True)]
+        return rows[0] if len(rows) == 1 else rows
+
+    def for_user(self, answer: Any, observation: Any) -> Any:
+        """What a policy gives, under the keys that its user knows."""
+        return keys.answering(answer) if self.has_labels else answer
+
+    def agent_spaces(self) -> list[tuple[list[Any], "Spaces"]]:
+        """Each group of homogeneous agents, and the spaces of one of them."""
+        return [([], self)]
 
     def mismatch(self, other: "Spaces") -> str | None:
         """Why a policy made for these spaces cannot act in the other ones, if it cannot."""
-        if other.spec.team:
+        if other.spec.agents:
             return "it has one agent, not several"
         if self.action != other.action or self.spec.action != other.spec.action:
             return f"its actions are {self.action}, not {other.action}"
@@ -125,8 +191,36 @@ class Spaces:
         return None
 
     def _layout(self) -> list[tuple[Any, ...]]:
-        fields = zip(self.routes, self.spec.observation, strict=True)
+        fields = zip(self.routes, self.spec.observation, strict=False)  # without an added mask
         return [(route, field.shape, field.choices, field.starts) for route, field in fields]
+
+    def _columns(self, actions: Action) -> Iterator[Any]:
+        """Each part's numbers, [B, size]."""
+        arrays, starts = split_action(self.spec.action, actions), [0, 0]
+        for part in self._parts:
+            kind = int(isinstance(part.space, Box))
+            yield arrays[kind][:, starts[kind] : starts[kind] + part.size]
+            starts[kind] += part.size
+
+    @functools.cached_property
+    def _choice_routes(self) -> list[Route]:
+        pairs = zip(self.action_routes, self._parts, strict=True)
+        return [route for route, part in pairs if part.counts]
+
+    def _masked(self, spec: Spec, wish: Source) -> tuple[Spec, Source]:
+        if wish == "none" or spec.action.choices is None:
+            return spec, "none"
+        counts, fields = spec.action.choices.counts, spec.observation
+        if wish in masks.PASSED_IN:
+            fields += (Field((sum(counts),), "bool", name="mask", is_input=False),)
+            places = [len(fields) - 1]
+        else:
+            found = {r[1:]: i for i, r in enumerate(self.routes) if r[:1] == (masks.KEY,)}
+            mirrors = all(route in found for route in self._choice_routes)
+            places = [found[route] for route in (self._choice_routes if mirrors else found)]
+            wish = "observation" if places else "none"
+        mask = MaskSpec(tuple(places), tuple(fields[i].shape for i in places), counts)
+        return replace(spec, observation=fields, mask=mask if places else None), wish
 
 
 class _ActionPart:
@@ -215,17 +309,16 @@ def _field(space: Leaf) -> Field:
     return Field(shape, dtype, choices, starts)
 
 
-def _action_spec(parts: list[_ActionPart]) -> Continuous | Choices:
-    boxes = [isinstance(part.space, Box) for part in parts]
-    if all(boxes):
-        return Continuous(sum(part.size for part in parts), all(part.bounded for part in parts))
-    if any(boxes):
-        raise UsageError(
-            "The action space mixes continuous and discrete parts, and Covey needs all of one"
-            " kind. Convert one kind with a wrapper: --wrapper module:name."
-        )
-    binary = all(isinstance(part.space, MultiBinary) for part in parts)
-    return Choices(tuple(count for part in parts for count in part.counts), binary)
+def _action_spec(parts: list[_ActionPart]) -> ActionSpec:
+    """All choices share one array and all Boxes another, so that each kind is computed at once."""
+    boxes = [part for part in parts if isinstance(part.space, Box)]
+    others = [part for part in parts if part not in boxes]
+    continuous = Continuous(sum(part.size for part in boxes), all(part.bounded for part in boxes))
+    binary = all(isinstance(part.space, MultiBinary) for part in others)
+    choices = Choices(tuple(count for part in others for count in part.counts), binary)
+    if boxes and others:
+        return Mixed(choices, continuous)
+    return continuous if boxes else choices
 
 
 def _assemble(space: Space, leaves: Iterator[Any]) -> Any:

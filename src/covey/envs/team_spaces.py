@@ -1,50 +1,53 @@
-"""Translation between a team's dicts and joint rows, in which like agents lie side by side."""
+"""Translation between a team's dicts and joint rows, where homogeneous agents are an axis."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium import Space
 
 from covey.envs import keys
 from covey.envs.checks import MisfitError
-from covey.envs.joint import Scene
+from covey.envs.joint import TeamObservation
 from covey.envs.spaces import Spaces, View
 from covey.errors import UsageError, suggestion
-from covey.spec import Continuous, Field, Group, Spec, Status, Team
+from covey.experience import Action
+from covey.spec import Group, Status, Team
 
 _SHOWN = (Status.ACTING, Status.TRUNCATED)  # the others' observations are zeros
 
 
 class TeamSpaces(Spaces):
     def __init__(self, observation: Any, action: Any, state: Space | None, view: View) -> None:
-        """The first two are Dicts by agent, with like agents next to each other."""
+        """The first two are Dicts by agent, with homogeneous agents next to each other."""
         observation, action = keys.plain_space(observation), keys.plain_space(action)
         state = None if state is None else keys.plain_space(state)
-        self.observation, self.action, self.state, self.view = observation, action, state, view
+        self.observation, self.action, self.state = observation, action, state
         self.agents = list(observation)
         flat = View(view.frames, "none")
         self.members: list[tuple[list[Any], Spaces]] = []
         for spaces, alike in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
-            self.members.append((list(alike), Spaces(*spaces, flat)))
+            self.members.append(
+                (list(alike), Spaces(*spaces, flat._replace(action_mask=view.action_mask)))
+            )
         self._state = None if state is None else Spaces(state, action[self.agents[0]], flat)
 
         groups = tuple(Group(tuple(map(str, agents)), own.spec) for agents, own in self.members)
-        team = Team(groups, self._state.spec if self._state else None, view.opponents, view.frozen)
+        roles = {"opponents": view.opponents, "frozen": view.frozen}
+        self.spec = Team.spec_of(groups, self._state.spec if self._state else None, **roles)
         for name in (*view.opponents, *view.frozen):
-            refuse_unknown_agent(name, team.names)
-        fields = [Field((len(self.agents),), "int8")]
-        self._places = {}  # each agent's number, spaces, first field, and row in its fields
+            refuse_unknown_agent(name, self.spec.agents)
+        sources = (own.view.action_mask for _, own in self.members if own.spec.mask)
+        self.view = view._replace(action_mask=next(sources, "none"))
+        self._fields, self._places, first = list[slice](), {}, 1
         for agents, own in self.members:
-            for row, agent in enumerate(agents):
-                self._places[agent] = self.agents.index(agent), own, len(fields), row
-            fields += [field.repeated(len(agents)) for field in own.spec.observation]
-        fields += team.state.observation if team.state else ()
-        joint = Continuous(team.columns[-1].stop, bounded=False)  # it holds choices exactly too
-        self.spec = Spec(tuple(fields), joint, view.frames, team)
+            for row, agent in enumerate(agents):  # its number, spaces, first field, and row there
+                self._places[agent] = self.agents.index(agent), own, first, row
+            self._fields.append(slice(first, first := first + len(own.spec.observation)))
 
-    def split(self, observation: Scene, terminal: bool = False) -> list[Any]:
+    def split(self, observation: TeamObservation, terminal: bool = False) -> list[Any]:
         arrays = [np.zeros(field.shape, field.dtype) for field in self.spec.observation]
         for agent, status in observation.status.items():
             if agent not in self._places:
@@ -55,7 +58,7 @@ class TeamSpaces(Spaces):
                 try:
                     parts = own.split(observation.observations[agent])
                 except MisfitError as misfit:
-                    raise MisfitError(f"For the agent {agent!r}: {misfit}") from None
+                    raise _of_agent(agent, misfit) from None
                 for field, part in enumerate(parts, first):
                     arrays[field][row] = part
         if self._state and observation.state:
@@ -67,7 +70,47 @@ class TeamSpaces(Spaces):
             arrays[-len(parts) :] = self._state.copied(parts)
         return arrays
 
-    def checked(self, observation: Any) -> tuple[np.ndarray, ...]:
+    def include_mask(self, arrays: list[Any], given: Any, live: bool) -> None:
+        """What is `given` is a dict by agent."""
+        given = _by_agent(given)
+        for agent, (number, own, first, row) in self._places.items():
+            if own.spec.mask and arrays[0][number] in _SHOWN:
+                parts = [array[row] for array in arrays[first : first + len(own.routes)]]
+                try:
+                    acts = live and arrays[0][number] == Status.ACTING
+                    own.include_mask(parts, given.get(agent), acts)
+                except MisfitError as misfit:
+                    raise _of_agent(agent, misfit) from None
+                arrays[first + len(parts) - 1][row] = parts[-1]
+
+    def mask_in_info(self, info: Any) -> Any:
+        infos = info.items() if isinstance(info, Mapping) else ()
+        found = {agent: Spaces.mask_in_info(self, own) for agent, own in infos}
+        return {agent: mask for agent, mask in found.items() if mask is not None} or None
+
+    def masks(self, observation: Sequence[Any], frames: int = 1) -> Any:
+        """A tuple by group, [..., agents, options]."""
+        found = []
+        for (_, own), fields in zip(self.members, self._fields, strict=True):
+            leaves, axis = observation[fields], observation[0].ndim - 1
+            if frames > 1:
+                leaves = [leaf.swapaxes(axis - 1, axis) for leaf in leaves]
+            found.append(own.masks(leaves, frames))
+        return tuple(found)
+
+    def narrowed(self, arrays: Sequence[Any], given: Any) -> Any:
+        given, found = _by_agent(keys.to_plain(given)), []
+        for agent in given.keys() - self._places.keys():
+            refuse_unknown_agent(str(agent), self.spec.agents)
+        for (agents, own), fields in zip(self.members, self._fields, strict=True):
+            rows = [
+                own.narrowed([array[row] for array in arrays[fields]], given.get(agent))
+                for row, agent in enumerate(agents)
+            ]
+            found.append(None if rows[0] is None else np.stack(rows))
+        return tuple(found)
+
+    def checked(self, observation: Any, mask: Any = None, live: bool = True) -> tuple[Any, ...]:
         """From a dict with the observations of any of the agents."""
         if not isinstance(observation, Mapping):
             raise MisfitError(
@@ -78,25 +121,39 @@ class TeamSpaces(Spaces):
         if agents := [agent for agent in given if agent in self._places]:
             # Beside agents' own, a text key such as "common" is the environment's affair.
             agents += [key for key in given if key not in self._places and not isinstance(key, str)]
-        return tuple(self.split(Scene(given, dict.fromkeys(agents or given, Status.ACTING))))
+        arrays = self.split(TeamObservation(given, dict.fromkeys(agents or given, Status.ACTING)))
+        if self.view.action_mask != "none":
+            self.include_mask(arrays, keys.to_plain(mask), live)
+        return tuple(arrays)
 
     def field_name(self, index: int) -> str:
-        names = ["status"]
-        for agents, own in self.members:
-            count = len(own.spec.observation)
-            names += [f"{own.field_name(i)} of {agents[0]} or a like agent" for i in range(count)]
-        return names[index] if index < len(names) else "state"
+        for (agents, own), fields in zip(self.members, self._fields, strict=True):
+            if fields.start <= index < fields.stop:
+                return f"{own.field_name(index - fields.start)} of an agent in {agents[0]}'s group"
+        return "state" if index else "status"
 
-    def to_env(self, actions: np.ndarray) -> Sequence[Any]:
-        values: list[dict[Any, Any]] = [{} for _ in actions]
-        start = 0
-        for agents, own in self.members:
-            kind = own.spec.action
-            block = actions[:, start : (start := start + len(agents) * kind.size)]
-            each = iter(own.to_env(block.reshape(-1, kind.size).astype(kind.dtype)))
+    def to_env(self, actions: Action) -> Sequence[Any]:
+        values: list[dict[Any, Any]] = [{} for _ in jax.tree.leaves(actions)[0]]
+        for (agents, own), action in zip(self.members, actions, strict=True):
+            each = iter(own.to_env(jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), action)))
             for row in values:
                 row.update(zip(agents, each, strict=False))
         return values
+
+    def by_choice(self, probabilities: Any) -> Any:
+        return {
+            agent: own.by_choice(rows[row])
+            for (agents, own), rows in zip(self.members, probabilities, strict=True)
+            for row, agent in enumerate(agents if rows is not None else ())
+        }
+
+    def for_user(self, answer: Any, observation: Any) -> Any:
+        """Only for the agents that were asked about."""
+        answer = super().for_user(answer, observation)
+        return {agent: answer[agent] for agent in observation if keys.plain(agent) in answer}
+
+    def agent_spaces(self) -> list[tuple[list[Any], Spaces]]:
+        return self.members
 
     def mismatch(self, other: Spaces) -> str | None:
         if not isinstance(other, TeamSpaces):
@@ -110,6 +167,18 @@ class TeamSpaces(Spaces):
             if difference := own.mismatch(others):
                 return f"for {agent}, {difference}"
         return None
+
+
+def _by_agent(given: Any) -> Mapping[Any, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise MisfitError(
+            f"The action masks are a {type(given).__name__}, and should be a dict by agent."
+        )
+    return given or {}
+
+
+def _of_agent(agent: Any, misfit: MisfitError) -> MisfitError:
+    return MisfitError(f"For the agent {agent!r}: {misfit}")
 
 
 def refuse_unknown_agent(name: str, names: Sequence[str]) -> None:

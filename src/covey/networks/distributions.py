@@ -5,18 +5,22 @@ noise in (0, 1), [..., noise_size]: a JAX key would take far longer to compile a
 """
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.spec import Choices, Continuous
+from covey.experience import Array
+from covey.spec import ActionSpec
 
 Family = Literal["beta", "gaussian", "categorical", "bernoulli"]
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _EDGE = 1e-6  # how near a Beta sample may lie to a bound, where its density is zero
+_IMPOSSIBLE = (
+    -1e9
+)  # the logit of an illegal option. With -inf, its share of the entropy would be NaN.
 _TRIES = 4  # each accepts at least 95% of the time, so all fail under 7 times in a million
 
 
@@ -89,6 +93,9 @@ class Categorical(NamedTuple):
     def entropy(self) -> jax.Array:
         return -(jnp.exp(self.log_p) * self.log_p).sum((-2, -1))
 
+    def probabilities(self) -> jax.Array:
+        return jnp.exp(self.log_p)
+
 
 class Bernoulli(NamedTuple):
     logits: jax.Array
@@ -105,55 +112,86 @@ class Bernoulli(NamedTuple):
     def entropy(self) -> jax.Array:
         return (jax.nn.softplus(self.logits) - jax.nn.sigmoid(self.logits) * self.logits).sum(-1)
 
-
-Distribution = Gaussian | Beta | Categorical | Bernoulli
-
-
-def families(action: Continuous | Choices) -> tuple[Family, ...]:
-    """The families that can describe an action, the usual one first."""
-    if isinstance(action, Continuous):
-        return ("beta", "gaussian") if action.bounded else ("gaussian",)
-    return ("bernoulli", "categorical") if action.binary else ("categorical",)
+    def probabilities(self) -> jax.Array:
+        return jax.nn.sigmoid(jnp.stack([-self.logits, self.logits], axis=-1))
 
 
-def parameter_size(family: Family, action: Continuous | Choices) -> int:
-    """How many numbers a network must give."""
-    if family == "categorical":
-        assert isinstance(action, Choices)
-        return sum(action.counts)
-    return action.size * (2 if family == "beta" else 1)
+class Product(NamedTuple):
+    """Of a mixed action, whose two parts are independent given the observation."""
+
+    choices: Categorical
+    continuous: Gaussian | Beta
+
+    def greedy(self) -> dict[str, jax.Array]:
+        return {"choices": self.choices.greedy(), "continuous": self.continuous.greedy()}
+
+    def sample(self, noise: jax.Array) -> dict[str, jax.Array]:
+        first, rest = jnp.split(noise, [math.prod(self.choices.log_p.shape[-2:])], axis=-1)
+        return {"choices": self.choices.sample(first), "continuous": self.continuous.sample(rest)}
+
+    def log_prob(self, action: Any) -> jax.Array:
+        of_choices = self.choices.log_prob(action["choices"])
+        return of_choices + self.continuous.log_prob(action["continuous"])
+
+    def entropy(self) -> jax.Array:
+        return self.choices.entropy() + self.continuous.entropy()
+
+    def probabilities(self) -> jax.Array:
+        return self.choices.probabilities()
 
 
-def noise_size(family: Family, action: Continuous | Choices) -> int:
-    if family == "categorical":
-        assert isinstance(action, Choices)
-        return action.size * max(action.counts)
-    return action.size * (4 * _TRIES if family == "beta" else 1)
+Distribution = Gaussian | Beta | Categorical | Bernoulli | Product
 
 
-def categorical(logits: jax.Array, counts: tuple[int, ...]) -> Categorical:
-    return Categorical(jax.nn.log_softmax(by_choice(logits, counts)))
+def families(action: ActionSpec) -> tuple[Family, ...]:
+    """Those that can describe an action, or a mixed one's continuous part. The usual is first."""
+    if action.continuous:
+        return ("beta", "gaussian") if action.continuous.bounded else ("gaussian",)
+    assert action.choices is not None
+    return ("bernoulli", "categorical") if action.choices.binary else ("categorical",)
 
 
-def by_choice(logits: jax.Array, counts: tuple[int, ...]) -> jax.Array:
-    """From the choices' logits laid end to end, [..., sum(counts)], to [..., A, max(counts)]."""
+def parameter_size(family: Family, action: ActionSpec) -> int:
+    """How many numbers a network must give: those of the choices, and then the others."""
+    if family == "bernoulli":
+        return action.size
+    logits = sum(action.choices.counts) if action.choices else 0
+    return logits + (action.continuous.size if action.continuous else 0) * (1 + (family == "beta"))
+
+
+def noise_size(family: Family, action: ActionSpec) -> int:
+    if family == "bernoulli":
+        return action.size
+    size = action.choices.size * max(action.choices.counts) if action.choices else 0
+    if action.continuous:
+        size += action.continuous.size * (4 * _TRIES if family == "beta" else 1)
+    return size
+
+
+def categorical(logits: jax.Array, counts: tuple[int, ...], mask: Array = None) -> Categorical:
+    """From the choices' logits laid end to end, [..., sum(counts)], and a mask of that shape."""
+    return Categorical(jax.nn.log_softmax(by_choice(masked(logits, mask), counts)))
+
+
+def bernoulli(logits: jax.Array, mask: Array = None) -> Bernoulli:
+    """A mask, [..., 2A], says of each bit whether it may be 0, and whether 1."""
+    if mask is None:
+        return Bernoulli(logits)
+    return Bernoulli(masked(-masked(-logits, mask[..., 0::2]), mask[..., 1::2]))
+
+
+def masked(scores: jax.Array, mask: Array) -> jax.Array:
+    """Logits or values, with those of illegal options too low ever to be chosen."""
+    return scores if mask is None else jnp.where(mask, scores, _IMPOSSIBLE)
+
+
+def by_choice(x: jax.Array, counts: tuple[int, ...], fill: float = _IMPOSSIBLE) -> jax.Array:
+    """From a value for each option, [..., sum(counts)], to [..., A, max(counts)]."""
     if len(set(counts)) == 1:
-        return logits.reshape(*logits.shape[:-1], len(counts), -1)
+        return x.reshape(*x.shape[:-1], len(counts), -1)
     real = np.arange(max(counts)) < np.array(counts)[:, None]
-    padded = logits[..., real.cumsum().reshape(real.shape) - 1]
-    return jnp.where(jnp.broadcast_to(real, padded.shape), padded, -1e9)
-
-
-def squashed(output: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """An action tanh(u) and its log-probability, for a Gaussian u (Haarnoja et al. 2018, eq. 21).
-
-    `output` holds the means and then the log standard deviations; `noise` is standard normal.
-    """
-    mean, log_std = jnp.split(output, 2, axis=-1)
-    log_std = jnp.clip(log_std, -10, 2)
-    u = mean + jnp.exp(log_std) * noise
-    log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # log(1 - tanh²u), kept finite
-    return jnp.tanh(u), (-0.5 * noise**2 - log_std - _HALF_LOG_2PI - log_slope).sum(-1)
+    padded = x[..., real.cumsum().reshape(real.shape) - 1]
+    return jnp.where(jnp.broadcast_to(real, padded.shape), padded, fill)
 
 
 def _gamma(shape: jax.Array, noise: jax.Array) -> jax.Array:

@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.experience import Leaves, Rollout, action_mask
 from covey.networks.statistics import Moments
-from covey.rollout import Observation, Rollout
-from covey.spec import Field, Network, Spec
+from covey.spec import Field, MaskSpec, Network, Spec
 
 CLIP = 10.0  # standard deviations
 
 
 class Inputs(NamedTuple):
+    """What an `Encoder` gives. A `Torso` takes it whole, and a distribution takes its mask."""
+
     vector: jax.Array  # [..., size]
     images: tuple[jax.Array, ...] = ()  # [..., *shape] each
+    mask: jax.Array | None = None  # [..., sum(counts)], the legal options of each choice
 
 
 class Encoder(eqx.Module):
@@ -31,18 +34,20 @@ class Encoder(eqx.Module):
     moments: Moments | None
     pixel_moments: tuple[Moments, ...] = ()
     network: Network | None = eqx.field(static=True, default=None)  # that takes its inputs
+    mask: MaskSpec | None = eqx.field(static=True, default=None)
+    frames: int = eqx.field(static=True, default=1)
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
-        if not normalize:
-            return cls(spec.seen, None, (), spec.network)
-        numbers = sum(field.size for field in spec.seen if not (field.choices or field.image))
+        fields = tuple(field for field in spec.seen if field.is_input)
+        numbers = sum(field.size for field in fields if not (field.choices or field.image))
+        moments = Moments.create(numbers) if normalize and numbers else None
         pixels = tuple(
             Moments.create(field.size, field.image.low, field.image.high - field.image.low)
-            for field in spec.seen
-            if field.image
+            for field in fields
+            if normalize and field.image
         )
-        return cls(spec.seen, Moments.create(numbers) if numbers else None, pixels, spec.network)
+        return cls(fields, moments, pixels, spec.network, spec.mask, spec.frames)
 
     @property
     def size(self) -> int:
@@ -59,7 +64,7 @@ class Encoder(eqx.Module):
             if field.image
         ]
 
-    def __call__(self, observation: Observation) -> Inputs:
+    def __call__(self, observation: Leaves) -> Inputs:
         """From [..., *shape] for each field."""
         numbers, one_hots, images = self._split(observation)
         if self.moments is not None:
@@ -72,7 +77,8 @@ class Encoder(eqx.Module):
             images[index] = _standardized(images[index], moments.mean.reshape(field.shape), spread)
         rows = observation[0].shape[: observation[0].ndim - len(self.fields[0].shape)]
         parts = [*numbers, *one_hots] or [jnp.zeros((*rows, 0), jnp.float32)]
-        return Inputs(jnp.concatenate(parts, axis=-1), tuple(images))
+        mask = action_mask(self.mask, observation, self.frames) if self.mask else None
+        return Inputs(jnp.concatenate(parts, axis=-1), tuple(images), mask)
 
     def of_rollout(self, rollout: Rollout) -> Inputs:
         """The inputs of every row, [T+1, B, ...], with zeros for a terminal one, which is unused.
@@ -92,9 +98,9 @@ class Encoder(eqx.Module):
         moments = moments and moments.including(jnp.concatenate(numbers, -1), valid)
         return replace(self, moments=moments, pixel_moments=pixels)
 
-    def _split(self, observation: Observation) -> tuple[list[jax.Array], ...]:
+    def _split(self, observation: Leaves) -> tuple[list[jax.Array], ...]:
         numbers, one_hots, images = [], [], []
-        for field, array in zip(self.fields, observation, strict=True):
+        for field, array in zip(self.fields, observation, strict=False):  # the others come last
             flat = array.reshape(*array.shape[: array.ndim - len(field.shape)], field.size)
             if field.image:
                 images.append(array)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.errors import UsageError
+from covey.experience import Array
 from covey.networks.product import product
-from covey.rollout import Array
 
 MAX_WEIGHTS = 50_000_000  # of one layer, and of all the hidden ones
 
@@ -53,6 +53,8 @@ class Linear(eqx.Module):
 
 
 class MLP(eqx.Module):
+    """A multilayer perceptron, [..., inputs] to [..., outputs], with orthogonal first weights."""
+
     layers: tuple[Linear, ...]
     activation: Activation = eqx.field(static=True)
     layer_norm: bool = eqx.field(static=True)

@@ -1,35 +1,57 @@
-"""Adam, with its rate given at each step so that a schedule can follow environment steps."""
+"""Gradient steps and target updates. The learning rate is given at each step, for schedules."""
 
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 import optax
 
-Network = TypeVar("Network")
-AdamState = Any
+Tree = TypeVar("Tree")
+OptimizerState = Any
 
-_ADAM = optax.scale_by_adam(eps=1e-5)
-
-
-def adam_state(network: Any) -> AdamState:
-    """Adam's zeros, made in NumPy because JAX would compile something for each shape."""
-    shapes = jax.eval_shape(_ADAM.init, network)
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+ADAM = optax.scale_by_adam(eps=1e-5)
 
 
-def clipped(gradient: Network, max_norm: float | None) -> Network:
+class Optimizer(NamedTuple):
+    """An Optax transformation that gives a direction, with no learning rate and no minus sign."""
+
+    direction: optax.GradientTransformation = ADAM
+
+    def init(self, network: Any) -> OptimizerState:
+        if self.direction is not ADAM:
+            return jax.device_get(self._counting.init(network))
+        shapes = jax.eval_shape(ADAM.init, network)  # JAX would compile each array of zeros
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+    def apply_gradients(
+        self,
+        network: Tree,
+        gradient: Tree,
+        state: OptimizerState,
+        rate: float | jax.Array,
+        max_norm: float | None = None,
+    ) -> tuple[Tree, OptimizerState]:
+        """The network and the state after one step, with the gradient's norm clipped if asked."""
+        direction, state = self._counting.update(clipped(gradient, max_norm), state, network)
+        return jax.tree.map(lambda weight, step: weight - rate * step, network, direction), state
+
+    def steps_taken(self, state: OptimizerState) -> jax.Array:
+        return jax.tree.leaves(state)[0]
+
+    @property
+    def _counting(self) -> Any:
+        """Its state begins with a count of steps, as Adam's does."""
+        if self.direction is ADAM:
+            return ADAM
+        return optax.chain(optax.scale_by_schedule(lambda count: 1.0), self.direction)
+
+
+def clipped(gradient: Tree, max_norm: float | None) -> Tree:
     if max_norm is None:
         return gradient
     return optax.clip_by_global_norm(max_norm).update(gradient, optax.EmptyState())[0]
 
 
-def descend(
-    network: Network,
-    gradient: Network,
-    state: AdamState,
-    rate: float | jax.Array,
-    max_norm: float | None = None,
-) -> tuple[Network, AdamState]:
-    direction, state = _ADAM.update(clipped(gradient, max_norm), state)
-    return jax.tree.map(lambda weight, step: weight - rate * step, network, direction), state
+def polyak_update(target: Tree, online: Tree, tau: float) -> Tree:
+    """A target network, moved a share τ of the way to the online one."""
+    return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, online)

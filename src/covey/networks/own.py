@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey import imports
-from covey.compilation import cpu_device
 from covey.errors import UsageError, user_code
+from covey.experience import Array
 from covey.networks.encoder import Encoder, Inputs
-from covey.rollout import Array
 from covey.spec import Field, Network
+from covey.system import imports
+from covey.system.compilation import cpu_device
 
 _ROUNDING = 1e-3  # how far two processors may disagree on a signature
 
@@ -118,14 +118,17 @@ def _signature(recipe: Recipe, module: Any, example: Any) -> tuple[float, ...]:
 
     weights, rest = eqx.partition(module, eqx.is_inexact_array)
     weights = jax.tree.map(lambda x: drawn(x, 1 / math.sqrt(math.prod(x.shape[1:]) or 1)), weights)
-    observation = jax.tree.map(lambda x: drawn(x, 2), example)
+    # A network may take the root or the logarithm of its input, so one is between 0 and 1.
+    observations = jax.tree.map(
+        lambda x: np.stack([drawn(x, 2), rng.random(x.shape, np.float32)]), example
+    )
     with (
         jax.ensure_compile_time_eval(),
         jax.default_device(cpu_device()),
         user_code(f"The network {recipe.network.name}"),
     ):
-        features = jax.jit(lambda w, x: eqx.combine(w, rest)(x))(weights, observation)
-    finite = np.nan_to_num(np.asarray(features, np.float64), posinf=0, neginf=0)
+        features = jax.jit(lambda w, x: jax.vmap(eqx.combine(w, rest))(x))(weights, observations)
+    finite = np.nan_to_num(np.asarray(features, np.float64).ravel(), posinf=0, neginf=0)
     return tuple((rng.standard_normal((8, len(finite))) * finite).sum(1).tolist())
 
 

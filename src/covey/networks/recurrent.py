@@ -28,23 +28,23 @@ class GRU(eqx.Module):
     def size(self) -> int:
         return len(self.of_memory.weight)
 
-    def __call__(self, x: jax.Array, memory: jax.Array) -> jax.Array:
-        """The memory after an input: [B, F] and [B, M] to [B, M]."""
-        return self._gated(self.of_input(x), memory)
+    def __call__(self, x: jax.Array, state: jax.Array) -> jax.Array:
+        """The hidden state after an input: [B, F] and [B, M] to [B, M]."""
+        return self._gated(self.of_input(x), state)
 
-    def unroll(self, x: jax.Array, first: jax.Array, memory: jax.Array) -> jax.Array:
-        """The memory after each row, [T, B, M]. It is cleared before the rows marked `first`."""
+    def unroll(self, x: jax.Array, first: jax.Array, state: jax.Array) -> jax.Array:
+        """The hidden state after each row, [T, B, M]. It is cleared before each `first` row."""
 
-        def later(memory: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        def later(state: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             projected, first_t = row
-            memory = self._gated(projected, jnp.where(first_t[:, None], 0.0, memory))
-            return memory, memory
+            state = self._gated(projected, jnp.where(first_t[:, None], 0.0, state))
+            return state, state
 
-        return jax.lax.scan(later, memory, (self.of_input(x), first))[1]
+        return jax.lax.scan(later, state, (self.of_input(x), first))[1]
 
-    def _gated(self, projected: jax.Array, memory: jax.Array) -> jax.Array:
+    def _gated(self, projected: jax.Array, state: jax.Array) -> jax.Array:
         x_reset, x_keep, x_new = jnp.split(projected, 3, axis=-1)
-        m_reset, m_keep, m_new = jnp.split(self.of_memory(memory), 3, axis=-1)
+        m_reset, m_keep, m_new = jnp.split(self.of_memory(state), 3, axis=-1)
         keep = jax.nn.sigmoid(x_keep + m_keep)
         new = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + m_reset) * m_new)
-        return keep * memory + (1 - keep) * new
+        return keep * state + (1 - keep) * new

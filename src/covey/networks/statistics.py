@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.rollout import Array
+from covey.experience import Array
 
 
 def masked_mean(x: jax.Array, valid: jax.Array) -> jax.Array:

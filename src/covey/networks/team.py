@@ -1,4 +1,4 @@
-"""Networks for a team. Like agents are computed together, so a program's size counts only groups.
+"""A team's policy is one agent's, mapped over the axis of each group of homogeneous agents.
 
 Arrays with a value for each agent of a group have the agents on their first axis here.
 """
@@ -12,16 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.experience import Action, Array, Observation, Rollout
 from covey.networks.encoder import Encoder, Inputs
 from covey.networks.optimizer import clipped
-from covey.networks.policies import Dice, Extras, PolicyNetwork
-from covey.networks.torso import Torso
-from covey.rollout import Array, Observation, Rollout
+from covey.networks.policies import Exploration, Extras, PolicyNetwork
+from covey.networks.torso import HiddenState, Torso
 from covey.spec import Spec, Status, Team
 
 
-class Ensemble(eqx.Module):
-    """A module for each of a group's agents, or one for them all."""
+class PerAgent(eqx.Module):
+    """Per-agent parameters: a module for each of a group's agents, or one that they share."""
 
     members: Any  # each leaf has a first axis, of the agents or of 1
     shared: bool = eqx.field(static=True)
@@ -38,9 +38,13 @@ class Ensemble(eqx.Module):
         member = jax.tree.map(lambda leaf: leaf[0], self.members)
         return jax.vmap(lambda *own: function(member, *own))(*arguments)
 
-    def clipped(self, max_norm: float | None) -> "Ensemble":
+    def map(self, function: Callable[[Any], Any]) -> "PerAgent":
+        """With `function(members)` in their place, such as a head around the actors."""
+        return PerAgent(function(self.members), self.shared)
+
+    def clipped(self, max_norm: float | None) -> "PerAgent":
         """For a gradient: each member's is clipped by itself."""
-        return Ensemble(jax.vmap(lambda one: clipped(one, max_norm))(self.members), self.shared)
+        return PerAgent(jax.vmap(lambda one: clipped(one, max_norm))(self.members), self.shared)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,11 @@ def tagged(x: jax.Array, tag: Array) -> jax.Array:
     return jnp.concatenate([x, jnp.broadcast_to(tag, (*x.shape[:-1], len(tag)))], axis=-1)
 
 
+def agents_first(tree: Any, axis: int) -> Any:
+    """With the agents' axis, which lies there in a rollout or a batch, moved to the front."""
+    return jax.tree.map(lambda x: jnp.moveaxis(x, axis, 0), tree)
+
+
 def joined(blocks: Iterable[jax.Array]) -> jax.Array:
     """From [agents, ..., size] for each group to one joint row, [..., total]."""
     return jnp.concatenate(
@@ -106,7 +115,7 @@ class TeamEncoder(eqx.Module):
 
     def status(self, observation: Observation) -> jax.Array:
         """[..., agents]."""
-        return observation[0][..., -1, :] if self.frames > 1 else observation[0]
+        return observation["status"][..., -1, :] if self.frames > 1 else observation["status"]
 
     def present(self, observation: Observation) -> jax.Array:
         """The agents that have an observation with a value, [..., agents]."""
@@ -115,9 +124,16 @@ class TeamEncoder(eqx.Module):
 
     def __call__(self, observation: Observation) -> Inputs:
         present = self.present(observation)
-        parts = zip(self.groups, self._own(observation), self.layout.split(present), strict=True)
+        parts = zip(
+            self.groups, self.by_group(observation), self.layout.split(present), strict=True
+        )
         blocks = (jnp.where(there[..., None], own(x).vector, 0) for own, x, there in parts)
         return Inputs(jnp.concatenate([joined(blocks), present.astype(jnp.float32)], axis=-1))
+
+    def masks(self, observation: Observation) -> list[Array]:
+        """Each group's action masks, [agents, ..., options], or None if it has none."""
+        pairs = zip(self.groups, self.by_group(observation), strict=True)
+        return [own(x).mask if own.mask else None for own, x in pairs]
 
     def by_agent(self, rollout: Rollout) -> Rollout:
         """With flags for each agent, [T+1, B, agents], as if each had an episode of its own."""
@@ -131,53 +147,90 @@ class TeamEncoder(eqx.Module):
         last |= ~jnp.broadcast_to(counted, last.shape)
         groups = []
         for own, x, done in zip(
-            self.groups, self._own(rollout.observation), self.layout.split(last), strict=True
+            self.groups, self.by_group(rollout.observation), self.layout.split(last), strict=True
         ):
             x, done = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, done))  # time first
             groups.append(own.including(rollout._replace(observation=x, last=done)))
         return TeamEncoder(tuple(groups), self.layout, self.frames)
 
-    def _own(self, observation: Observation) -> list[Observation]:
-        """Each group's fields, [agents, ..., *shape]."""
-        fields, axis = iter(observation[1:]), observation[0].ndim - 1
-        return [tuple(jnp.moveaxis(next(fields), axis, 0) for _ in g.fields) for g in self.groups]
+    def by_group(self, observation: Observation) -> list[Observation]:
+        """Each group's observations, [agents, ..., *shape]."""
+        axis = observation["status"].ndim - 1
+        return [agents_first(observation.under(f"group{i}"), axis) for i in range(len(self.groups))]
 
 
-class TeamHead(eqx.Module):
-    """Each agent's head sees only its own features."""
+class _Heads(eqx.Module):
+    groups: tuple[PerAgent, ...]
 
-    groups: tuple[Ensemble, ...]
-    layout: Layout = eqx.field(static=True)
+
+class TeamPolicy(PolicyNetwork):
+    """Each agent sees only its own observation. Actions and masks are tuples by group."""
+
+    encoder: TeamEncoder
+    head: Any
+
+    @classmethod
+    def create(cls, encoder: TeamEncoder, heads: Iterable[PerAgent]) -> Self:
+        return cls(encoder, Torso((), None, encoder.size), _Heads(tuple(heads)))
 
     @property
     def noise_size(self) -> int:
         return sum(self._noise_sizes)
 
-    def greedy(self, features: jax.Array) -> jax.Array:
-        pairs = zip(self.groups, self.layout.own(features), strict=True)
-        actions = (group.each(lambda head, x: head.greedy(x), own) for group, own in pairs)
-        return joined(action.astype(jnp.float32) for action in actions)
+    def act(
+        self,
+        observation: Observation,
+        hidden_state: HiddenState,
+        exploration: Exploration | None,
+        mask: Any = None,
+    ) -> tuple[Action, Extras, HiddenState]:
+        def act(policy: PolicyNetwork, seen: Observation, mask: Array, noise: Array) -> Action:
+            own = exploration and exploration._replace(noise=noise)
+            return policy.act(seen, None, own, mask)[0]
 
-    def explore(self, features: jax.Array, dice: Dice) -> tuple[jax.Array, Extras]:
-        def sample(head: Any, x: jax.Array, noise: jax.Array) -> jax.Array:
-            return head.explore(x, dice._replace(noise=noise))[0].astype(jnp.float32)
+        noises: list[Array] = [None] * len(self.head.groups)
+        if exploration is not None:
+            blocks = jnp.split(exploration.noise, np.cumsum(self._noise_sizes)[:-1], axis=-1)
+            pairs = zip(blocks, self.encoder.layout.counts, strict=True)
+            noises = [block.reshape(len(block), count, -1) for block, count in pairs]
+        return self._mapped(act, observation, mask, noises), {}, None
 
-        noises = jnp.split(dice.noise, np.cumsum(self._noise_sizes)[:-1], axis=-1)
-        return joined(
-            group.each(sample, x, noise.reshape(len(noise), len(x), -1).swapaxes(0, 1))
-            for group, x, noise in zip(self.groups, self.layout.own(features), noises, strict=True)
-        ), {}
+    def probabilities(
+        self, observation: Observation, hidden_state: HiddenState, mask: Any = None
+    ) -> Any:
+        """None for a group whose mask is None: `Policy` gives one to each that has choices."""
+
+        def of_agent(policy: PolicyNetwork, seen: Observation, mask: Array) -> Array:
+            return None if mask is None else policy.probabilities(seen, None, mask)
+
+        return self._mapped(of_agent, observation, mask)
+
+    def _mapped(
+        self, function: Callable[..., Any], observation: Observation, masks: Any, *more: Any
+    ) -> tuple[Any, ...]:
+        """`function(policy, observation, mask, *more)` for each agent, as [B, agents, ...]."""
+
+        def of_group(index: int, seen: Observation, *given: Any) -> Any:
+            def of_agent(head: Any, tag: Array, *arguments: Any) -> Any:
+                def encode(own: Observation) -> Inputs:
+                    inputs = self.encoder.groups[index](own)
+                    return inputs._replace(vector=tagged(inputs.vector, tag))
+
+                return function(PolicyNetwork(encode, self.torso, head), *arguments)
+
+            tags = self.encoder.layout.tags(index)
+            found = self.head.groups[index].each(of_agent, tags, seen, *agents_first(given, 1))
+            return jax.tree.map(lambda x: x.swapaxes(0, 1), found)
+
+        groups = self.encoder.by_group(observation)
+        return tuple(
+            map(of_group, range(len(groups)), groups, masks or [None] * len(groups), *more)
+        )
 
     @property
     def _noise_sizes(self) -> list[int]:
-        pairs = zip(self.layout.counts, self.groups, strict=True)
+        pairs = zip(self.encoder.layout.counts, self.head.groups, strict=True)
         return [count * group.members.noise_size for count, group in pairs]
-
-
-def team_policy(encoder: TeamEncoder, heads: Iterable[Any]) -> PolicyNetwork:
-    """From each group's head, made of an ensemble's `members`."""
-    groups = tuple(Ensemble(head, encoder.layout.shared) for head in heads)
-    return PolicyNetwork(encoder, Torso((), None, encoder.size), TeamHead(groups, encoder.layout))
 
 
 class Roles(eqx.Module):

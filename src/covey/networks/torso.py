@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.experience import Array
 from covey.networks.convolution import ConvNet
 from covey.networks.encoder import Encoder, Inputs
 from covey.networks.own import OwnNetwork
 from covey.networks.recurrent import GRU
-from covey.rollout import Array
 
-Memory: TypeAlias = Array | None  # [B, M]; None unless the torso is recurrent
+HiddenState: TypeAlias = Array | None  # [B, M]; None unless the torso is recurrent
 
 
 class Torso(eqx.Module):
-    """Features are the vector, then each image's own, then the memory.
+    """Features are the vector, then each image's own, then the hidden state.
 
-    With no image and no memory it has no weights, and the actor and critic share nothing.
+    With no image and no recurrence it has no weights, and the actor and critic share nothing.
     """
 
     convolutions: tuple[ConvNet, ...]
@@ -42,18 +42,18 @@ class Torso(eqx.Module):
     def memory_size(self) -> int:
         return 0 if self.gru is None else self.gru.size
 
-    def empty_memory(self, envs: int) -> Memory:
+    def empty_memory(self, envs: int) -> HiddenState:
         return None if self.gru is None else np.zeros((envs, self.gru.size), np.float32)
 
     def __call__(self, inputs: Inputs) -> jax.Array:
-        """The features that need no memory, [..., F]."""
+        """The features that need no hidden state, [..., F]."""
         if self.own is not None:
             return self.own(inputs)
         pairs = zip(self.convolutions, inputs.images, strict=True)
         return jnp.concatenate([inputs.vector, *(net(image) for net, image in pairs)], axis=-1)
 
-    def step(self, inputs: Inputs, memory: Memory) -> tuple[jax.Array, Memory]:
-        """One row's features, [B, size], and the memory after it."""
+    def step(self, inputs: Inputs, memory: HiddenState) -> tuple[jax.Array, HiddenState]:
+        """One row's features, [B, size], and the hidden state after it."""
         x = self(inputs)
         if self.gru is None:
             return x, None
@@ -61,8 +61,10 @@ class Torso(eqx.Module):
         memory = self.gru(x, memory)
         return jnp.concatenate([x, memory], axis=-1), memory
 
-    def unroll(self, inputs: Inputs, first: jax.Array, memory: Memory) -> tuple[jax.Array, Memory]:
-        """Consecutive rows' features, [T, B, size], and the memory before each, [T, B, M]."""
+    def unroll(
+        self, inputs: Inputs, first: jax.Array, memory: HiddenState
+    ) -> tuple[jax.Array, HiddenState]:
+        """The features of consecutive rows, [T, B, size], and the hidden state before each."""
         x = self(inputs)
         if self.gru is None:
             return x, None

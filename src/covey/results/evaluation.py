@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from covey.acting.evaluation import played
 from covey.acting.policy import Policy
-from covey.acting.scoring import played
+from covey.envs.checked import checked_env
 from covey.envs.episodes import Episode, means, notices, tally
 from covey.envs.factory import EnvFactory, is_instance
 from covey.envs.probe import refusing_faults, spaces_of
 from covey.envs.spaces import View
-from covey.envs.tracking import tracked
 from covey.errors import UsageError
-from covey.hosting.children import in_process
-from covey.imports import is_unnamed, refuse_unnamed
+from covey.processes.children import in_process
 from covey.results.settings import EvalSettings
+from covey.runs.config import env_factory
 from covey.runs.folder import RunFolder
 from covey.runs.run import code_of, loaded, opponents_named
+from covey.system.imports import is_unnamed, refuse_unnamed
 
 log = logging.getLogger("covey")
 
@@ -81,7 +82,7 @@ class Trial(NamedTuple):
             settings.env_arg,
             settings.max_episode_steps,
             settings.wrapper,
-            screen_size if folder is None else folder.read_config().env_factory().screen_size,
+            screen_size if folder is None else env_factory(folder.read_config()).screen_size,
             index_name=settings.env_index,
         )
         return cls(policy, factory, settings, folder)
@@ -110,9 +111,9 @@ def _with_run_defaults(
     given: EvalSettings, folder: RunFolder, code: Mapping[str, Any]
 ) -> EvalSettings:
     config = folder.read_config()
-    own = config.env_factory(evaluation=True)
+    own = env_factory(config, evaluation=True)
     # Arguments belong to the environment that they were meant for.
-    same = given.env in (None, own.source) or is_unnamed(config.settings.env)
+    same = given.env in (None, own.source) or is_unnamed(config.env)
     source = code.get("env", own.source) if is_unnamed(own.source) else own.source
     wrappers = own.wrappers
     if any(map(is_unnamed, wrappers)):
@@ -126,7 +127,7 @@ def _with_run_defaults(
             "env_arg": (dict(own.arguments) if same else {}) | given.env_arg,
             "max_episode_steps": given.max_episode_steps or own.max_episode_steps,
             "wrapper": given.wrapper or wrappers,
-            "log_info": given.log_info or config.settings.log_info,
+            "log_info": given.log_info or config.log_info,
         }
     )
     refuse_unnamed("env", settings.env)
@@ -146,7 +147,9 @@ def _play(
         elif settings.stochastic:
             raise UsageError("stochastic applies to a trained policy, not to a plain function.")
         seeds = range(settings.seed, settings.seed + settings.episodes)
-        checked = tracked(env, spaces, name, settings.log_info, episode_kind="evaluation episode")
+        checked = checked_env(
+            env, spaces, name, settings.log_info, episode_kind="evaluation episode"
+        )
         episodes = played(policy, checked, seeds, not settings.stochastic)
     for notice in sorted(checked.notices):
         log.warning("%s", notice)

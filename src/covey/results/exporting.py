@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey import storage
 from covey.acting.policy import Policy
 from covey.errors import UsageError
 from covey.results.output import require, whole
 from covey.results.settings import ExportSettings
 from covey.results.signature import Port, Signature, signature
 from covey.runs.run import loaded
+from covey.system import storage
 
 _OPSET = 21
 _CHECKED_ROWS = 16
@@ -25,7 +25,7 @@ def export(
     """Write a policy's deterministic actions as a function of a batch of raw observations.
 
     `policy` is a loaded policy or a run. `options` are `checkpoint`, and `agent` for only one of
-    a team. Gives the file's `inputs` and `outputs`, each with its `name`, `dtype` and row `shape`.
+    several. Gives the file's `inputs` and `outputs`, each with its `name`, `dtype` and row `shape`.
     """
     settings = ExportSettings(onnx=os.fspath(onnx), **options)
     require("Exporting", "onnx", "jax2onnx", "onnxruntime")

@@ -11,20 +11,20 @@ from gymnasium.spaces import Box, MultiBinary
 
 from covey.algorithms import registry
 from covey.envs import keys, probe
+from covey.envs.checked import CheckedEnv, checked_env
 from covey.envs.copies import Copy
 from covey.envs.episodes import Episode
 from covey.envs.factory import EnvFactory
 from covey.envs.ranges import Ranges
 from covey.envs.spaces import Spaces, View
-from covey.envs.team_spaces import TeamSpaces
-from covey.envs.tracking import Tracked, tracked
-from covey.errors import RunError, UsageError
-from covey.hosting.children import in_process
+from covey.errors import CoveyError, RunError, UsageError
+from covey.processes.children import in_process
 from covey.results.settings import InspectSettings
 from covey.spec import Field
 
 SECONDS = 2.0
 EPISODES = 100
+_INTERLEAVED_CALLS = 5
 _RECORDED_STEPS, _RECORDED_SECONDS = 1000, 1.0  # of the play that is then repeated
 
 
@@ -37,7 +37,6 @@ class _Call(NamedTuple):
 
 
 def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
-    """One copy is alive at a time, so that it suits a simulator with one licence."""
     factory = EnvFactory(
         source,
         settings.env_arg,
@@ -47,18 +46,23 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
     )
     with in_process(building=True), probe.refusing_faults(factory.name):
         with closing(factory()) as env:
-            spaces, warnings = _spaces(env, View(0, settings.image_channels))
-            found = probe.examine(env, spaces, settings.restore)
-            play = _RandomPlay(tracked(env, spaces, env.name))
+            spaces, warnings = _spaces(
+                env, View(0, settings.image_channels, action_mask=settings.action_mask)
+            )
+            found = probe.examine(env, spaces, settings.restore, (), settings.action_mask)
+            play = _RandomPlay(checked_env(env, spaces, env.name))
             flaw = None if settings.restore == "reset" else _difference(play.calls, play.env)
         if settings.env_copies != 1 and settings.restore != "reset":
             with closing(factory()) as second:
                 if not settings.env_index:  # which may pick from copies that exist already
                     probe.refuse_same_object(second, found)
                 if not flaw and (
-                    flaw := _difference(play.calls, tracked(second, spaces, env.name))
+                    flaw := _difference(play.calls, checked_env(second, spaces, env.name))
                 ):
                     flaw += " in a new copy"
+                flaw = flaw or _interference(
+                    play.calls, checked_env(second, spaces, env.name), factory
+                )
     warnings += [*found.warnings, *play.warnings()]
     if flaw and not (found.restore == "state" and found.restores_exactly):
         warnings.append(
@@ -69,10 +73,11 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
     episodes, returns = play.episodes, [episode.total_reward for episode in play.episodes]
     return {
         "env": factory.name,
-        **({"agents": spaces.spec.team.names} if spaces.spec.team else {}),
+        **({"agents": spaces.spec.agents} if spaces.spec.agents else {}),
         "observation_space": str(spaces.observation),
         "action_space": str(spaces.action),
         "fields": [{"name": name} | _reading(field) for name, field in _fields(spaces)],
+        "action_mask": spaces.view.action_mask,
         "max_episode_steps": found.episode_limit,
         "steps_per_second": play.rate,
         "random_episodes": len(episodes),
@@ -89,18 +94,21 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
 class _RandomPlay:
     """Checked episodes of random actions. A slow environment gets longer to finish its first."""
 
-    def __init__(self, env: Tracked) -> None:
+    def __init__(self, env: CheckedEnv) -> None:
         self.env, self.episodes, self.calls = env, list[Episode](), list[_Call]()
         self._ranges, self._strays = Ranges(env.spaces), dict[str, str]()
         space = env.env.action_space
         space.seed(0)
+        legal = probe.LegalPlay(env)
         self._began, self._stepping, steps, last = time.perf_counter(), 0.0, 0, True
         while len(self.episodes) < EPISODES:
             if steps and time.perf_counter() - self._began > SECONDS * (1 if self.episodes else 5):
                 break
             if last:
                 self._call(len(self.episodes), None)
-            last, steps = self._call(None, keys.to_plain(space.sample(), space)), steps + 1
+            mask = legal.mask(self._arrays)
+            action = keys.to_plain(space.sample(), space) if mask is None else legal.action(mask)
+            last, steps = self._call(None, action), steps + 1
             if last:
                 self.episodes.append(env.episode)
         self.rate = steps / self._stepping
@@ -112,6 +120,7 @@ class _RandomPlay:
     def _call(self, seed: int | None, action: Any) -> bool:
         before = time.perf_counter()
         arrays, _, terminal, last = given = _made(self.env, seed, action)
+        self._arrays = arrays
         self._stepping += time.perf_counter() - before
         try:
             self.env.refuse_non_finite(arrays)
@@ -127,7 +136,7 @@ class _RandomPlay:
 
     def _note_bounds(self, arrays: Sequence[Any]) -> None:
         spaces = self.env.spaces
-        for index, space in enumerate(() if spaces.spec.team else spaces.leaves):
+        for index, space in enumerate(() if spaces.spec.agents else spaces.leaves):
             name = spaces.field_name(index)
             if name in self._strays or not isinstance(space, Box | MultiBinary):
                 continue
@@ -145,17 +154,31 @@ class _RandomPlay:
                 )
 
 
-def _made(env: Tracked, seed: int | None, action: Any) -> tuple[list[Any], Any, bool, bool]:
+def _made(env: CheckedEnv, seed: int | None, action: Any) -> tuple[list[Any], Any, bool, bool]:
     if seed is not None:
         return env.reset(seed), 0.0, False, False
     return env.step(copy.deepcopy(action))  # the environment may change it
 
 
-def _difference(calls: Sequence[_Call], env: Tracked) -> str | None:
+def _difference(calls: Sequence[_Call], env: CheckedEnv) -> str | None:
     """Where the recorded calls lead elsewhere this time, if they do."""
     for seed, action, outcome in calls:
         if hash(probe.fingerprint(_made(env, seed, action))) != outcome:
             return f"another observation, reward or end at step {env.length} of seed {env.seed}"
+    return None
+
+
+def _interference(calls: Sequence[_Call], env: CheckedEnv, factory: EnvFactory) -> str | None:
+    """As `_difference`, while another copy is reset between the calls."""
+    try:
+        other = factory(1)
+    except CoveyError:  # it needs a port or a licence to itself, which `train` says how to arrange
+        return None
+    with closing(other):
+        for seed, action, outcome in calls[:_INTERLEAVED_CALLS]:
+            if hash(probe.fingerprint(_made(env, seed, action))) != outcome:
+                return "other values while a second copy was in use, so the copies share something"
+            other.reset(seed=EPISODES)
     return None
 
 
@@ -168,11 +191,11 @@ def _spaces(env: Copy, view: View) -> tuple[Spaces, list[str]]:
 
 
 def _fields(spaces: Spaces) -> Iterator[tuple[str, Field]]:
-    members = spaces.members if isinstance(spaces, TeamSpaces) else [([], spaces)]
-    for agents, own in members:
-        whose = f" of {agents[0]}" + " and its like" * (len(agents) > 1) if agents else ""
+    for agents, own in spaces.agent_spaces():
+        whose = f" of {agents[0]}" + " and its group" * (len(agents) > 1) if agents else ""
         for index, field in enumerate(own.spec.observation):
-            yield own.field_name(index) + whose, field
+            if field.is_input:
+                yield own.field_name(index) + whose, field
 
 
 def _reading(field: Field) -> dict[str, str]:

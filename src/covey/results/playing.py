@@ -15,7 +15,7 @@ import numpy as np
 from covey.acting.policy import Policy
 from covey.envs.factory import EnvFactory
 from covey.errors import CoveyError, UsageError, missing_extra, user_code
-from covey.hosting.children import in_process
+from covey.processes.children import in_process
 from covey.results.evaluation import Evaluation, Trial
 from covey.results.output import require, whole
 from covey.results.screens import Gif, Mp4, Screen, Window

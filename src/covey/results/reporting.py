@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from covey import storage
 from covey.errors import UsageError
 from covey.results import groups as grouping
 from covey.results.groups import Group
 from covey.results.output import require, whole
 from covey.results.statistics import bootstrap_interval, interquartile_mean
+from covey.system import storage
 
 
 def report(

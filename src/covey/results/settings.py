@@ -6,6 +6,7 @@ from pydantic import Field
 
 from covey.options import Options, Whole
 from covey.runs.settings import (
+    ActionMask,
     Env,
     EnvArg,
     EnvCopies,
@@ -50,7 +51,7 @@ class PlaySettings(EvalSettings):
 class ExportSettings(Options):
     onnx: Annotated[PathText, Field(description="the file to write")]
     checkpoint: Checkpoint = None
-    agent: Annotated[str | None, Field(description="only this one of a team")] = None
+    agent: Annotated[str | None, Field(description="only this one of several")] = None
 
 
 class InspectSettings(Options):
@@ -61,3 +62,4 @@ class InspectSettings(Options):
     env_copies: EnvCopies = None
     restore: Restore = "auto"
     image_channels: ImageChannels = "auto"
+    action_mask: ActionMask = "auto"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from covey.runs.series import half_width
+from covey.runs.multi_seed import half_width
 
 POINTS = 200  # of a drawn curve
 _RESAMPLES = 10_000

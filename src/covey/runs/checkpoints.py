@@ -5,24 +5,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from covey import storage
 from covey.buffers import segments
 from covey.errors import CoveyError, UsageError
 from covey.runs import metrics
-from covey.runs.blueprint import Blueprint
 from covey.runs.folder import RunFolder, step_file, step_files
-from covey.runs.snapshot import Snapshot
+from covey.runs.metadata import Metadata
+from covey.runs.train_state import TrainState
+from covey.system import storage
 
 KEPT = 2
+_WRITTEN = ("config.yaml", "run.json", "metrics.jsonl", "best.safetensors", "step-*", "rows-*")
 
 Opened = TypeVar("Opened")
 
 log = logging.getLogger("covey")
 
 
-def write(folder: RunFolder, snapshot: Snapshot, blueprint: Blueprint) -> None:
-    path = step_file(folder.checkpoints, snapshot.ledger.steps)
-    storage.write(path, *snapshot.stored(blueprint, folder.replay))
+def write(folder: RunFolder, train_state: TrainState, metadata: Metadata) -> None:
+    path = step_file(folder.checkpoints, train_state.counters.steps)
+    stored = train_state.stored(metadata, folder.replay)
+    storage.write(path, stored.arrays, stored.header)
     # What is needed is not known for sure after any failure, so the next checkpoint prunes instead.
     with suppress(CoveyError, OSError):
         paths = list(step_files(folder.checkpoints).values())
@@ -58,28 +60,29 @@ def refuse_results_without_checkpoint(folder: RunFolder) -> None:
         )
 
 
-def roll_back(folder: RunFolder, snapshot: Snapshot, blueprint: Blueprint) -> None:
-    """Set aside what was written after this snapshot, since training will write there again."""
-    step = snapshot.ledger.steps
+def roll_back(folder: RunFolder, train_state: TrainState, metadata: Metadata) -> None:
+    """Set aside what was written after this state, since training will write there again."""
+    step = train_state.counters.steps
     checkpoints, policies = (
         [path for later, path in step_files(directory).items() if later > step]
         for directory in (folder.checkpoints, folder.policies)
     )
     with storage.writing(folder.path):
         for directory in (folder.root, folder.checkpoints, folder.policies, folder.replay):
-            for path in storage.listed(directory, f"*{storage.PARTIAL}"):
-                path.unlink()
-        rows = segments.after(folder.replay, snapshot.stored_rows) if checkpoints else []
+            for name in _WRITTEN:
+                for path in storage.listed(directory, name + storage.PARTIAL):
+                    path.unlink()
+        rows = segments.after(folder.replay, train_state.stored_rows) if checkpoints else []
         keeps_best = (
-            snapshot.best is not None and _step_of_best(folder) == snapshot.ledger.best_step
+            train_state.best is not None and _step_of_best(folder) == train_state.counters.best_step
         )
         best = [folder.best] if folder.best.exists() and not keeps_best else []
         for path in [*rows, *policies, *best, *checkpoints]:
             path.rename(folder.place_aside(path))
     if checkpoints:
         log.warning("What came after step %s is now in %s.", f"{step:,}", folder.aside)
-    if snapshot.best is not None and not keeps_best:
-        blueprint.write_policy(folder.best, snapshot.best, snapshot.ledger.best_step)
+    if train_state.best is not None and not keeps_best:
+        metadata.write_policy(folder.best, train_state.best, train_state.counters.best_step)
 
 
 def _step_of_best(folder: RunFolder) -> int | None:

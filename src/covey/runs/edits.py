@@ -7,8 +7,10 @@ from typing import Any
 
 from covey.algorithms import registry
 from covey.errors import UsageError
-from covey.runs.blueprint import Blueprint
-from covey.runs.config import Config
+from covey.runs.config import flattened
+from covey.runs.metadata import Metadata
+from covey.runs.settings import Config
+from covey.system import imports
 
 # The stored state fits no other value of these.
 _FIXED = ("seed", "frame_stack", "image_channels", "screen_size", "opponent", "frozen")
@@ -21,14 +23,14 @@ log = logging.getLogger("covey")
 
 def recorded(config: Config) -> dict[str, str]:
     """The settings that shape the result, as text."""
-    values = config.flat()
+    values = flattened(config)
     found = {name: _text(values[name]) for name in (*_FIXED, *_TASK, *_OTHERS)}
     for name in ("env", "wrapper", "reward"):  # a file keeps its name when its folder moves
         found[name] = re.sub(r"[^'\"]*[/\\](?=[^/\\'\"]*\.py:)", "", found[name])
     return found
 
 
-def refuse_other_hyperparameters(then: Blueprint, now: Blueprint) -> None:
+def refuse_other_hyperparameters(then: Metadata, now: Metadata) -> None:
     old, new = (each.algorithm.model_dump() | each.spaces.view._asdict() for each in (then, now))
     names = [registry.name_of(each.algorithm).rpartition(":")[2] for each in (then, now)]
     changed = {name: old[name] for name in old if old[name] != new.get(name)}
@@ -37,8 +39,15 @@ def refuse_other_hyperparameters(then: Blueprint, now: Blueprint) -> None:
 
 
 def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[str]) -> bool:
-    """Refuse or announce each edit that the call has not `given`. Says whether the task is new."""
-    changed = {name: then[name] for name in then if then[name] != now[name] and name not in given}
+    """Refuse or announce each change, and say whether the task is new.
+
+    Code that the call has `given` again is taken for the same, unless it has another name.
+    """
+    changed = {
+        name: old
+        for name, old in then.items()
+        if old != now[name] and not (name in given and _may_be_same(old, now[name]))
+    }
     _refuse({name: changed[name] for name in _FIXED if name in changed})
     is_new_task = not changed.keys().isdisjoint(_TASK)
     if changed:
@@ -49,6 +58,11 @@ def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[st
             " Earlier scores do not compare, so the best policy is chosen afresh." * is_new_task,
         )
     return is_new_task
+
+
+def _may_be_same(old: str, new: str) -> bool:
+    names = [re.findall(r"([\w-]+)'", text) for text in (old, new)]  # without their modules
+    return names[0] == names[1] or imports.UNNAMED in old + new
 
 
 def _refuse(changed: Mapping[str, Any]) -> None:

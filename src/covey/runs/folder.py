@@ -17,10 +17,12 @@ from typing import Any
 
 import filelock
 
-from covey import __version__, storage
+from covey import __version__
 from covey.errors import UsageError
-from covey.runs import yaml_text
-from covey.runs.config import Config
+from covey.runs import migrations, yaml_text
+from covey.runs.config import flattened, parse_config
+from covey.runs.settings import Config
+from covey.system import storage
 
 _RECORDED = ["jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "pettingzoo"]
 _RECORDED += ["mujoco", "Box2D", "ale-py", "mpe2"]
@@ -75,9 +77,16 @@ class RunFolder:
                 " or choose another --out."
             )
         ours = (self.config, self.metrics, self.best, self.checkpoints, self.policies, self.replay)
-        for path in ours:
-            if path.exists():
+        for path in (*ours, self.origin):
+            if path.exists() and not (path == self.origin and self._has_own_origin()):
                 raise UsageError(f"{self.path} already has a {path.name}. Choose another --out.")
+
+    def _has_own_origin(self) -> bool:
+        """As after a kill between the first two files."""
+        try:
+            return "covey" in self.read_origin().get("versions", ())
+        except storage.DamagedError:
+            return False
 
     @property
     def how_to_salvage(self) -> str:
@@ -142,10 +151,10 @@ class RunFolder:
                 self.root.rmdir()
 
     def write_config(self, config: Config) -> None:
-        storage.write_atomically(self.config, yaml_text.dump(config.flat()))
+        storage.write_atomically(self.config, yaml_text.dump(flattened(config)))
 
     def read_config(self) -> Config:
-        return Config.parse(yaml_text.read_settings(self.config))
+        return parse_config(migrations.settings(yaml_text.read_settings(self.config)))
 
     def read_origin(self) -> dict[str, Any]:
         try:

@@ -14,8 +14,8 @@ from pydantic_core import from_json
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 
-from covey import storage
 from covey.runs.folder import EVENTS, RunFolder
+from covey.system import storage
 
 Record = dict[str, Any]
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from covey import storage
 from covey.errors import RunError
 from covey.runs.folder import RunFolder, step_files
+from covey.system import storage
 
 
 class Difference(NamedTuple):

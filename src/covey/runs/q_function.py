@@ -7,33 +7,41 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey import storage
 from covey.errors import UsageError
-from covey.runs.blueprint import Blueprint
+from covey.experience import Observation, blank
 from covey.runs.folder import RunFolder
+from covey.runs.metadata import Metadata
 from covey.runs.run import latest_checkpoint
+from covey.system import storage
 
 
 class QFunction:
     """Get one from `covey.load_q`."""
 
     def __init__(self, stored: storage.Stored) -> None:
-        blueprint = Blueprint.from_header(stored.header)
-        algorithm, self._spaces = blueprint.algorithm, blueprint.spaces
-        if not hasattr(algorithm, "q") or self._spaces.view.frames > 1:
-            raise UsageError(
-                "Q-values come from SAC, TD3, DDPG, DQN or Ape-X, with no frame stack."
-            )
+        metadata = Metadata.from_header(stored.header)
+        algorithm, self._spaces = metadata.algorithm, metadata.spaces
+        state, policy = metadata.templates()
+        if policy.torso.memory_size or self._spaces.view.frames > 1:
+            raise UsageError("A Q-value needs one observation, so no --recurrent or --frame-stack.")
         self.step: int = stored.header["step"]
         self._algorithm = algorithm
-        self._model = storage.filled("state/model", blueprint.templates()[0].model, stored.arrays)
+        self._model = storage.filled("state/model", state.model, stored.arrays)
+        spec = self._spaces.spec
+        row = jax.tree.map(lambda x: x[0], blank(spec.observation, spec, 1, [0]))
+        _q.eval_shape(algorithm, self._model, row.observation, row.action)  # it may have none
 
     def __call__(self, observations: Sequence[Any], actions: Sequence[Any]) -> np.ndarray:
         """A value for each pair of the environment's own, in the units of its rewards."""
         if len(observations) != len(actions):
             raise UsageError(f"There are {len(observations)} observations, {len(actions)} actions.")
-        seen = tuple(map(np.stack, zip(*map(self._spaces.checked, observations), strict=True)))
-        chosen = np.stack([self._spaces.from_env(action) for action in actions])
+        spaces = self._spaces
+        pairs = zip(observations, actions, strict=True)
+        rows = [
+            (spaces.checked(seen, live=False), spaces.from_env(action)) for seen, action in pairs
+        ]
+        seen, chosen = jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
+        seen = Observation(spaces.spec.names, seen)
         return np.asarray(_q(self._algorithm, self._model, seen, chosen))
 
 
@@ -42,4 +50,4 @@ def load_q(run: str | os.PathLike[str]) -> QFunction:
     return QFunction(latest_checkpoint(RunFolder.existing(run)))
 
 
-_q = jax.jit(lambda algorithm, *arguments: algorithm.q(*arguments), static_argnums=0)
+_q = jax.jit(lambda algorithm, *arguments: algorithm.q_values(*arguments), static_argnums=0)

@@ -7,16 +7,17 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from covey import imports, storage
 from covey.acting.opponents import Opponents, Player
 from covey.acting.policy import Policy
+from covey.envs import masks
 from covey.envs.spaces import Spaces
 from covey.envs.team_spaces import refuse_unknown_agent
 from covey.errors import UsageError, suggestion
 from covey.options import Options, count
 from covey.runs import checkpoints, metrics
-from covey.runs.blueprint import Blueprint, player_from, policy_from
 from covey.runs.folder import RunFolder, step_files
+from covey.runs.metadata import Metadata, player_from, policy_from
+from covey.system import imports, storage
 
 
 @dataclass(frozen=True)
@@ -92,16 +93,19 @@ def opponents_named(choices: Mapping[str, str], spaces: Spaces) -> Opponents:
     """From agents' names to "random" or a run, whose best policy must fit these spaces."""
     opponents: dict[str, Player | None] = {}
     for agent, choice in choices.items():
-        if spaces.spec.team is None:
+        if not spaces.spec.agents:
             raise UsageError("--opponent needs several agents, and this policy has one.")
-        refuse_unknown_agent(agent, spaces.spec.team.names)
+        refuse_unknown_agent(agent, spaces.spec.agents)
         if choice == "random":
             opponents[agent] = None
             continue
         stored = stored_policy(choice, "best")
-        theirs = Blueprint.from_header(stored.header).spaces
+        theirs = Metadata.from_header(stored.header).spaces
         if theirs.view.frames != spaces.view.frames:
             raise UsageError(f"--opponent {choice} needs --frame-stack {theirs.view.frames}.")
+        sources = {each.view.action_mask for each in (theirs, spaces)}
+        if len(sources) > 1 and theirs.view.action_mask in masks.PASSED_IN:
+            raise UsageError(f"--opponent {choice} needs --action-mask {theirs.view.action_mask}.")
         if difference := theirs.mismatch(spaces):
             raise UsageError(f"--opponent {choice} does not fit this environment: {difference}.")
         opponents[agent] = player_from(stored, agent)
@@ -137,7 +141,7 @@ def _kept(folder: RunFolder, checkpoint: str | int) -> Path:
     kept = step_files(folder.policies)
     files = step_files(folder.checkpoints) | kept
     # Policies are kept at the end of a round, so each also answers to the multiple that it passed.
-    period = folder.read_config().settings.keep_every
+    period = folder.read_config().keep_every
     if wanted not in files and period and wanted > 0 and wanted % period == 0:
         wanted = min((step for step in kept if step > wanted), default=wanted)
     if wanted not in files:

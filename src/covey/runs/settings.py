@@ -1,15 +1,20 @@
-"""The options of a run, other than its algorithm's."""
+"""The two sets of options: a run's `Config`, which is recorded, and those of one `Call`."""
 
 import datetime
 import itertools
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from covey.imports import Reference, keep
 from covey.options import OneOrMore, Options, Seconds, Steps, Whole, unwrapped
+from covey.system.imports import Reference, keep
+
+if TYPE_CHECKING:  # importing it would bring JAX
+    from covey.algorithms.protocol import Algorithm as AnAlgorithm
+else:
+    AnAlgorithm = Any
 
 _MAX_VALUES, _MAX_DEPTH = 100_000, 20
 
@@ -104,6 +109,13 @@ ImageChannels = Annotated[
     Literal["auto", "first", "last", "none"],
     Field(description="an image's axis of channels; none takes every array as a vector"),
 ]
+ActionMask = Annotated[
+    Literal["auto", "observation", "info", "method", "none"],
+    Field(
+        description="where the legal actions are flagged: observation['action_mask'],"
+        " info['action_mask'] or env.action_masks(); auto uses the first if it is there"
+    ),
+]
 LogInfo = Annotated[
     tuple[str, ...],
     OneOrMore,
@@ -111,9 +123,10 @@ LogInfo = Annotated[
 ]
 
 
-class Settings(Options):
-    """What is recorded in `config.yaml`, beside the algorithm and its hyperparameters."""
+class Config(Options):
+    """All that shapes a run's result, as `config.yaml` records it."""
 
+    algorithm: AnAlgorithm  # with its hyperparameters
     env: Env
     steps: Annotated[Steps, Field(description="environment steps in all, such as 1e6 or 500k")] = (
         1_000_000
@@ -131,6 +144,7 @@ class Settings(Options):
     env_index: EnvIndex = None
     env_copies: EnvCopies = None
     restore: Restore = "auto"
+    action_mask: ActionMask = "auto"
     wrapper: Wrapper = ()
     reward: Reward = None
     network: Annotated[
@@ -156,7 +170,7 @@ class Settings(Options):
         Field(description="start from this run's networks and statistics, with a fresh optimiser"),
     ] = None
     replay_from: Annotated[
-        PathText | None, Field(description="fill replay from a run folder or a PARL .npz file")
+        PathText | None, Field(description="fill the replay buffer from a run or a PARL .npz file")
     ] = None
     ship: Ship = ()
     actors: Annotated[
@@ -208,9 +222,6 @@ class Call(Options):
         Seconds | None, Field(description="stop after so long, such as 90, 30m or 1h")
     ] = None
     quiet: Annotated[bool, Field(description="show no progress")] = False
-
-
-class Destination(Options):
     out: Annotated[
         PathText | None, Field(description="the run folder; by default a new one under runs/")
     ] = None
@@ -220,17 +231,13 @@ class Destination(Options):
     ] = None
 
 
-class Changes(Options):
-    """What a resume may change of a run's settings."""
+NEW_RUNS_ONLY = ("out", "seeds")  # of a `Call`
 
-    steps: Annotated[Steps | None, Field(description="the new total of environment steps")] = None
-    env: Annotated[
-        Env | None, Field(description="the same environment, if it can no longer be found")
-    ] = None
-    wrapper: Annotated[Wrapper, Field(description="likewise the wrappers; repeatable")] = ()
-    reward: Annotated[Reward, Field(description="likewise the reward function")] = None
-    ship: Annotated[Ship, Field(description="replaces the run's patterns; repeatable")] = ()
-    env_timeout: Annotated[EnvTimeout, Field(description="replaces the run's")] = None
-    env_index: Annotated[EnvIndex, Field(description="replaces the run's")] = None
-    env_copies: Annotated[EnvCopies, Field(description="replaces the run's")] = None
-    restore: Annotated[Restore | None, Field(description="replaces the run's")] = None
+# What a resume may change of a `Config`.
+CHANGEABLE = {
+    "steps": "the new total of environment steps",
+    "env": "the same environment, if it can no longer be found",
+    "wrapper": "likewise the wrappers; repeatable",
+    "reward": "likewise the reward function",
+    "ship": "replaces the run's patterns; repeatable",
+} | dict.fromkeys(["env_timeout", "env_index", "env_copies", "restore"], "replaces the run's")

@@ -10,12 +10,12 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
 from covey.envs.spaces import Spaces
 from covey.errors import UsageError
-from covey.imports import Reference
+from covey.experiments.launch import resume, train
 from covey.results.evaluation import evaluate
 from covey.runs.folder import RunFolder
 from covey.runs.run import latest_checkpoint
+from covey.system.imports import Reference
 from covey.testing.probes import Aim, Cash, Delayed, Match
-from covey.training.launch import resume, train
 
 _CALL: dict[str, Any] = {"workers": 0, "quiet": True}
 _PROBES: list[tuple[Any, dict[str, Any]]] = [(Match, {}), (Delayed, {}), (Cash, {}), (Aim, {})]
@@ -69,7 +69,7 @@ def check_repeatable(
 
 def _fits(algorithm: Algorithm, env: gym.Env) -> bool:
     try:
-        registry.fitted(algorithm, Spaces(env.observation_space, env.action_space).spec)
+        registry.resolve_defaults(algorithm, Spaces(env.observation_space, env.action_space).spec)
     except UsageError:
         return False
     return True

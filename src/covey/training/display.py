@@ -12,24 +12,26 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from covey.envs.stepper import Replaying
+from covey.envs.masks import PLACES
+from covey.envs.vector import Replaying
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
-from covey.runs.snapshot import Ledger
-from covey.streams import lenient
+from covey.runs.train_state import Counters
+from covey.system.streams import lenient
 from covey.training.clock import Clock
+from covey.training.setup import Setup
 
 LINE_SECONDS = 10  # between plain lines; an evaluation always gets one
 RATE_SECONDS = 20  # the window of the rate and of the time left
 
 
 class Display:
-    def __init__(self, total: int, ledger: Ledger, clock: Clock, quiet: bool) -> None:
-        self._total, self._ledger, self._clock = total, ledger, clock
+    def __init__(self, total: int, counters: Counters, clock: Clock, quiet: bool) -> None:
+        self._total, self._counters, self._clock = total, counters, clock
         self._console = console(quiet)
         self._live: Live | None = None
         self._marks: deque[tuple[float, int]] = deque()  # recent pairs of seconds and steps
-        self._first_step = ledger.steps
+        self._first_step = counters.steps
         self._train_return: float | None = None
         self._printed = 0.0
         self._replay: Replaying | None = None
@@ -52,16 +54,30 @@ class Display:
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True, emoji=False)
 
-    def advance(self, steps: int) -> None:
+    def open(self, setup: Setup, folder: RunFolder) -> None:
+        envs, workers, cluster = setup.worker_config.envs, setup.workers, setup.cluster
+        hosts, steps = f"{workers} worker{'s' * (workers > 1)}", self._first_step
+        hosts = f"on up to {hosts} of {cluster}" if cluster else f"on {hosts}"
+        self.say(
+            f"{f'Resuming at step {steps:,}' if steps else 'Training'}: {setup.label},"
+            f" {envs} environment{'s' * (envs > 1)} {hosts if workers else 'in this process'},"
+            f" learning on the {setup.processor.device.platform.upper()}, into {folder.path}"
+        )
+        if (source := setup.config.action_mask) != "none":
+            self.say(f"Only the actions that {PLACES[source]} allows are taken.")
+        if cluster:
+            self.say(f"Shipped {cluster.shipment}.")
+
+    def advance(self, counters: Counters) -> None:
+        self._counters, steps = counters, counters.steps
         now, marks, self._replay = self._clock.elapsed, self._marks, None
-        if steps == self._first_step:  # start-up is no guide to the rate
-            return
         if not marks or now - marks[-1][0] > 0.1:
             marks.append((now, steps))
         while len(marks) > 2 and now - marks[1][0] > RATE_SECONDS:
             marks.popleft()
 
-    def show(self, record: Record) -> None:
+    def show(self, record: Record, counters: Counters) -> None:
+        self._counters = counters
         self._train_return = record.get("train/return", self._train_return)
         due = "eval/return" in record or self._clock.elapsed - self._printed > LINE_SECONDS
         if self._live is None and due:
@@ -75,41 +91,43 @@ class Display:
             self._printed = self._clock.elapsed
             self.say(f"Replaying the environments' episodes: {self._facts()['replaying']}")
 
-    def conclude(self, reason: str, folder: RunFolder) -> None:
-        ledger, path = self._ledger, shlex.quote(str(folder.path))
-        self.say(f"{reason}: {ledger.steps:,} steps in {_duration(ledger.seconds)}.")
-        if ledger.best_score is None:
+    def conclude(self, reason: str, folder: RunFolder, counters: Counters) -> None:
+        path = shlex.quote(str(folder.path))
+        self.say(f"{reason}: {counters.steps:,} steps in {_duration(counters.seconds)}.")
+        if counters.best_score is None:
             self.say(
                 f"The policy, not yet evaluated, is in {folder.path / folder.checkpoints.name}"
             )
         else:
             self.say(
-                f"The best policy scored {score(ledger.best_score)} at step {ledger.best_step:,},"
-                f" and is in {folder.path / folder.best.name}"
+                f"The best policy scored {score(counters.best_score)} at step"
+                f" {counters.best_step:,}, and is in {folder.path / folder.best.name}"
             )
-        more = f" --steps {2 * self._total}" if ledger.steps >= self._total else ""
+        more = f" --steps {2 * self._total}" if counters.steps >= self._total else ""
         self.say(f"  Evaluate it:  covey eval {path}")
         self.say(f"  Train on:     covey resume {path}{more}")
         self.say(f"  In Python:    covey.load({str(folder.path)!r}).act(observation)")
 
-    def say_saved(self, folder: RunFolder) -> None:
+    def say_saved(self, folder: RunFolder, counters: Counters) -> None:
         command = f"covey resume {shlex.quote(str(folder.path))}"
-        self.say(f"Saved at step {self._ledger.steps:,}. After mending what follows: {command}")
+        self.say(f"Saved at step {counters.steps:,}. After mending what follows: {command}")
 
     def _facts(self) -> dict[str, str]:
-        ledger, marks = self._ledger, list(self._marks)
-        done = min(ledger.steps / self._total, 1)
-        facts = {"step": f"{ledger.steps:,} of {self._total:,} ({done:.0%})"}
+        counters, marks = self._counters, list(self._marks)
+        done = min(counters.steps / self._total, 1)
+        facts = {"step": f"{counters.steps:,} of {self._total:,} ({done:.0%})"}
         if replay := self._replay:
             facts["replaying"] = f"{replay.done:,} of {replay.total:,} steps"
         if len(marks) > 1 and marks[-1][1] > marks[0][1]:
             rate = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
-            left = _duration(max(self._total - ledger.steps, 0) / rate)
+            left = _duration(max(self._total - counters.steps, 0) / rate)
             facts["speed"] = f"{rate:,.{0 if rate >= 10 else 2}f} steps/s, {left} left"
         if self._train_return is not None:
             facts["training return"] = score(self._train_return)
-        if ledger.eval_score is not None and ledger.best_score is not None:
-            facts["evaluation"] = f"{score(ledger.eval_score)} (best {score(ledger.best_score)})"
+        if counters.eval_score is not None and counters.best_score is not None:
+            facts["evaluation"] = (
+                f"{score(counters.eval_score)} (best {score(counters.best_score)})"
+            )
         if total := sum(self._clock.spent.values()):
             shares = (f"{spent / total:.0%} {name}" for name, spent in self._clock.spent.items())
             facts["time"] = ", ".join(shares)
@@ -120,9 +138,9 @@ class Display:
         table.add_column(style="dim", min_width=len("training return"))
         for name, value in self._facts().items():
             table.add_row(name, Text(value))
-        starting = self._ledger.steps == self._first_step
+        starting = self._counters.steps == self._first_step
         return Group(
-            ProgressBar(self._total, self._ledger.steps, 60, pulse=starting), Text(), table
+            ProgressBar(self._total, self._counters.steps, 60, pulse=starting), Text(), table
         )
 
 

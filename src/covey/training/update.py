@@ -2,16 +2,18 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from operator import or_
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
 from jax.flatten_util import ravel_pytree
 
 from covey.algorithms.protocol import Algorithm, Metrics, Progress
 from covey.buffers.protocol import Batches
-from covey.rollout import Array, Rollout
+from covey.experience import Array, Rollout
 
 # Below this product of batch size and weights, a step's operations are so short that XLA loses
 # time by sharing them among threads.
@@ -50,10 +52,12 @@ class Update:
         self._helper = ThreadPoolExecutor(1)
 
         leaves, self._structure = jax.tree.flatten(functions.steps.eval_shape(example))
-        state, metrics = jax.tree.unflatten(self._structure, range(len(leaves)))
+        state, _ = jax.tree.unflatten(self._structure, range(len(leaves)))
         apart = set()
-        if small and cpu_threads > 1 and hasattr(algorithm, "apart"):
-            apart = set(jax.tree.leaves(algorithm.apart(state, metrics)))
+        if small and cpu_threads > 1:
+            minibatch = functions.minibatch.eval_shape(example)
+            step = functions.step.trace(example.state, *minibatch, example.progress)
+            apart = independent(step.jaxpr.jaxpr, len(jax.tree.leaves(state)))
         model = set(jax.tree.leaves(state.model))
         self._shares = [
             _Share(tuple(sorted(part)), tuple(sorted(part & model)))
@@ -77,20 +81,32 @@ class Update:
         return state, metrics, all(np.asarray(finite) for _, finite in done)
 
 
-def steps(algorithm: Algorithm, work: Work) -> tuple[Any, Metrics]:
-    state, batches, key, progress = work
-    rows = algorithm.prepare(state, batches.data, progress)
+def independent(step: Jaxpr, state_size: int) -> set[int]:
+    """Results of a gradient step that another thread can compute by itself, as PPO's critic.
 
-    def step(state: Any, chosen: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
-        indices, key = chosen
-        minibatch = jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), rows)
-        return algorithm.step(state, minibatch, key, progress)
-
-    keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(batches.order))
-    return jax.lax.scan(step, state, (jnp.asarray(batches.order), keys))
+    The step's first arguments and results are the state's leaves. Two results belong together if
+    both depend on a leaf that changes. Gives the second largest such set, by its arrays' sizes.
+    """
+    changing = zip(step.invars[:state_size], step.outvars, strict=False)
+    sources = {id(old): 1 << i for i, (old, new) in enumerate(changing) if new is not old}
+    for equation in step.eqns:
+        found = functools.reduce(or_, (sources.get(id(each), 0) for each in equation.invars), 0)
+        sources |= {id(each): found for each in equation.outvars}
+    parts: dict[int, set[int]] = {}  # by the bits of their sources
+    for number, result in enumerate(step.outvars):
+        if bits := sources.get(id(result), 0):
+            joined = [key for key in parts if key & bits]
+            members = {number}.union(*map(parts.pop, joined))
+            parts[functools.reduce(or_, joined, bits)] = members
+    sizes = [getattr(result.aval, "size", 0) for result in step.outvars]
+    ranked = sorted(parts.values(), key=lambda part: -sum(sizes[number] for number in part))
+    is_worth_a_thread = len(ranked) > 1 and 10 * sum(sizes[i] for i in ranked[1]) > sum(sizes)
+    return ranked[1] if is_worth_a_thread else set()
 
 
 class Compiled(NamedTuple):
+    step: Any
+    minibatch: Any  # the first rows and key that `steps` gives it
     steps: Any
     small_share: Any
     large_share: Any
@@ -100,7 +116,27 @@ class Compiled(NamedTuple):
 @functools.lru_cache(maxsize=_ALGORITHMS_KEPT)
 def compiled(algorithm: Algorithm, on_gpu: bool) -> Compiled:
     """Functions of this algorithm's own, since JAX keeps compiled code as long as its function."""
-    traced = jax.jit(lambda work: steps(algorithm, work))
+    step = jax.jit(lambda *given: algorithm.step(*given), inline=True)
+    prepare = jax.jit(lambda *given: algorithm.prepare(*given), inline=True)
+
+    def prepared(work: Work) -> tuple[Any, jax.Array]:
+        key = jax.random.wrap_key_data(work.key, impl="threefry2x32")
+        rows = prepare(work.state, work.batches.data, work.progress)
+        return rows, jax.random.split(key, len(work.batches.order))
+
+    @jax.jit
+    def minibatch(work: Work) -> tuple[Any, jax.Array]:
+        rows, keys = prepared(work)
+        return _taken(rows, work.batches.order[0]), keys[0]
+
+    @jax.jit
+    def traced(work: Work) -> tuple[Any, Metrics]:
+        rows, keys = prepared(work)
+
+        def later(state: Any, chosen: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
+            return step(state, _taken(rows, chosen[0]), chosen[1], work.progress)
+
+        return jax.lax.scan(later, work.state, (jnp.asarray(work.batches.order), keys))
 
     def share(share: _Share, work: Work) -> tuple[list[jax.Array], jax.Array]:
         leaves = jax.tree.leaves(traced(work))
@@ -116,6 +152,9 @@ def compiled(algorithm: Algorithm, on_gpu: bool) -> Compiled:
         options = _REPEATABLE if on_gpu else on_cpu
         return jax.jit(function, static_argnums=static, compiler_options=options)
 
-    return Compiled(
-        traced, jitted(share, _IN_A_ROW, 0), jitted(share, _FEWER_COPIES, 0), jitted(observe, {})
-    )
+    shares = jitted(share, _IN_A_ROW, 0), jitted(share, _FEWER_COPIES, 0)
+    return Compiled(step, minibatch, traced, *shares, jitted(observe, {}))
+
+
+def _taken(rows: Any, indices: jax.Array) -> Any:
+    return jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), rows)

@@ -1,0 +1,197 @@
+"""A rollout worker keeps some actors, and answers the learner's requests in order."""
+
+import functools
+import math
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import NamedTuple
+
+from covey import shutdown
+from covey.acting.actor import Actor, Experience, WorkerConfig
+from covey.acting.compiled import CompiledPolicy
+from covey.acting.evaluation import played
+from covey.acting.policy import Policy
+from covey.acting.weight_sync import WeightReceiver, WeightUpdate
+from covey.envs import space_json, watchdog
+from covey.envs.checked import checked_env
+from covey.envs.copies import Copy
+from covey.envs.episodes import Episode
+from covey.envs.position import Position
+from covey.envs.vector import Replaying
+from covey.errors import RaisedError, user_code
+from covey.processes.channel import Channel, signal_main_thread
+from covey.processes.children import in_process
+from covey.processes.pool import Worker
+from covey.system.compilation import keep_compiled, work_in_calling_thread
+
+_SECONDS_FOR_A_STEP = 2  # after a hang-up; a longer one is interrupted
+
+
+class Collect(NamedTuple):
+    actor: int
+    draw: tuple[int, ...]  # with the actor's number, this fixes the rollout's random numbers
+    positions: Sequence[Position | None] | None = None  # given when the actor is new here
+    patience: float = math.inf  # seconds of replay, after which the reply is `Replaying`
+
+
+class Evaluate(NamedTuple):
+    seeds: Sequence[int]
+    at_random: Sequence[str] = ()  # agents that do not use the policy
+    seconds: float = math.inf  # after which it gives the episodes that it has
+    copy: int = 0  # the number of the one to play in
+
+
+class Dismiss(NamedTuple):
+    actor: int  # it has moved to another worker
+
+
+class Request(NamedTuple):
+    task: Collect | Evaluate | Dismiss
+    policy: WeightUpdate
+
+
+class Failed(NamedTuple):
+    """An environment raised, and has been closed along with the others of its actor."""
+
+    report: str
+
+
+Reply = Experience | Replaying | list[Episode] | Failed | None
+
+
+def serve(channel: Channel) -> None:
+    """The program of a worker process."""
+    work_in_calling_thread()
+    keep_compiled(threads=1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=_stop_on_hang_up, args=(channel,), daemon=True).start()
+    config = channel.receive()
+    if config.train_env.timeout:
+        watchdog.make_fatal()
+    config.code.install()
+    with closing(RolloutWorker(config)) as station:
+        try:
+            for request in channel:
+                channel.send(station.answer(request))
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            _closing.set()
+
+
+_closing = threading.Event()
+
+
+def _stop_on_hang_up(channel: Channel) -> None:
+    """Between two steps if may be, since a simulator that is cut short may not close."""
+    channel.hung_up.wait()
+    shutdown.requested = True
+    time.sleep(_SECONDS_FOR_A_STEP)
+    if not _closing.is_set():
+        signal_main_thread(signal.SIGINT)
+
+
+class RolloutWorker:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        building: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """Environments are built within `building`."""
+        self._config, self._receiver, self._building = config, WeightReceiver(), building
+        self._spaces = space_json.load(config.spaces)
+        self._actors: dict[int, Actor] = {}
+        self._eval_env: Copy | None = None
+        # Where evaluation borrows environment 0, one copy serves both if it is built alike.
+        self._borrows, self._alike = not config.eval_copies, config.eval_env is config.train_env
+
+    def answer(self, request: Request) -> Reply:
+        if self._receiver.open(request.policy):
+            self._compiled = CompiledPolicy(self._receiver.network, self._spaces.spec)
+        task = request.task
+        try:
+            with user_code(self._config.train_env.name):
+                if isinstance(task, Collect):
+                    return self._collect(task)
+                if isinstance(task, Evaluate):
+                    return self._evaluate(task)
+        except RaisedError as error:
+            self._discard(task)
+            return Failed(str(error))
+        self._discard(task)
+        return None
+
+    def close(self) -> None:
+        for actor in self._actors.values():
+            actor.close()
+        self._close_eval_env()
+
+    def _discard(self, task: Collect | Evaluate | Dismiss) -> None:
+        if isinstance(task, Evaluate):
+            self._close_eval_env()
+        elif actor := self._actors.pop(task.actor, None):
+            actor.close()
+
+    def _close_eval_env(self) -> None:
+        env, self._eval_env = self._eval_env, None
+        if env is not None:
+            env.close()
+
+    def _collect(self, task: Collect) -> Experience | Replaying | None:
+        returned = None
+        if self._borrows and task.actor == 0:
+            if self._alike and 0 in self._actors:
+                returned, self._eval_env = self._eval_env, None
+            self._close_eval_env()
+        if task.positions is not None:
+            with self._building():
+                self._actors[task.actor] = Actor(self._config, task.actor, task.positions)
+        actor = self._actors.get(task.actor)
+        if actor is None:  # after a failure, what was asked ahead is dropped
+            return None
+        actor.take_back(returned)
+        return actor.catch_up(task.patience) or actor.collect(self._compiled, task.draw)
+
+    def _evaluate(self, task: Evaluate) -> list[Episode]:
+        config = self._config
+        if self._borrows and 0 in self._actors and (lent := self._actors[0].lend()):
+            self._eval_env = lent
+            if not self._alike:
+                self._close_eval_env()
+        if self._eval_env is None:
+            with self._building():
+                self._eval_env = config.eval_env(task.copy)
+        env, spaces = self._eval_env, self._spaces
+        opponents = {**config.opponents, **dict.fromkeys(task.at_random)}
+        policy = Policy(self._receiver.network, spaces, opponents=opponents)
+        checked = checked_env(
+            env, spaces, env.name, config.log_info, episode_kind="evaluation episode"
+        )
+        return played(policy, checked, task.seeds, seconds=task.seconds)
+
+
+class InlinePool:
+    """A pool whose one worker is this thread. It works only while it is waited for."""
+
+    node = ""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._worker, self._requests = (
+            RolloutWorker(config, functools.partial(in_process, building=True)),
+            deque[Request](),
+        )
+        self.workers: list[Worker] = [self]
+
+    def send(self, request: Request) -> None:
+        self._requests.append(request)
+
+    def receive(self) -> tuple[Worker, Reply]:
+        with in_process():
+            return self, self._worker.answer(self._requests.popleft())
+
+    def close(self) -> None:
+        with in_process():
+            self._worker.close()

@@ -1,0 +1,95 @@
+"""From the replay buffer's data to the minibatch that an off-policy loss sees."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from covey.algorithms.protocol import Metrics
+from covey.experience import Action, Array, Rollout, Sequences, Transitions
+from covey.networks.encoder import Encoder, without
+from covey.networks.statistics import Moments
+from covey.networks.torso import Torso
+
+Tree = TypeVar("Tree")
+
+_REWARD_SIZE = 0.2  # keeps Q within about ±20, which a network reaches in few updates
+
+
+class Batch(NamedTuple):
+    """N transitions of k ≤ n steps, whether the policy is recurrent or not."""
+
+    features: jax.Array  # [N, F]
+    mask: Array  # [N, options], the legal ones; None if there is no action mask
+    action: Action  # [N, A]
+    reward: jax.Array  # [N], the discounted sum of the k rewards, scaled
+    discount: jax.Array  # [N], γ^k, or zero if the episode terminated
+    next_features: jax.Array  # [N, F], k steps later
+    next_mask: Array
+    weight: jax.Array  # [N], of each TD error; zero for a sequence's row that is no transition
+
+    def mean(self, x: jax.Array) -> jax.Array:
+        """Of a value for each row, [N], leaving out those that are no transitions."""
+        return x.mean(where=self.weight > 0)
+
+
+def encoded(data: Any, encoder: Encoder, reward_factor: float | jax.Array = 1.0) -> Any:
+    """`Transitions` or `Sequences` as rows for `prepare`: with inputs, and scaled rewards."""
+    inputs, data = encoder(data.observation), data._replace(reward=data.reward * reward_factor)
+    if isinstance(data, Transitions):
+        data = data._replace(next_observation=encoder(data.next_observation))  # type: ignore[arg-type]
+    else:  # a termination's observation is unchecked, and here it would pass through the GRU
+        inputs = without(inputs, data.terminal)
+    return data._replace(observation=inputs)
+
+
+def batch_of(rows: Any, torso: Torso) -> Batch:
+    """Pass a minibatch of `encoded` rows through a torso. Call it inside a loss to train that."""
+    inputs = rows.observation
+    if not isinstance(rows, Sequences):
+        now, later = ((torso(each), each.mask) for each in (inputs, rows.next_observation))
+        return Batch(*now, rows.action, rows.reward, rows.discount, *later, rows.weight)
+    by_time, first = jax.tree.map(lambda x: x.swapaxes(0, 1), (inputs, rows.first))
+    features, _ = torso.unroll(by_time, first, rows.hidden_state)
+    seen: tuple[Array, Array] = features.swapaxes(0, 1), inputs.mask
+    now = jax.tree.map(lambda x: x[:, :-1], seen)
+    later = jax.tree.map(lambda x: jnp.take_along_axis(x, rows.next_row[..., None], 1), seen)
+    batch = Batch(*now, rows.action, rows.reward, rows.discount, *later, rows.weight)
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
+
+
+def reward_factor(
+    moments: Moments | None, reward_scale: float, wanted_size: float = _REWARD_SIZE
+) -> float | jax.Array:
+    """What brings rewards with these running moments to the wanted size, times the scale."""
+    if moments is None:
+        return reward_scale
+    size = jnp.sqrt(moments.variance + moments.mean**2)[0]
+    return reward_scale * wanted_size / jnp.where(size > 0, size, 1)
+
+
+def observed(state: Any, rollout: Rollout) -> Any:
+    """The state, with its model's `encoder` and `reward_moments` moved by a rollout."""
+    model = replace(state.model, encoder=state.model.encoder.including(rollout))
+    if model.reward_moments is not None:
+        moments = model.reward_moments.including(rollout.reward[..., None], rollout.valid)
+        model = replace(model, reward_moments=moments)
+    return replace(state, model=model)
+
+
+def every(
+    period: int, count: jax.Array, update: Callable[[Tree], tuple[Tree, Metrics]], state: Tree
+) -> tuple[Tree, Metrics]:
+    """Apply `update` when `count` is a multiple of the period. Otherwise its metrics are NaN."""
+    if period == 1:
+        return update(state)
+
+    def skip(state: Tree) -> tuple[Tree, Metrics]:
+        _, shapes = jax.eval_shape(update, state)
+        return state, {
+            name: jnp.full(like.shape, jnp.nan, like.dtype) for name, like in shapes.items()
+        }
+
+    return jax.lax.cond(count % period == 0, update, skip, state)

@@ -1,0 +1,183 @@
+"""Experience: the rollouts that actors make, and what an algorithm asks to learn from."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import jax
+import numpy as np
+
+from covey.spec import ActionSpec, Field, MaskSpec, Spec
+
+Array: TypeAlias = Any  # NumPy's on an actor, JAX's inside an update
+Leaves: TypeAlias = tuple[Array, ...]  # an observation's, with or without their names
+Action: TypeAlias = Any  # a tree in the policy's space, shaped as `spec.action.zeros()`
+
+# An algorithm's metric, or a policy's extra, with a value for each row. Replay draws by it.
+TD_ERROR = "td_error"
+HIDDEN_STATE = "hidden_state"  # a recurrent policy's extra. Replay starts its sequences from it.
+
+
+class Observation(tuple[Array, ...]):
+    """A pytree of named leaves, one for each of `spec.observation`.
+
+    Index it by name, as in `observation["arm/angle"]`, or by position.
+    """
+
+    names: tuple[str, ...]
+
+    def __new__(cls, names: tuple[str, ...], leaves: Iterable[Array]) -> Self:
+        self = super().__new__(cls, leaves)
+        self.names = names
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.names, tuple(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.names:
+            raise KeyError(f"An observation has the leaves {self.names}, and no {key!r}.")
+        return super().__getitem__(self.names.index(key) if isinstance(key, str) else key)
+
+    def map(self, function: Callable[[Array], Array]) -> "Observation":
+        return Observation(self.names, map(function, self))
+
+    def under(self, name: str) -> "Observation":
+        """The subtree with that name."""
+        found = [i for i, each in enumerate(self.names) if each.startswith(f"{name}/")]
+        names = tuple(self.names[i].removeprefix(f"{name}/") for i in found)
+        return Observation(names, (self[i] for i in found))
+
+
+jax.tree_util.register_pytree_node(Observation, lambda o: (tuple(o), o.names), Observation)
+
+
+def action_mask(spec: MaskSpec, observation: Leaves, frames: int = 1) -> Array:
+    """Which options are legal, [..., sum(counts)].
+
+    A choice with no legal option, as at an episode's end, counts as having all.
+    """
+    parts = []
+    for index, shape in zip(spec.fields, spec.shapes, strict=True):
+        leaf = observation[index]
+        flat = leaf.reshape(*leaf.shape[: leaf.ndim - len(shape)], -1)
+        parts.append((flat[..., -1, :] if frames > 1 else flat) != 0)
+    xp = parts[0].__array_namespace__()
+    mask, choice = xp.concat(parts, axis=-1), np.repeat(range(len(spec.counts)), spec.counts)
+    member = np.eye(len(spec.counts), dtype=np.float32)[choice]
+    return mask | (mask.astype(np.float32) @ member @ member.T == 0)
+
+
+def split_action(spec: ActionSpec, action: Action) -> tuple[Array, Array]:
+    """Its choices, [..., C], and its continuous part, [..., D]. None stands for one it lacks."""
+    if spec.choices and spec.continuous:
+        return action["choices"], action["continuous"]
+    return (action, None) if spec.choices else (None, action)
+
+
+def join_action(choices: Array, continuous: Array) -> Action:
+    """The inverse of `split_action`."""
+    if choices is None or continuous is None:
+        return continuous if choices is None else choices
+    return {"choices": choices, "continuous": continuous}
+
+
+class Rollout(NamedTuple):
+    """T rows of acting in each of B environments.
+
+    An episode's final observation has a row of its own, flagged `last`. The action and reward in
+    that row mean nothing, and the next row is the `first` of a new episode. Row T of one rollout
+    is row 0 of the next.
+    """
+
+    observation: Observation  # [T+1, B, ...], raw and in its own dtype
+    action: Action  # [T, B, A]
+    reward: Array  # [T, B, *spec.reward_shape]
+    first: Array  # [T+1, B]
+    last: Array  # [T+1, B], whether by termination or by a time limit
+    terminal: Array  # [T+1, B], nothing can follow, so the value here is zero
+    extras: dict[str, Array]  # [T, B, ...], whatever the policy emitted beside its action
+    env: Array = None  # [B], which of the run's environments each column is
+    memory: Array | None = None  # [B, M], a recurrent policy's hidden state before row 0
+
+    @property
+    def valid(self) -> Array:
+        """[T, B]: the rows that begin a real transition."""
+        return ~self.last[:-1]
+
+
+def blank(fields: Sequence[Field], spec: Spec, length: int, envs: Sequence[int]) -> Rollout:
+    """A rollout of zeros with these fields, to be filled."""
+    rows = (length + 1, len(envs))
+    return Rollout(
+        observation=Observation(spec.names, (np.zeros(rows + f.shape, f.dtype) for f in fields)),
+        action=spec.action.zeros(length, len(envs)),
+        reward=np.zeros((length, len(envs), *spec.reward_shape), np.float32),
+        first=np.zeros(rows, bool),
+        last=np.zeros(rows, bool),
+        terminal=np.zeros(rows, bool),
+        extras={},
+        env=np.array(envs, np.int32),
+    )
+
+
+def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+    """Join rollouts of the same length along the environments' axis."""
+    if len(rollouts) == 1:
+        return rollouts[0]
+    timed = (each._replace(env=None, memory=None) for each in rollouts)
+    joined = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *timed)
+    untimed = ((each.env, each.memory) for each in rollouts)
+    env, hidden_state = jax.tree.map(lambda *parts: np.concatenate(parts), *untimed)
+    return joined._replace(env=env, memory=hidden_state)
+
+
+class OnPolicy(NamedTuple):
+    """An algorithm's request for each `Rollout` once, shuffled into minibatches."""
+
+    epochs: int
+    batch_size: int
+    lag: int = 0  # how many rounds the actors may run ahead of the learner
+    sequence: int = 1  # consecutive steps that `prepare` puts in one row; it divides a rollout
+    arrival_order: bool = False  # take whichever actors finish first
+
+
+class OffPolicy(NamedTuple):
+    """An algorithm's request for `Transitions`, or `Sequences`, from a replay buffer."""
+
+    capacity: int
+    batch_size: int  # in environment steps
+    updates_per_step: float
+    warmup_steps: int
+    n_step: int
+    gamma: float
+    lag: int
+    priority_exponent: float | None = None  # None draws uniformly
+    importance_exponent: float = 0.0
+    arrival_order: bool = False
+    sequence: int = 1  # with a hidden state, the steps in each of the `Sequences`
+    hidden_size: int = 0  # of a recurrent policy's state; 0 asks for `Transitions`
+
+
+class Transitions(NamedTuple):
+    """N draws from the replay buffer, each spanning k ≤ n steps."""
+
+    observation: Observation  # [N, ...]
+    action: Action  # [N, A]
+    reward: Array  # [N], the discounted sum of the k rewards
+    discount: Array  # [N], γ^k, or zero if the episode terminated
+    next_observation: Observation  # [N, ...], k steps later
+    weight: Array  # [N], corrects for drawing by priority
+
+
+class Sequences(NamedTuple):
+    """N draws of L consecutive transitions of one environment, which may cross episodes."""
+
+    observation: Observation  # [N, L+1, ...]
+    action: Action  # [N, L, A]
+    reward: Array  # [N, L], the discounted sum of k ≤ n rewards
+    discount: Array  # [N, L], γ^k, or zero if the episode terminated
+    next_row: Array  # [N, L], where the observation k steps later lies
+    weight: Array  # [N, L], corrects for drawing by priority; zero where there is no transition
+    first: Array  # [N, L+1]
+    terminal: Array  # [N, L+1]
+    hidden_state: Array  # [N, M], of the policy that acted, before row 0

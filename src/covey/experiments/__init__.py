@@ -1,0 +1,1 @@
+"""`train` and `resume`: one run, or a sweep over several seeds."""

@@ -1,0 +1,221 @@
+"""`train` and `resume`: from a call's arguments to a run folder that is ready to be trained."""
+
+import logging
+import os
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any, overload
+
+from covey.algorithms import registry
+from covey.algorithms.protocol import Algorithm
+from covey.cluster.pool import Cluster
+from covey.errors import LateUsageError, UsageError
+from covey.experiments import sweep
+from covey.options import refuse_unknown
+from covey.runs import checkpoints, edits
+from covey.runs.config import parse_config, pick
+from covey.runs.folder import RunFolder, versions
+from covey.runs.metadata import Metadata, opponents_from
+from covey.runs.multi_seed import Runs, read_members, standing
+from covey.runs.run import Run, given_again
+from covey.runs.settings import CHANGEABLE, NEW_RUNS_ONLY, Call, Config
+from covey.runs.train_state import TrainState
+from covey.system import imports, storage
+from covey.training import loop
+from covey.training.clock import Clock
+from covey.training.monitor import Callback, Session
+from covey.training.setup import Setup, set_up
+from covey.training.signals import Interruptions
+from covey.training.warm_start import initial_state, make_buffer
+
+log = logging.getLogger("covey")
+
+
+@overload
+def train(algorithm: Algorithm | str, env: Any, *, seeds: int, **options: Any) -> Runs: ...
+@overload
+def train(algorithm: Algorithm | str, env: Any, **options: Any) -> Run: ...
+def train(
+    algorithm: Algorithm | str, env: Any, *, callback: Callback | None = None, **options: Any
+) -> Run | Runs:
+    """Train a policy in a new run folder, or with `seeds` so many side by side.
+
+    `algorithm` is an object such as `covey.PPO(gamma=0.995)`, or a name such as "ppo". `env` is
+    a Gymnasium id, a `module:name`, any callable that builds the environment, or an environment
+    object, which is then the only copy. `options` are those of `covey train`, hyperparameters
+    included. `callback(record, run)` sees each metrics record, and stops that run by returning
+    False.
+    """
+    clock = Clock()
+    with Interruptions() as interruptions, ExitStack() as stack:
+        with interruptions.allowed():
+            imports.forget_edited_files()
+            config = parse_config({"algorithm": algorithm, "env": env, **options})
+            call = pick(Call, options)
+            if call.out is not None:
+                RunFolder(call.out).refuse_overwriting()
+            cluster = _cluster(call, config, stack)
+            setup = set_up(config, call, cluster=cluster, seeds=call.seeds)
+            state = initial_state(setup)
+        session = Session(call, callback, clock, interruptions)
+        label = f"{imports.name_of(env).rpartition(':')[2]}-{registry.name_of(config.algorithm)}"
+        folder = RunFolder.reserve(label) if call.out is None else RunFolder(call.out)
+        is_new = call.out is None or not folder.root.exists()
+        with folder.locked():
+            if call.seeds:
+                del state  # it showed that one can be made; each seed has its own
+                members = sweep.create(folder, setup, call.seeds)
+                with _after_changes():
+                    return sweep.SweepRunner(members, setup, session, ()).run(folder)
+            folder.create(setup.config, setup.processor.device.device_kind)
+            try:
+                with _after_changes(loop.NothingLearnedError):
+                    return loop.run(folder, setup, state, session)
+            except loop.NothingLearnedError as error:
+                mistake = UsageError(str(error))
+        folder.remove_unused(and_itself=is_new)
+        raise mistake
+
+
+def resume(
+    run: str | os.PathLike[str], *, callback: Callback | None = None, **options: Any
+) -> Run | Runs:
+    """Continue a run from its latest checkpoint, to the weights that it would have reached.
+
+    Given a folder of seeds, it continues those that are unfinished. `steps` is the new total.
+    `workers`, `cluster`, `device`, `target_return`, `time_limit` and `quiet` are as in `train`,
+    and are not inherited. Pass `env`, `wrapper`, `reward`, `algorithm` or `network` again if it
+    had no import path.
+    """
+    return resume_numbered(run, callback, 0, options.keys(), options)
+
+
+def resume_numbered(
+    run: str | os.PathLike[str],
+    callback: Callback | None,
+    first_index: int,
+    given: Collection[str],
+    options: dict[str, Any],
+) -> Run | Runs:
+    """`resume`, with `--env-index` counting from that number. The user has `given` some options."""
+    clock = Clock()
+    with Interruptions() as interruptions, ExitStack() as stack:
+        imports.forget_edited_files()
+        given_again(run, options.pop("algorithm", None), options.pop("network", None))
+        refuse_unknown(
+            options, [*CHANGEABLE, *(n for n in Call.model_fields if n not in NEW_RUNS_ONLY)]
+        )
+        changes, call = _changes(options), pick(Call, options)
+        session = Session(call, callback, clock, interruptions)
+        if RunFolder(run).seeds.is_file():
+            return _resume_seeds(RunFolder(run), changes, session, stack)
+        folder = RunFolder.existing(run)
+        stack.enter_context(folder.locked())
+        with interruptions.allowed():
+            checkpoints.refuse_results_without_checkpoint(folder)
+            config = (before := folder.read_config()).model_copy(update=changes)
+            cluster = _cluster(call, config, stack)
+            setup = _set_up_again(folder, config, call, cluster, first_index=first_index)
+            state = _latest_state(folder, setup)
+            _refuse_fewer_steps(folder, before, config, state.counters.steps)
+            if edits.review(state.settings, edits.recorded(setup.config), given):
+                state = replace(state, best=None)
+                state = state.with_counters(best_score=None, eval_return=None, eval_score=None)
+            _note_other_machine(folder, setup)
+        with _after_changes():
+            if config != before:
+                folder.write_config(setup.config)
+            checkpoints.roll_back(folder, state, setup.metadata)
+            return loop.run(folder, setup, state, session)
+
+
+def _resume_seeds(
+    parent: RunFolder, changes: dict[str, Any], session: Session, stack: ExitStack
+) -> Runs:
+    stack.enter_context(parent.locked())
+    with session.interruptions.allowed():
+        members, changed = read_members(parent), {}
+        for folder in members.values():
+            checkpoints.refuse_results_without_checkpoint(folder)
+            config = (before := folder.read_config()).model_copy(update=changes)
+            _refuse_fewer_steps(folder, before, config, standing(folder).steps)
+            if config != before:
+                changed[folder] = config
+        cluster = _cluster(session.call, config, stack)
+        setup = _set_up_again(folder, config, session.call, cluster, len(members))
+    with _after_changes():
+        for folder, config in changed.items():
+            folder.write_config(config)
+        return sweep.SweepRunner(members, setup, session, changes.keys()).run(parent)
+
+
+@contextmanager
+def _after_changes(*undone: type[UsageError]) -> Iterator[None]:
+    """Exit status 2 promises that nothing has changed."""
+    try:
+        yield
+    except undone:
+        raise
+    except UsageError as error:
+        raise LateUsageError(str(error)) from error
+
+
+def _cluster(call: Call, config: Config, stack: ExitStack) -> Cluster | None:
+    if not call.cluster:
+        return None
+    return stack.enter_context(closing(Cluster(call.cluster, config.ship)))
+
+
+def _changes(options: dict[str, Any]) -> dict[str, Any]:
+    given = {name: options[name] for name in CHANGEABLE if options.get(name) is not None}
+    validated = pick(Config, {"algorithm": None, "env": ""} | given)
+    return {name: value for name, value in validated if name in given and value}
+
+
+def _set_up_again(
+    folder: RunFolder,
+    config: Config,
+    call: Call,
+    cluster: Cluster | None,
+    seeds: int | None = None,
+    first_index: int = 0,
+) -> Setup:
+    opponents = checkpoints.latest(folder, opponents_from) if config.opponent else None
+    with folder.finding_user_code():
+        return set_up(config, call, opponents, cluster, seeds, first_index)
+
+
+def _refuse_fewer_steps(folder: RunFolder, before: Config, config: Config, taken: int) -> None:
+    if config.steps < min(before.steps, taken):
+        raise UsageError(
+            f"--steps is the new total, and {folder.path} has already taken {taken:,}."
+        )
+
+
+def _latest_state(folder: RunFolder, setup: Setup) -> TrainState:
+    def restored(stored: storage.Stored) -> TrainState:
+        then, now = Metadata.from_header(stored.header), setup.metadata
+        if difference := then.spaces.mismatch(now.spaces):
+            raise UsageError(f"The run does not fit this environment any more: {difference}.")
+        edits.refuse_other_hyperparameters(then, now)
+        expected = now._replace(signature=then.signature)
+        return TrainState.from_stored(stored, expected, make_buffer(now), folder.replay)
+
+    try:
+        return checkpoints.latest(folder, restored) or initial_state(setup)
+    except storage.DamagedError as error:
+        raise UsageError(
+            f"{error}\nNo checkpoint is whole, so the run cannot be resumed."
+            f" {folder.how_to_salvage}"
+        ) from None
+
+
+def _note_other_machine(folder: RunFolder, setup: Setup) -> None:
+    origin, device = folder.read_origin(), setup.processor.device.device_kind
+    then, now = origin.get("versions", {}), versions()
+    changed = [f"{name} {then[name]}" for name in now if then.get(name, now[name]) != now[name]]
+    if origin.get("device", device) != device:
+        changed.append(f"its learner on the {origin['device']}")
+    if changed:
+        log.warning("The run began with %s, so rounding may now differ.", ", ".join(changed))

@@ -1,0 +1,106 @@
+"""Checkpoint metadata: what must be known to give stored arrays their structure again."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from covey.acting.compiled import with_records
+from covey.acting.opponents import Opponents, Player
+from covey.acting.policy import Policy
+from covey.algorithms import registry
+from covey.algorithms.protocol import Algorithm, Progress
+from covey.envs import space_json
+from covey.envs.spaces import Spaces
+from covey.experience import Rollout, blank
+from covey.networks.own import OwnNetwork
+from covey.networks.policies import PolicyNetwork
+from covey.runs import migrations
+from covey.system import storage
+
+
+class Metadata(NamedTuple):
+    """The header of every policy file and checkpoint, which makes each readable by itself."""
+
+    algorithm: Algorithm
+    spaces: Spaces
+    opponents: Opponents = {}
+    signature: Sequence[float] | None = None  # of the user's own network, when it was stored
+
+    @classmethod
+    def from_header(cls, header: dict[str, Any]) -> "Metadata":
+        """Without its opponents, whose weights `opponents_from` reads."""
+        try:
+            kind = registry.find(header["algorithm"])
+            algorithm = kind(**migrations.hyperparameters(kind, header["hyperparameters"]))
+            return cls(algorithm, space_json.load(header["spaces"]), {}, header.get("signature"))
+        except (KeyError, TypeError, ValueError, AssertionError, RecursionError) as error:
+            raise storage.DamagedError(f"A stored header is damaged: {error!r}.") from None
+
+    def header(self, step: int, network: PolicyNetwork) -> dict[str, Any]:
+        own = _own(network)
+        return ({"signature": own.recipe.signature} if own else {}) | {
+            "step": step,
+            "algorithm": registry.name_of(self.algorithm),
+            "hyperparameters": self.algorithm.model_dump(),
+            "spaces": space_json.dump(self.spaces),
+            "opponents": {name: each and each.header for name, each in self.opponents.items()},
+        }
+
+    def templates(self) -> tuple[Any, PolicyNetwork]:
+        """A state and a policy network of the right structure, to be filled."""
+        state = self.algorithm.init(self.spaces.spec, np.random.default_rng(0))
+        return state, self.policy_of(state)
+
+    def policy_of(self, state: Any) -> PolicyNetwork:
+        """Refuses if the user's own network is not the one that was stored."""
+        network = self.algorithm.policy(state, Progress(np.float32(0)))
+        if self.signature and (own := _own(network)):
+            own.recipe.refuse_other(self.signature, "when these weights were stored")
+        return network
+
+    def example(self, policy: PolicyNetwork) -> Rollout:
+        """A round of zeros, with all that this policy would record."""
+        spec, envs = self.spaces.spec, self.algorithm.envs
+        rollout = blank(spec.seen, spec, self.algorithm.rollout_length, range(envs))
+        return with_records(rollout._replace(memory=policy.torso.empty_memory(envs)), policy)
+
+    def policy_arrays(self, network: PolicyNetwork) -> storage.Arrays:
+        """The opponents' too, so that a run needs no other to be loaded or resumed."""
+        others = {name: each and each.network for name, each in self.opponents.items()}
+        return storage.named("policy", network) | storage.named("opponents", others)
+
+    def write_policy(self, path: Path, network: PolicyNetwork, step: int) -> None:
+        storage.write(path, self.policy_arrays(network), self.header(step, network))
+
+
+def policy_from(stored: storage.Stored) -> Policy:
+    network, spaces = _network("policy", stored.header, stored.arrays)
+    return Policy(network, spaces, stored.header["step"], opponents_from(stored))
+
+
+def opponents_from(stored: storage.Stored) -> Opponents:
+    return {
+        name: header and Player(_network(f"opponents/{name}", header, stored.arrays)[0], header)
+        for name, header in stored.header["opponents"].items()
+    }
+
+
+def player_from(stored: storage.Stored, agent: str) -> Player | None:
+    """Whoever plays that agent in a stored policy, which may be one of its own opponents."""
+    if agent in stored.header["opponents"]:
+        return opponents_from(stored)[agent]
+    header = {key: stored.header[key] for key in ("algorithm", "hyperparameters", "spaces")}
+    return Player(_network("policy", header, stored.arrays)[0], header)
+
+
+def _own(network: PolicyNetwork) -> OwnNetwork | None:
+    return getattr(network.torso, "own", None)
+
+
+def _network(
+    prefix: str, header: dict[str, Any], arrays: storage.Arrays
+) -> tuple[PolicyNetwork, Spaces]:
+    metadata = Metadata.from_header(header)
+    return storage.filled(prefix, metadata.templates()[1], arrays), metadata.spaces

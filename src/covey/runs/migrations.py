@@ -1,0 +1,48 @@
+"""What an earlier format stored, brought to today's with the meaning that it had.
+
+A new option needs an entry here with the value that gives the old behaviour. Otherwise a stored
+run would get today's default.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from covey.spec import Spec
+from covey.system.storage import Arrays, Stored
+
+# Every stored config.yaml lists all the keys of its format, so these tell it from a person's file.
+_ALWAYS_STORED = {"decay_steps", "learner_threads", "image_channels", "frozen", "ship", "log_every"}
+
+_SETTINGS_AFTER_1 = {"env_index": None, "env_copies": None, "restore": "replay"}
+_SETTINGS_AFTER_1 |= {"action_mask": "none"}
+_HYPERPARAMETERS_AFTER_1 = {"recurrent": False, "memory_size": None, "sequence_length": None}
+_HYPERPARAMETERS_AFTER_1 |= {"choice_entropy": None}
+
+
+def settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a settings file. One that Covey did not store gets today's defaults."""
+    return (_SETTINGS_AFTER_1 if values.keys() >= _ALWAYS_STORED else {}) | dict(values)
+
+
+def hyperparameters(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored ones, for an algorithm of that class."""
+    later = {
+        name: old for name, old in _HYPERPARAMETERS_AFTER_1.items() if name in kind.model_fields
+    }
+    return later | dict(values)
+
+
+def arrays(stored: Stored, spec: Spec) -> Arrays:
+    """Those of a checkpoint, or of a file of the replay buffer."""
+    if stored.format > 1 or not spec.team:
+        return stored.arrays
+    found = dict(stored.arrays)
+    # Format 1 laid a team's actions end to end, as floats.
+    for name in [n for n in found if n.partition("/")[0] in ("action", "actions", "earlier")]:
+        joint, start = found.pop(name), 0
+        for index, like in enumerate(spec.action.zeros()):
+            block = joint[:, start : (start := start + like.size)]
+            found[f"{name}/{index}"] = np.array(block.reshape(-1, *like.shape), like.dtype)
+    return found

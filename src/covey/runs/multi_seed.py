@@ -1,0 +1,90 @@
+"""Runs that differ only in their seeds, and the folder that holds them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.errors import UsageError
+from covey.runs import checkpoints
+from covey.runs.folder import RunFolder
+from covey.runs.run import Run
+from covey.system import storage
+
+
+@dataclass(frozen=True)
+class Runs:
+    """What `train` and `resume` return for several seeds. It can be iterated and indexed."""
+
+    path: Path
+    runs: tuple[Run, ...]  # in the order of their seeds
+
+    @property
+    def mean(self) -> float | None:
+        """Of the runs' last evaluations."""
+        return float(np.mean(self._returns)) if self._returns else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The mean's 95% confidence interval, by Student's t. It needs two evaluated runs."""
+        if (count := len(self._returns)) < 2:
+            return None
+        mean = float(np.mean(self._returns))
+        half = float(half_width(np.std(self._returns, ddof=1), count))
+        return mean - half, mean + half
+
+    @property
+    def _returns(self) -> list[float]:
+        return [run.eval_return for run in self.runs if run.eval_return is not None]
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self.runs)
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __getitem__(self, index: int) -> Run:
+        return self.runs[index]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def half_width(std: Any, count: Any) -> Any:
+    """Of the 95% interval of a mean, by Student's t."""
+    from scipy.special import stdtrit  # not at the top, as it would slow every run's start
+
+    return stdtrit(count - 1, 0.975) * std / np.sqrt(count)
+
+
+def member(parent: RunFolder, seed: int) -> RunFolder:
+    return RunFolder(parent.path / f"seed-{seed}")
+
+
+def write_seeds(parent: RunFolder, seeds: Sequence[int]) -> None:
+    content = json.dumps({"format": storage.FORMAT, "seeds": list(seeds)})
+    storage.write_atomically(parent.seeds, content.encode() + b"\n")
+
+
+def read_members(parent: RunFolder) -> dict[int, RunFolder]:
+    try:
+        with storage.reading(parent.seeds):
+            found = json.loads(parent.seeds.read_bytes())
+        storage.check_format(parent.seeds, found["format"])
+        seeds = [int(seed) for seed in found["seeds"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise storage.DamagedError(f"{parent.seeds} is damaged: {error!r}.") from None
+    if not seeds:
+        raise UsageError(f"{parent.seeds} names no seed.")
+    return {seed: RunFolder.existing(member(parent, seed).path) for seed in seeds}
+
+
+def standing(folder: RunFolder) -> Run:
+    """A run as of its latest checkpoint."""
+    counters = checkpoints.latest(folder, lambda stored: stored.header["ledger"])
+    if counters is None:
+        return Run(folder.path, 0, 0.0, None)
+    return Run(folder.path, counters["steps"], counters["seconds"], counters["eval_return"])

@@ -1,0 +1,102 @@
+"""The processors that a run uses: the learner's device and threads, its actors and its workers."""
+
+import logging
+import os
+from typing import NamedTuple
+
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+
+from covey.algorithms.protocol import Algorithm
+from covey.cluster.pool import Cluster
+from covey.errors import UsageError, missing_extra
+from covey.processes.starting import cpus
+from covey.runs.settings import Config
+from covey.system import compilation
+
+log = logging.getLogger("covey")
+
+_started_with: int | None = None
+
+
+class Processor(NamedTuple):
+    """Where the learner runs."""
+
+    device: jax.Device
+    cpu_threads: int  # 0 on a GPU
+
+
+def start_jax(threads: int | None) -> int:
+    """Give JAX this many threads if it has not started yet, and say how many it has."""
+    global _started_with
+    preset = os.environ.get("PJRT_NPROC")
+    usual = int(preset or cpus())
+    if not backends_are_initialized():
+        _started_with = threads or usual
+        os.environ["PJRT_NPROC"] = str(_started_with)  # read once, as the backend starts
+        compilation.work_in_calling_thread()
+        compilation.cpu_device()
+        if preset is None:
+            del os.environ["PJRT_NPROC"]
+        else:
+            os.environ["PJRT_NPROC"] = preset
+    actual = _started_with or usual
+    compilation.keep_compiled(actual)
+    if threads not in (None, actual):
+        log.warning(
+            "JAX has already started in this process with %d threads, so learner_threads=%d cannot"
+            " apply, and rounding may differ. Use a new process for the exact result.",
+            *(actual, threads),
+        )
+    return actual
+
+
+def processor(choice: str, threads: int) -> Processor:
+    compilation.cpu_device()
+    if (failure := compilation.gpu_failure) and choice == "gpu":
+        raise UsageError(f"--device gpu was given, but JAX could not start it: {failure}")
+    if failure and choice == "auto":
+        log.warning("The learner uses the CPU, as JAX could not start the GPU: %s", failure)
+    try:
+        device = jax.devices(None if choice == "auto" else choice)[0]
+    except RuntimeError:
+        cure = missing_extra("An NVIDIA GPU", "cuda")
+        raise UsageError(f"--device {choice} was given, but JAX finds none. {cure}") from None
+    return Processor(device, threads if device.platform == "cpu" else 0)
+
+
+def actors(asked: int | None, algorithm: Algorithm, available: int) -> int:
+    envs = algorithm.envs
+    # In arrival order any actor's rollout can stand in for another's, so all must be alike.
+    alike = algorithm.data().arrival_order
+    if asked is None:
+        return max(n for n in range(1, min(available, envs) + 1) if not (alike and envs % n))
+    if asked > envs:
+        raise UsageError(f"--actors {asked} needs an environment each. Raise --envs to {asked}.")
+    if alike and envs % asked:
+        raise UsageError(
+            f"--arrival-order needs as many environments in each of the {asked} actors."
+            f" Raise --envs to {envs + -envs % asked}."
+        )
+    return asked
+
+
+def workers(asked: int | None, actors: int, config: Config, cluster: Cluster | None) -> int:
+    if cluster and asked == 0:
+        raise UsageError("--workers 0 acts in this process, and --cluster elsewhere. Drop one.")
+    if cluster and asked is None:
+        return actors
+    if asked is None:
+        return local_workers(min(actors, cpus()), config)
+    if asked > actors:
+        envs = config.algorithm.envs
+        raise UsageError(
+            f"--workers {asked} needs an actor each, and there are {actors}. Raise --actors"
+            f"{' and --envs' if asked > envs else ''} to {asked}; both are fixed when a run starts."
+        )
+    return asked
+
+
+def local_workers(cores: int, config: Config) -> int:
+    """On one core it acts inline, unless a hang must be ended: that takes a process of its own."""
+    return cores if cores > 1 else int(config.env_timeout is not None)

@@ -1,0 +1,189 @@
+"""Every check and default that comes before a run's folder is touched."""
+
+import logging
+from typing import NamedTuple
+
+from covey.acting.actor import WorkerConfig
+from covey.acting.opponents import Opponents
+from covey.algorithms import registry
+from covey.algorithms.protocol import Algorithm
+from covey.cluster.pool import Cluster
+from covey.cluster.shipping import within_project
+from covey.envs import space_json, watchdog
+from covey.envs.factory import is_instance
+from covey.envs.reward import RewardFunction
+from covey.errors import UsageError
+from covey.experience import OffPolicy, OnPolicy
+from covey.processes.packing import pack
+from covey.processes.starting import cpus, end_head_start
+from covey.runs.config import Call, Config
+from covey.runs.metadata import Metadata
+from covey.runs.run import opponents_named
+from covey.spec import Spec
+from covey.system import imports
+from covey.system.memory import refuse_beyond_memory
+from covey.training import environments, resources
+
+log = logging.getLogger("covey")
+
+
+class Setup(NamedTuple):
+    """What a call needs in order to train a run."""
+
+    config: Config  # with every default resolved
+    metadata: Metadata
+    worker_config: WorkerConfig
+    episode_limit: int | None
+    workers: int
+    processor: resources.Processor
+    cluster: Cluster | None
+
+    @property
+    def label(self) -> str:
+        return f"{registry.name_of(self.config.algorithm)} on {self.worker_config.train_env.name}"
+
+
+def set_up(
+    config: Config,
+    call: Call,
+    opponents: Opponents | None = None,
+    cluster: Cluster | None = None,
+    seeds: int | None = None,
+    first_index: int = 0,
+) -> Setup:
+    """A resumed run gives its `opponents`, as their own runs may have changed or gone.
+
+    With `seeds`, this stands for each of so many runs, which other processes will train.
+    """
+    given = config.algorithm
+    for name in ("env", "wrapper", "reward"):
+        imports.refuse_unnamed(name, getattr(config, name))
+    if call.target_return is not None and config.eval_episodes == 0:
+        raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
+    config = environments.for_one_object(config, call, seeds)
+    threads = 1 if seeds else resources.start_jax(config.learner_threads)
+    processor = resources.processor(call.device, config.learner_threads or threads)
+
+    travelling = for_workers(config, cluster)
+    train_env, eval_env, found = examined = environments.examined(travelling, first_index)
+    spaces, episode_limit, is_atari = found.spaces, found.episode_limit, found.is_atari
+    if config.screen_size and not is_atari:
+        raise UsageError("--screen-size applies only to the id of an Atari game.")
+    if config.reward is not None:
+        RewardFunction(config.reward)
+    algorithm = _with_defaults(given, spaces.spec)
+    if fewer := environments.within_limit(given, algorithm, config.env_copies):
+        algorithm = _with_defaults(fewer, spaces.spec)
+    _refuse_too_large(algorithm, spaces.spec)
+    for warning in algorithm.config_warnings():
+        log.warning("%s", warning)
+    environments.refuse_one_object_for_many(examined, algorithm.envs, config.eval_episodes != 0)
+    opponents = opponents or opponents_named(config.opponent, spaces)
+    available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
+    if seeds:
+        available = 1 if cluster else max(available // seeds, 1)
+    actors = resources.actors(config.actors, algorithm, available)
+    workers = 1 if seeds else resources.workers(call.workers, actors, config, cluster)
+    if is_instance(config.env):
+        workers = 0
+    if config.env_timeout and not workers and not watchdog.can_interrupt():
+        raise UsageError(
+            "With no workers, --env-timeout uses a signal, so it needs the main thread and is not"
+            " for Windows. Use --workers 1."
+        )
+    if seeds or cluster or not workers:
+        end_head_start()
+
+    decay_steps = config.decay_steps or config.steps
+    resolved = {
+        "algorithm": algorithm,
+        "action_mask": spaces.view.action_mask,
+        "decay_steps": decay_steps,
+        "frame_stack": spaces.view.frames,
+        "screen_size": train_env.screen_size if is_atari else config.screen_size,
+        "clip_rewards": is_atari if config.clip_rewards is None else config.clip_rewards,
+        "eval_episodes": _eval_episodes(config.eval_episodes, episode_limit),
+        "actors": actors,
+        "learner_threads": config.learner_threads or threads,
+        "log_every": config.log_every or min(max(decay_steps // 200, 100), 50_000),
+    }
+    config = config.model_copy(update=resolved)
+    worker_config = WorkerConfig(
+        train_env,
+        eval_env,
+        space_json.dump(spaces),
+        travelling.reward,
+        bool(config.clip_rewards),
+        config.log_info,
+        config.seed,
+        algorithm.envs,
+        actors,
+        algorithm.rollout_length,
+        opponents,
+        _code(registry.name_of(algorithm), spaces.view.network, cluster),
+        found.restore,
+        found.restores_exactly,
+        algorithm.value_limits(),
+    )
+    if workers:
+        pack(worker_config)
+    metadata = Metadata(algorithm, spaces, opponents)
+    return Setup(config, metadata, worker_config, episode_limit, workers, processor, cluster)
+
+
+def for_workers(config: Config, cluster: Cluster | None) -> Config:
+    """With the user's files named as a cluster's nodes will find them."""
+    if cluster is None:
+        return config
+    references = {
+        "env": within_project(config.env),
+        "wrapper": tuple(map(within_project, config.wrapper)),
+        "reward": config.reward and within_project(config.reward),
+    }
+    return config.model_copy(update=references)
+
+
+def _code(algorithm: str, network: str | None, cluster: Cluster | None) -> imports.Code:
+    if network:
+        imports.resolve(network)
+    code = imports.Code.of(algorithm, network)
+    if cluster:
+        code.files.update({k: str(within_project(f"{v}:"))[:-1] for k, v in code.files.items()})
+    return code
+
+
+def _with_defaults(algorithm: Algorithm, spec: Spec) -> Algorithm:
+    try:
+        return registry.resolve_defaults(algorithm, spec)
+    except UsageError as error:
+        fitting = registry.fitting(spec)
+        if not fitting or registry.name_of(algorithm) in fitting:  # then an option is at fault
+            raise
+        raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
+
+
+def _refuse_too_large(algorithm: Algorithm, spec: Spec) -> None:
+    """Refuse if a lower bound on the rollouts' or a batch's memory exceeds what is free.
+
+    The compiler later tells what an update needs for its activations.
+    """
+    wanted, row = algorithm.data(), spec.row_bytes * spec.frames
+    one_hots = 4 * sum(sum(field.choices) for field in spec.seen)
+    noise = 4 * sum(
+        spec.action.choices.counts if spec.action.choices else ()
+    )  # a number for each choice
+    rows = algorithm.envs * (algorithm.rollout_length + 1)
+    # A round is held as it was sent, joined, and on the device. On-policy, it is encoded whole.
+    needed = rows * (row * (wanted.lag + 3) + (one_hots + noise) * isinstance(wanted, OnPolicy))
+    cure = "Lower --envs or --rollout-length."
+    if one_hots > row:
+        cure += f" Each observation becomes {one_hots // 4:,} numbers of one-hots; a Box has none."
+    refuse_beyond_memory(f"A round of {rows:,} rows", needed, cure)
+    if isinstance(wanted, OffPolicy):
+        size, pair = wanted.batch_size, 4 * row + 2 * one_hots
+        refuse_beyond_memory(f"A batch of {size:,} rows", size * pair, "Lower --batch-size.")
+
+
+def _eval_episodes(asked: int | None, episode_limit: int | None) -> int:
+    """Short episodes are cheap, and each says little."""
+    return min(max(1000 // (episode_limit or 1000), 5), 40) if asked is None else asked

@@ -1,0 +1,158 @@
+"""What a run begins with: new networks and an empty buffer, or those of another run."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey import seeds
+from covey.algorithms import registry
+from covey.algorithms.protocol import Algorithm, Progress
+from covey.buffers import parl, segments
+from covey.buffers.protocol import Buffer
+from covey.buffers.queue import Queue
+from covey.buffers.replay import Replay
+from covey.buffers.ring import Columns
+from covey.errors import UsageError
+from covey.experience import HIDDEN_STATE, OnPolicy
+from covey.runs import edits, migrations
+from covey.runs.folder import RunFolder, step_files
+from covey.runs.metadata import Metadata
+from covey.runs.run import latest_checkpoint, stored_policy
+from covey.runs.train_state import TrainState
+from covey.seeds import Purpose
+from covey.system import storage
+from covey.training.setup import Setup
+
+log = logging.getLogger("covey")
+
+
+def initial_state(setup: Setup) -> TrainState:
+    algorithm, config = setup.config.algorithm, setup.config
+    rng = seeds.generator(config.seed, Purpose.NETWORKS)
+    state = algorithm.init(setup.metadata.spaces.spec, rng)
+    if config.init_from is not None:
+        state = replace(state, model=_inherited(state, config.init_from, setup.metadata))
+    buffer = make_buffer(setup.metadata, config.replay_from)
+    if config.replay_from is not None:
+        assert isinstance(buffer, Replay)
+        state = _having_seen(buffer, algorithm, state, config.replay_from)
+    policy = algorithm.policy(
+        state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
+    )
+    policies, recorded = [policy] * (algorithm.data().lag + 1), edits.recorded(setup.config)
+    return TrainState(state, policies, [None] * algorithm.envs, buffer, settings=recorded)
+
+
+def make_buffer(metadata: Metadata, replay_from: str | None = None) -> Buffer:
+    algorithm, spec = metadata.algorithm, metadata.spaces.spec
+    wanted = algorithm.data()
+    if isinstance(wanted, OnPolicy):
+        if replay_from is not None:
+            raise UsageError(
+                "--replay-from needs an algorithm that learns from replay, such as sac."
+            )
+        return Queue(wanted)
+    replay = Replay(wanted, spec, algorithm.envs, algorithm.rollout_length)
+    if replay_from is not None:
+        path = Path(replay_from).expanduser()
+        if not path.exists():
+            raise UsageError(f"--replay-from {path} does not exist.")
+        if path.is_dir():
+            replay.preload(_rows_of_run(RunFolder.existing(path), metadata, wanted.capacity))
+        else:
+            replay.preload(parl.read(path, spec, wanted.capacity))
+        if replay.ring.end >= wanted.capacity:
+            log.warning("%s fills --replay-capacity, so only its newest rows are kept.", path)
+    return replay
+
+
+def _rows_of_run(folder: RunFolder, ours: Metadata, capacity: int) -> Iterator[Columns]:
+    header = latest_checkpoint(folder).header
+    theirs = Metadata.from_header(header).spaces
+    if theirs.spec.names != ours.spaces.spec.names and not theirs.mismatch(ours.spaces):
+        raise UsageError(
+            f"--replay-from {folder.path} needs --action-mask {theirs.view.action_mask}."
+        )
+    if difference := theirs.mismatch(ours.spaces):
+        raise UsageError(
+            f"--replay-from {folder.path} does not fit this environment: {difference}."
+        )
+    saved = header["buffer"]
+    if not saved.get("segments"):
+        raise UsageError(
+            f"{folder.path} has stored no replay. It is a run of {header['algorithm']}."
+        )
+    oldest = max(saved["oldest"], saved["end"] - capacity)
+    upgrade = functools.partial(migrations.arrays, spec=theirs.spec)
+    rows = segments.read(folder.replay, saved["segments"], oldest, upgrade)
+    # Another network's hidden states mean nothing to this one.
+    return ({name: x for name, x in each.items() if name != HIDDEN_STATE} for each in rows)
+
+
+def _having_seen(replay: Replay, algorithm: Algorithm, state: Any, source: str) -> Any:
+    """The state, with its statistics moved by stored experience as by the actors' own."""
+    observe, before = jax.jit(lambda *given: algorithm.observe(*given)), jax.tree.leaves(state)
+    for rollout in replay.as_rollouts():
+        state = observe(state, rollout)
+    state = jax.device_get(state)
+    pairs = zip(before, jax.tree.leaves(state), strict=True)
+    if any(np.isfinite(old).all() and not np.isfinite(new).all() for old, new in pairs):
+        raise UsageError(f"--replay-from {source} has values so large that statistics overflow.")
+    return state
+
+
+def _inherited(state: Any, run: str, ours: Metadata) -> Any:
+    """The networks and statistics of another run's latest checkpoint, or else of its policy."""
+    stored, model = _source(run), state.model
+    theirs = Metadata.from_header(stored.header)
+    if difference := theirs.spaces.mismatch(ours.spaces):
+        raise UsageError(f"--init-from {run} does not fit this environment: {difference}.")
+    template = theirs.algorithm.init(ours.spaces.spec, np.random.default_rng(0)).model
+    if _outline(template) != _outline(model):
+        old, new = (
+            {"algorithm": registry.name_of(each.algorithm)} | each.algorithm.model_dump()
+            for each in (theirs, ours)
+        )
+        differing = (f"{k}: {v}" for k, v in old.items() if k in new and new[k] != v)
+        raise UsageError(
+            f"--init-from {run} has other networks. Its settings differ in: {'; '.join(differing)}."
+        )
+    policy = ours._replace(signature=theirs.signature).policy_of(state)
+    if "ledger" in stored.header:
+        return storage.filled("state/model", model, stored.arrays)
+    log.warning("--init-from %s gives only a policy, so any critics start afresh.", run)
+    # A policy is made of the model's very arrays, which a target network shares at first.
+    trained = jax.tree.leaves(storage.filled("policy", policy, stored.arrays))
+    found = dict(zip(map(id, jax.tree.leaves(policy)), trained, strict=True))
+    return jax.tree.map(lambda leaf: found.get(id(leaf), leaf), model)
+
+
+def _source(run: str) -> storage.Stored:
+    if Path(run).is_file():
+        return stored_policy(run, "best")
+    folder = RunFolder.existing(run)
+    try:
+        stored = latest_checkpoint(folder)
+        if not all(
+            np.isfinite(a).all() for n, a in stored.arrays.items() if n.startswith("policy/")
+        ):
+            raise storage.DamagedError(
+                f"The latest checkpoint of {run} has NaN or infinite values."
+            )
+    except UsageError:
+        policies = [*step_files(folder.policies).values(), *[folder.best] * folder.best.exists()]
+        if not policies:
+            raise
+        return storage.read(policies[-1])
+    return stored
+
+
+def _outline(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [leaf.shape for leaf in leaves]
