@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,report
 BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
-	overheads third_party wine
+	overheads masks third_party wine
 
 .PHONY: hopper install test quick lint installs $(BENCHMARKS)
 

@@ -40,7 +40,7 @@ COMMANDS = {
     "cuda": [_CARTPOLE],  # which must work where there is no GPU, too
     "all": [_CARTPOLE],
 }
-LOWEST = ["mujoco", "box2d", "atari", "mpe", "video", "onnx", "report"]
+LOWEST = ["mujoco", "atari", "mpe", "video", "onnx", "report"]
 
 
 def check(name: str, wheel: Path, directory: Path) -> None:

@@ -28,11 +28,18 @@ class Task(NamedTuple):
     episodes: int = 20
     directory: Path | None = None
     rivals: tuple[str, ...] = ()  # each is scored by itself, with the other played at random
+    evaluation: str = ""  # more flags for the score
 
 
 def grid(algorithm: str) -> Task:
     project = EXAMPLES / "power_grid"
     return Task(f"{algorithm} --config 14_buses.yaml", 88, target=88, episodes=7, directory=project)
+
+
+def cue(algorithm: str, flags: str, bar: float) -> Task:
+    return Task(
+        f"{algorithm} probes:Cue --steps 2e4 {flags}", bar, 3, 1, 200, EXAMPLES.parent / "tests"
+    )
 
 
 def team(algorithm: str, game: str, steps: str, bar: float, margin: float = 0.6) -> Task:
@@ -80,6 +87,28 @@ TASKS = {
         episodes=200,
         rivals=("agent_0", "adversary_0"),
     ),
+    "sac-cartpole": Task("sac CartPole-v1 --steps 5e4 --eval-every 5000", 475, target=500),
+    "sac-lunarlander": Task("sac LunarLander-v3 --steps 3e5 --eval-every 2e4", 200, target=250),
+    "ppo-mixed": Task("ppo stand_ins:Heater --steps 3e4", 0.9, 3, None, 200, measuring.HERE),
+    "sac-mixed": Task("sac stand_ins:Heater --steps 1e4", 0.9, 3, None, 200, measuring.HERE),
+    "dqn-cue": cue("dqn", "--recurrent --eval-episodes 40", 1),
+    "sac-cue": cue("sac", "--recurrent --eval-episodes 40", 1),
+    "dqn-cue-feedforward": cue("dqn", "--eval-episodes 40", 0.5),
+    "sac-cue-feedforward": cue("sac", "--eval-episodes 40", 0.5),
+    "ppo-knapsack": Task(
+        "ppo knapsack.py:Knapsack --network items.py:ItemNetwork --hidden --steps 5e5"
+        " --eval-episodes 100 --eval-every 1e5",
+        7.5,
+        episodes=200,
+        directory=EXAMPLES / "knapsack",
+    ),
+    "dqn-topology": Task(
+        "--config 5_buses.yaml",
+        0.8,
+        episodes=5,
+        directory=EXAMPLES / "power_grid",
+        evaluation="--env-arg scenarios=held-out",
+    ),
     "sac-grid": grid("sac"),
     "ddpg-grid": grid("ddpg"),
 }
@@ -94,7 +123,7 @@ def learn(name: str, seed: int) -> dict[str, Any]:
     reached = [p for p in measuring.curve(run) if task.target and p["return"] >= task.target]
     if not reached:
         measuring.covey(f"{line} --workers 0 --quiet", cwd=task.directory)
-    evaluation = f"eval {out} --episodes {task.episodes}"
+    evaluation = f"eval {out} --episodes {task.episodes} {task.evaluation}"
     scores = {
         agent: measuring.covey(f"{evaluation} --opponent {other}=random")["agents"][agent]
         for agent, other in zip(task.rivals, task.rivals[::-1], strict=True)
@@ -103,7 +132,7 @@ def learn(name: str, seed: int) -> dict[str, Any]:
     points = [[point["step"], point["return"]] for point in measuring.curve(run)]
     return (
         {"seed": seed, "steps": steps}
-        | {k: round(v, 1) for k, v in scores.items()}
+        | {k: round(v, 2 if abs(v) < 10 else 1) for k, v in scores.items()}
         | {"curve": points}
     )
 
@@ -112,7 +141,7 @@ def summary(scores: list[float]) -> str:
     if len(scores) == 1:
         return str(scores[0])
     half = half_width(stdev(scores), len(scores))
-    return f"median {median(scores)} of {scores}, mean {mean(scores):.1f} ± {half:.1f}"
+    return f"median {median(scores)} of {scores}, mean {mean(scores):.2f} ± {half:.2f}"
 
 
 def main() -> None:

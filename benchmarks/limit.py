@@ -19,7 +19,7 @@ from covey.runs.folder import RunFolder
 from covey.runs.settings import Call
 from covey.training import update
 from covey.training.learner import Learner
-from covey.training.setup import prepare
+from covey.training.setup import set_up
 from covey.training.warm_start import initial_state
 
 import bare
@@ -74,24 +74,25 @@ def operations(program: Jaxpr) -> int:
 
 
 def _measure(run: str) -> dict[str, Any]:
-    setup = prepare(RunFolder(run).read_config(), Call())
-    (algorithm, settings), train_state = setup.config, initial_state(setup)
+    setup = set_up(RunFolder(run).read_config(), Call())
+    algorithm, train_state = setup.config.algorithm, initial_state(setup)
     rollout = setup.metadata.example(train_state.policies[0])
     batches = train_state.buffer.example(rollout)
     wanted, steps = algorithm.data(), algorithm.envs * algorithm.rollout_length
     if isinstance(wanted, OffPolicy):
         steps = len(batches.order) / wanted.updates_per_step
-    learner = Learner(algorithm, train_state.state, setup.processor)
+    learner = Learner(algorithm, setup.processor, setup.metadata.spaces.spec)
+    state = learner.placed(train_state.algorithm)
     rng, progress, matrix = np.random.default_rng(0), Progress(np.float32(0)), matrix_rate()
-    learner.compile(batches, rollout, progress)
-    work = update.Work(train_state.state, batches, np.zeros(2, np.uint32), progress)
+    learner.compile(state, batches, rollout, progress)
+    work = update.Work(state, batches, np.zeros(2, np.uint32), progress)
     return {
-        "env": settings.env,
+        "env": setup.config.env,
         "gflops": matrix / 1e9,
         "arithmetic": steps
         * matrix
         / operations(update.compiled(algorithm, False).steps.trace(work).jaxpr),
-        "updates": steps * calls_per_second(lambda: learner.update(batches, rng, progress)),
+        "updates": steps * calls_per_second(lambda: learner.update(state, batches, rng, progress)),
     }
 
 

@@ -44,7 +44,7 @@ def records(run: Path) -> list[dict[str, Any]]:
 
 def curve(run: Path) -> list[dict[str, float]]:
     return [
-        {"step": record["step"], "time": record["time"], "return": round(record["eval/return"], 1)}
+        {"step": record["step"], "time": record["time"], "return": round(record["eval/return"], 3)}
         for record in records(run)
         if "eval/return" in record
     ]

@@ -1,4 +1,4 @@
-"""What working with untidy simulators costs: the checks, an endless episode, and many calls."""
+"""Rates against the first release, a resume of an endless episode, and many calls in a process."""
 
 import gc
 import os
@@ -8,28 +8,45 @@ from typing import Any
 
 import psutil
 
+import compare
 import measuring
 
-BEFORE_THE_CHECKS = "590a5de"
-TURNS = 7
+FIRST_RELEASE = "590a5de"
+
+
+def against_first_release(works: dict[str, tuple[str, int, int]], turns: int) -> dict[str, Any]:
+    """Each work's steps a second then and now, from its flags, warm steps and timed steps."""
+    found = {}
+    with measuring.scratch_run() as old:
+        archive = ["git", "-C", measuring.HERE.parent, "archive", FIRST_RELEASE, "src"]
+        subprocess.run(["tar", "-xC", old], input=subprocess.check_output(archive), check=True)
+        # Compiled code is kept between the turns, since start-up is not what is timed.
+        kept = ["env", "JAX_ENABLE_COMPILATION_CACHE=true", f"XDG_CACHE_HOME={old}"]
+        prefixes = {"before": [*kept, f"PYTHONPATH={old / 'src'}"], "now": kept}
+        for label, work in works.items():
+            rates: dict[str, list[float]] = {name: [] for name in prefixes}
+            for turn in range(turns):
+                for name in sorted(prefixes, reverse=bool(turn % 2)):
+                    rates[name].append(round(measuring.throughput(*work, prefixes[name]), 1))
+            ratios = [new / old for old, new in zip(rates["before"], rates["now"], strict=True)]
+            found[label] = rates | {"median_ratio": round(statistics.median(ratios), 3)}
+            print(f"{label}: {found[label]}", flush=True)
+    return found
 
 
 def checks() -> dict[str, Any]:
-    """PPO's steps a second with its defaults, against the last commit that had no checks."""
-    found = {}
-    with measuring.scratch_run() as old:
-        archive = ["git", "-C", measuring.HERE.parent, "archive", BEFORE_THE_CHECKS, "src"]
-        subprocess.run(["tar", "-xC", old], input=subprocess.check_output(archive), check=True)
-        prefixes = {"before": ["env", f"PYTHONPATH={old / 'src'}"], "now": []}
-        for env, steps in {"Hopper-v5": 100_000, "CartPole-v1": 400_000}.items():
-            rates: dict[str, list[float]] = {name: [] for name in prefixes}
-            for turn in range(TURNS):
-                for name in sorted(prefixes, reverse=bool(turn % 2)):
-                    rate = measuring.throughput(f"ppo {env}", 10_000, steps, prefixes[name])
-                    rates[name].append(round(rate))
-            ratios = [old / new for old, new in zip(rates["before"], rates["now"], strict=True)]
-            found[env] = rates | {"median_cost": round(statistics.median(ratios) - 1, 4)}
-    return found
+    """PPO with its defaults, against the first release, which checked nothing."""
+    steps = {"Hopper-v5": 60_000, "CartPole-v1": 200_000}
+    return against_first_release({env: (f"ppo {env}", 10_000, n) for env, n in steps.items()}, 5)
+
+
+def compared() -> dict[str, Any]:
+    """The works of `compare.py`, against the first release."""
+    works = {
+        name: (work.flags, work.job["warm_steps"], work.job["timed_steps"])
+        for name, work in compare.THROUGHPUTS.items()
+    }
+    return against_first_release(works, 3)
 
 
 def endless() -> dict[str, Any]:
@@ -80,4 +97,7 @@ def many_calls() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    measuring.run_chosen(__doc__, {"checks": checks, "endless": endless, "many_calls": many_calls})
+    measuring.run_chosen(
+        __doc__,
+        {"checks": checks, "compared": compared, "endless": endless, "many_calls": many_calls},
+    )

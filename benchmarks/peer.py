@@ -5,7 +5,8 @@ This runs in the peers' own environment. `compare.py` passes the job as a JSON a
     library, algorithm, env, seed, envs, normalize, atari, settings   what to train
     threads, subprocesses, changes (to the settings)                  how to run it
     warm_steps, timed_steps                                           measure throughput, or
-    target, steps, eval_every, eval_episodes, time_limit              race to a score
+    target, steps, eval_every, eval_episodes, time_limit              race to a score, or
+    project, steps, episodes                                          MaskablePPO on the knapsack
 """
 
 import importlib
@@ -100,6 +101,27 @@ def race(job: dict[str, Any], clock: Stopwatch) -> dict[str, Any]:
     }
 
 
+def masked(job: dict[str, Any], clock: Stopwatch) -> dict[str, Any]:
+    import torch
+    from sb3_contrib import MaskablePPO
+
+    sys.path.insert(0, job["project"])
+    env = importlib.import_module("knapsack").Knapsack()
+    torch.set_num_threads(1)
+    model = MaskablePPO("MultiInputPolicy", env, seed=job["seed"], device="cpu").learn(job["steps"])
+    seconds, total = clock(), 0.0
+    for seed in range(job["episodes"]):
+        observation, over = env.reset(seed=seed)[0], False
+        while not over:
+            action, _ = model.predict(
+                observation, action_masks=env.action_masks(), deterministic=True
+            )
+            observation, reward, over, *_ = env.step(int(action))
+            total += reward
+    return {"score": total / job["episodes"], "seconds": seconds}
+
+
 if __name__ == "__main__":
     stopwatch, request = Stopwatch(), json.loads(sys.argv[1])
-    print(json.dumps((race if "target" in request else throughput)(request, stopwatch)))
+    measure = masked if "project" in request else race if "target" in request else throughput
+    print(json.dumps(measure(request, stopwatch)))

@@ -41,6 +41,7 @@ BASELINES = Peer(
     "peer.py",
     (
         "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.*",
         "sbx-rl==0.28.0",
         "gymnasium[mujoco]",
         "ale-py",
@@ -49,6 +50,7 @@ BASELINES = Peer(
 )
 PEERS = {
     "stable_baselines3": BASELINES,
+    "sb3_contrib": BASELINES,
     "sbx": BASELINES,
     "rllib": Peer(".peers-rllib", "rllib_peer.py", ("ray[rllib]==2.61.*",)),  # pins Gymnasium
     "agilerl": Peer(".peers-agilerl", "agilerl_peer.py", ("agilerl==2.58.0", "peft", TORCH)),

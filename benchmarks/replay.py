@@ -12,10 +12,10 @@ import covey
 from covey.buffers.replay import Replay
 from covey.experience import OffPolicy, blank
 from covey.runs import checkpoints
-from covey.runs.config import Config
+from covey.runs.config import parse_config
 from covey.runs.settings import Call
 from covey.spec import Continuous, Field, Spec
-from covey.training.setup import prepare
+from covey.training.setup import set_up
 from covey.training.warm_start import initial_state
 
 import measuring
@@ -56,8 +56,8 @@ def memory() -> dict[str, Any]:
 
 def atari() -> dict[str, Any]:
     """The same for a million steps of 84×84 frames, stacked four deep and drawn by priority."""
-    setup = prepare(
-        Config.parse({"algorithm": "apex", "env": "ALE/Pong-v5", "replay_capacity": 10**6}), Call()
+    setup = set_up(
+        parse_config({"algorithm": "apex", "env": "ALE/Pong-v5", "replay_capacity": 10**6}), Call()
     )
     before = psutil.Process().memory_info().rss
     train_state = initial_state(setup)

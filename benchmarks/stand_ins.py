@@ -1,4 +1,4 @@
-"""Environments that stand for a slow simulator, and for one that costs nothing."""
+"""Environments that stand for a kind of problem: slow, free, endless, mixed or partly hidden."""
 
 import functools
 import time
@@ -74,3 +74,20 @@ class Endless(gym.Env):
 
     def set_state(self, state: np.ndarray) -> None:
         self._x = state
+
+
+class Heater(gym.Env):
+    """One step: choose the mode by one number's third, and the level by the other's size."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Box(0, 1, (1,))])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._demand = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        return self._demand, {}
+
+    def step(self, action: Any) -> Any:
+        first, second = self._demand.tolist()
+        is_right = action[0] == (first >= -0.33) + (first >= 0.33)
+        return self._demand, is_right - abs(float(action[1][0]) - abs(second)), True, False, {}

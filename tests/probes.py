@@ -121,6 +121,32 @@ class Cue(gym.Env):
         return vector(0, self.t == self.delay), float(done and action == self.cue), done, False, {}
 
 
+class Boiler(gym.Env):
+    """One step with a mixed action: name the cue's third, and its size. The best scores 1."""
+
+    observation_space = Box(-1, 1, (1,))
+    action_space = Tuple([Box(0, 1, (1,)), Discrete(3, start=1)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(-1, 2))
+        return vector(self.cue), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        miss = abs(action[0][0] - 0.5 - self.cue / 4)
+        return vector(0), float(action[1] == self.cue + 2) - miss, True, False, {}
+
+
+class Parity(Match):
+    """Two choices score 1 if their sum's parity is the cue's, so neither has a best option."""
+
+    action_space = MultiDiscrete([2, 2])
+
+    def step(self, action):
+        return np.zeros(1), float(action.sum() % 2 == self.cue % 2), True, False, {}
+
+
 class Spot(gym.Env):
     """One step: a picture has a bright spot in its left or right half. Naming it scores 1."""
 

@@ -30,8 +30,9 @@ SHORTER = {
     },
     "examples/power_grid/README.md": {
         "covey train": "--steps 16 --envs 1 --rollout-length 8 --warmup-steps 8"
-        " --max-episode-steps 6 --eval-episodes 1",
-        "python": "--levels 0",
+        " --max-episode-steps 6 --eval-episodes 0",
+        "python baselines.py": "--levels 0",
+        "python topology_baselines.py": "--weeks 1 --splits 1 --turns 1",
     },
 }
 RECIPE_ENVS = {"maddpg": "teams:Mixed", "sac": "Pendulum-v1", "ddpg": "Pendulum-v1"}
@@ -97,6 +98,10 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_an_algorithms_pages_name_all_its_options(name):
     kind, based_on = registry.find(name), {"ddpg": ["td3"], "apex": ["dqn"]}.get(name, [])
-    pages = [name, *based_on, "replay" if "replay_capacity" in kind.model_fields else "fresh"]
+    pages = [
+        name,
+        *based_on,
+        "off-policy" if "replay_capacity" in kind.model_fields else "on-policy",
+    ]
     text = "".join((ROOT / f"docs/algorithms/{page}.md").read_text() for page in pages)
     assert [option for option in kind.model_fields if f"`{option}`" not in text] == []

@@ -1,14 +1,18 @@
+import inspect
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import covey
+from covey.buffers.replay import Replay
 from covey.envs.spaces import Spaces, View
 from covey.parts import Encoder, Torso
 from covey.system import imports
@@ -18,6 +22,7 @@ import probes
 import teams
 
 EXAMPLES = harness.TESTS.parent / "examples"
+START = covey.parts.Progress(np.float32(0))
 A2C = f"{EXAMPLES}/own_algorithm/a2c.py:A2C"
 
 
@@ -45,7 +50,9 @@ def test_a_network_sees_one_observation_in_the_structure_of_its_space():
 def test_a_networks_weights_are_trained(algorithm):
     _, start = harness.started("Pendulum-v1", algorithm, network=probes.small_network)
     run = harness.train("Pendulum-v1", "run", algorithm, network=probes.small_network)
-    before, after = (state.model.torso.own.weights for state in (start.state, harness.state(run)))
+    before, after = (
+        state.model.torso.own.weights for state in (start.algorithm, harness.state(run))
+    )
     assert len(before) == 4
     assert not any(np.array_equal(before[name], after[name]) for name in before)
 
@@ -142,3 +149,75 @@ def test_q_values_are_in_the_environments_own_units(algorithm, env):
         assert q([0, 1], [[0.75, 18]] * 2) == pytest.approx([-1.1, 0], abs=0.25)
     else:
         assert q([[1], [1]], [1, -1]) == pytest.approx([1, 0], abs=0.15)
+
+
+def test_a_changed_loss_is_the_one_that_is_minimised():
+    name = f"{EXAMPLES}/own_algorithm/huber_sac.py:HuberSAC"
+    losses = []
+    for delta in (1e-3, 1e3):
+        config = harness.parse_config({"algorithm": name, "env": probes.Aim, "delta": delta})
+        setup = harness.set_up(config, harness.Call(workers=0))
+        sac, state = setup.config.algorithm, harness.initial_state(setup)
+        data = jax.tree.map(lambda x: x[:4], state.buffer.example(None).data)
+        rows = sac.prepare(state.algorithm, data._replace(reward=np.full(4, 500.0)), START)
+        _, metrics = jax.jit(sac.step)(state.algorithm, rows, jax.random.key(0), START)
+        losses.append((metrics["q_loss"], metrics["td_error"].mean()))
+    (linear, error), (squared, _) = losses
+    assert (linear, squared) == pytest.approx((2 * 1e-3 * error, error**2), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(covey.PPO, {}), (covey.DQN, {}), (covey.DQN, {"recurrent": True, "sequence_length": 2})],
+)
+def test_an_intrinsic_reward_is_added_for_the_state_that_is_reached(kind, options):
+    class Paid(covey.parts.IntrinsicReward, kind):
+        def init_bonus(self, spec, rng):
+            return np.float32(10)
+
+        def bonus(self, state, observation):
+            return state * observation["observation"][:, 0]
+
+        def update_bonus(self, state, observation, valid):
+            return state + valid.sum()
+
+        def prepare(self, state, data, progress):
+            return self._rewarded(state, data)
+
+    spec = Spaces(Box(0, 9, (1,)), Discrete(2)).spec
+    algorithm, rollout = (
+        Paid(envs=1, **options).fitted(spec),
+        harness.rollout_of([1, 2], terminal=[2]),
+    )
+    state, data = algorithm.init(spec, np.random.default_rng(0)), rollout
+    if kind is covey.DQN:
+        replay = Replay(algorithm.data(), spec, 1, 2)
+        replay.add(rollout)
+        data = replay._data(np.arange(1 if options else 2), np.ones(1 if options else 2))
+    assert np.ravel(algorithm.prepare(state, data, START).reward).tolist() == [11, 2]
+    assert algorithm.observe(state, rollout).bonus == 11
+
+
+def test_the_factories_give_the_critics_and_the_optimiser():
+    class Plain(covey.SAC):
+        def make_critic(self, inputs, outputs, rng):
+            return covey.parts.MLP.create([inputs, outputs], "relu", rng)
+
+        def make_optimizer(self):
+            return optax.chain(optax.identity(), optax.scale(0))
+
+    options = harness.small("sac", workers=0, quiet=True, eval_episodes=0)
+    first = covey.train(Plain(), probes.Aim, **options | {"steps": 1})
+    before, after = (
+        harness.state(run).model for run in (first, covey.train(Plain(), probes.Aim, **options))
+    )
+    assert len(after.critics.members[0].layers) == 1
+    np.testing.assert_equal(*(jax.tree.leaves((m.actor, m.critics)) for m in (before, after)))
+    assert after.log_alpha != before.log_alpha
+
+
+def test_every_part_is_described():
+    named = (getattr(covey.parts, name) for name in covey.parts.__all__)
+    parts = [each for each in named if isinstance(each, type) or inspect.isfunction(each)]
+    generated = [p for p in parts if not p.__doc__ or p.__doc__.startswith(f"{p.__name__}(")]
+    assert generated == []

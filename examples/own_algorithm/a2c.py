@@ -4,7 +4,7 @@ covey train a2c.py:A2C CartPole-v1 --steps 2e5 --entropy-bonus 0.02
 """
 
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -24,32 +24,35 @@ class Model(eqx.Module):
 
 class State(eqx.Module):
     model: Model
-    adam: Any
+    optimizer: Any
 
 
 class A2C(parts.Options):
+    uses_masks: ClassVar[bool] = True
+
     envs: int = 16
     rollout_length: int = 8
     gamma: Annotated[float, Field(ge=0, le=1, description="discount per step")] = 0.99
-    learning_rate: Annotated[float, Field(gt=0, description="Adam's first step size")] = 3e-3
+    learning_rate: Annotated[float, Field(gt=0, description="the first learning rate")] = 3e-3
     entropy_bonus: Annotated[float, Field(ge=0, description="weight of the entropy")] = 0.001
     hidden: tuple[int, ...] = (64, 64)
 
     def fitted(self, spec: Spec) -> Self:
         return self
 
-    def data(self) -> parts.Fresh:
-        return parts.Fresh(epochs=1, batch_size=self.envs * self.rollout_length)
+    def data(self) -> parts.OnPolicy:
+        return parts.OnPolicy(epochs=1, batch_size=self.envs * self.rollout_length)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         encoder = parts.Encoder.create(spec, normalize=True)
         torso = parts.Torso.create(encoder, rng)
         sizes = [torso.size, *self.hidden]
-        discrete = isinstance(spec.action, parts.Choices)
-        family, std = ("categorical", None) if discrete else ("gaussian", 0.5)
+        family, std = ("gaussian", 0.5) if spec.action.continuous else ("categorical", None)
         actor = parts.DistributionNetwork.create(sizes, "tanh", family, spec.action, std, rng)
         critic = parts.MLP.create([*sizes, 1], "tanh", rng)
-        return State(Model(encoder, torso, actor, critic), parts.adam_state((torso, actor, critic)))
+        return State(
+            Model(encoder, torso, actor, critic), parts.Optimizer().init((torso, actor, critic))
+        )
 
     def policy(self, state: State, progress: Progress) -> parts.PolicyNetwork:
         model = state.model
@@ -72,7 +75,7 @@ class A2C(parts.Options):
         def loss(networks: Any) -> tuple[jax.Array, parts.Metrics]:
             torso, actor, critic = networks
             features = torso(inputs)
-            policy = actor(features)
+            policy = actor(features, inputs.mask)
             policy_loss = -parts.masked_mean(advantage * policy.log_prob(action), valid)
             value_loss = parts.masked_mean((critic(features)[:, 0] - target) ** 2, valid) / 2
             entropy = parts.masked_mean(policy.entropy(), valid)
@@ -83,8 +86,10 @@ class A2C(parts.Options):
         networks = model.torso, model.actor, model.critic
         gradient, metrics = jax.grad(loss, has_aux=True)(networks)
         rate = self.learning_rate * progress.decayed(1.0, 0.1)
-        networks, adam = parts.descend(networks, gradient, state.adam, rate)
-        return State(Model(model.encoder, *networks), adam), metrics
+        networks, optimizer = parts.Optimizer().apply_gradients(
+            networks, gradient, state.optimizer, rate
+        )
+        return State(Model(model.encoder, *networks), optimizer), metrics
 
     def observe(self, state: State, rollout: Rollout) -> State:
         encoder = state.model.encoder.including(rollout)

@@ -11,7 +11,7 @@ import probes
 
 def test_each_actor_and_each_round_draws_its_own_numbers():
     setup, train_state = harness.started(probes.Constant, env_arg={"continuous": True})
-    policy = CompiledPolicy(train_state.policies[0])
+    policy = CompiledPolicy(train_state.policies[0], setup.metadata.spaces.spec)
 
     def actions(actor, round_):
         return (

@@ -15,7 +15,7 @@ import probes
 
 def test_four_environments_explore_at_the_four_rates_of_the_formula():
     setup, train_state = harness.started(probes.Match, "apex")
-    head = setup.config.algorithm.policy(train_state.state, Progress(0)).head
+    head = setup.config.algorithm.policy(train_state.algorithm, Progress(0)).head
     ladder = [0.4 ** (1 + 7 * i / 3) for i in range(4)]
     np.testing.assert_allclose(head.epsilon, ladder, rtol=1e-6)
     features, env = np.zeros((80_000, 1), np.float32), np.arange(80_000) % 4
@@ -32,7 +32,9 @@ def test_new_rows_get_the_td_errors_of_the_actors_own_q_values():
     setup, train_state = harness.started("CartPole-v1", "apex", max_episode_steps=4, **options)
     network, replay = train_state.policies[0], train_state.buffer
     rollout = (
-        Actor(setup.worker_config, 0, [None] * 4).collect(CompiledPolicy(network), (0,)).rollout
+        Actor(setup.worker_config, 0, [None] * 4)
+        .collect(CompiledPolicy(network, setup.metadata.spaces.spec), (0,))
+        .rollout
     )
     assert rollout.extras.keys() == {TD_ERROR}
     replay.add(rollout)

@@ -9,7 +9,7 @@ import pytest
 from covey.algorithms import registry
 from covey.algorithms.protocol import Progress
 from covey.experience import OffPolicy
-from covey.training.update import Work, steps
+from covey.training.update import Work, compiled
 
 import harness
 
@@ -69,6 +69,8 @@ CHANGES = {
     "epsilon_exponent": 2,
     "recurrent": False,
     "memory_size": 3,
+    "sequence_length": 2,
+    "choice_entropy": 0.9,
     "rho_clip": 2,
     "trace_clip": 2,
     "advantage_clip": 2,
@@ -92,7 +94,7 @@ NORMALIZED = {"normalize_observations": True}
 BASES = {
     "ppo": ("Pendulum-v1", {"distribution": "gaussian", "recurrent": True}),
     "impala": ("Pendulum-v1", {"distribution": "gaussian", "recurrent": True}),
-    "sac": ("Pendulum-v1", NORMALIZED),
+    "sac": ("probes:Boiler", NORMALIZED),
     "td3": ("Pendulum-v1", NORMALIZED),
     "dqn": ("CartPole-v1", NORMALIZED | {"normalize_rewards": True, "exploration_fraction": 1}),
     "apex": ("CartPole-v1", {}),
@@ -101,7 +103,8 @@ BASES = {
 }
 # The buffer and the loop apply these, alike for every algorithm.
 OF_THE_QUEUE = ["envs", "rollout_length", "batch_size", "epochs"]
-OF_REPLAY = ["replay_capacity", "prioritized", *OffPolicy._fields[1:-1]]
+OF_REPLAY = ["replay_capacity", "prioritized", *OffPolicy._fields[1:-3]]
+OF_SEQUENCES = ["recurrent", "memory_size", "sequence_length"]
 REPLAYING = ["sac", "td3", "dqn", "apex", "maddpg"]
 SIBLING = {"apex": "dqn"}  # whose update is the very same code
 
@@ -111,16 +114,18 @@ def mathematics(name, option=None):
     """An algorithm's first state, its policy, and its update as a program. Nothing is compiled."""
     env, options = BASES[name]
     options = options | ({option: CHANGES[option]} if option else {})
+    if name in REPLAYING and option in OF_SEQUENCES:
+        options = {"sequence_length": 4} | options | {"recurrent": True}
     options |= {"layer_norm": True} if (name, option) == ("maddpg", "layer_norm") else {}
     (setup, train_state), progress = (
         harness.started(env, name, **options),
         Progress(np.float32(0.25)),
     )
-    algorithm, state = setup.config.algorithm, train_state.state
+    algorithm, state = setup.config.algorithm, train_state.algorithm
     policy = algorithm.policy(state, progress)
     batches = train_state.buffer.example(setup.metadata.example(policy))
     work = Work(state, batches, np.zeros(2, np.uint32), progress)
-    program = steps.lower(algorithm, work).as_text()
+    program = compiled.__wrapped__(algorithm, on_gpu=False).steps.lower(work).as_text()
     arrays = jax.tree.leaves((state, policy))
     return program, [array.tobytes() for array in arrays]
 
@@ -129,12 +134,14 @@ def mathematics(name, option=None):
 @pytest.mark.parametrize("name", BASES)
 def test_each_of_an_algorithms_own_options_changes_its_mathematics(name):
     usual = mathematics(name)
-    jax.clear_caches()
     assert mathematics.__wrapped__(name) == usual
     elsewhere = {"arrival_order", "lag", *OF_THE_QUEUE, *(OF_REPLAY if name in REPLAYING else [])}
     elsewhere |= set(registry.find(SIBLING[name]).model_fields) if name in SIBLING else set()
     own = [option for option in registry.find(name).model_fields if option not in elsewhere]
     assert [option for option in own if mathematics(name, option) == usual] == []
+    if "sequence_length" in own:
+        first, *others = (mathematics(name, option) for option in OF_SEQUENCES)
+        assert first not in others
 
 
 @pytest.mark.slow

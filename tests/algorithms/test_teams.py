@@ -12,7 +12,7 @@ from covey.acting.compiled import CompiledPolicy
 from covey.algorithms.maddpg import _values
 from covey.algorithms.protocol import Progress
 from covey.spec import Choices
-from covey.training.update import Work, steps
+from covey.training.update import Work, compiled
 
 import harness
 import teams
@@ -30,8 +30,10 @@ def collected(env, algorithm, **options):
     """The algorithm, a state in which every network differs, and a rollout."""
     setup, train_state = harness.started(env, algorithm, envs=1, actors=1, **options)
     actor, rng = Actor(setup.worker_config, 0, [None]), np.random.default_rng(0)
-    rollout = actor.collect(CompiledPolicy(train_state.policies[0]), (0,)).rollout
-    model = train_state.state.model
+    rollout = actor.collect(
+        CompiledPolicy(train_state.policies[0], setup.metadata.spaces.spec), (0,)
+    ).rollout
+    model = train_state.algorithm.model
     shaken = {
         name: jax.tree.map(
             lambda x: x + np.float32(rng.normal(0, 0.3, x.shape)), getattr(model, name)
@@ -40,7 +42,11 @@ def collected(env, algorithm, **options):
     }
     train_state.buffer.add(rollout)
     data = rollout if algorithm == "mappo" else train_state.buffer.sample(rng, 1, 40)[1]
-    return setup.config.algorithm, replace(train_state.state, model=replace(model, **shaken)), data
+    return (
+        setup.config.algorithm,
+        replace(train_state.algorithm, model=replace(model, **shaken)),
+        data,
+    )
 
 
 def forward(mlp, agent, *inputs):
@@ -69,6 +75,7 @@ def test_maddpgs_target_and_losses_are_the_papers():
     a_next = [
         np.tanh(forward(model.target_actors[g].members, i, x_next[:, f])) for g, i, f, _ in agents
     ]
+    taken = np.hstack([group.reshape(40, -1) for group in batch.action])
     goes_on = batch.next_observation[0][:, 0] == 1
     assert 0 < goes_on.sum() < 40
     critic_loss = actor_loss = 0
@@ -76,8 +83,8 @@ def test_maddpgs_target_and_losses_are_the_papers():
         y = batch.reward[:, agent] + 0.95 * goes_on * q(
             model.targets, group, place, x_next, *a_next
         )
-        critic_loss += ((q(model.critics, group, place, x, batch.action) - y) ** 2).mean() / 2
-        output, action = forward(model.actors[group].members, place, x[:, own]), batch.action.copy()
+        critic_loss += ((q(model.critics, group, place, x, taken) - y) ** 2).mean() / 2
+        output, action = forward(model.actors[group].members, place, x[:, own]), taken.copy()
         action[:, columns] = np.tanh(output)
         actor_loss += 0.1 * (output**2).mean() - q(model.critics, group, place, x, action).mean()
 
@@ -91,9 +98,19 @@ def test_maddpgs_target_and_losses_are_the_papers():
 
 def test_a_relaxed_choice_is_a_sampled_one_hot():
     logits, action = np.log(np.full((20_000, 3), [0.2, 0.3, 0.5])), Choices((3,))
-    relaxed = np.asarray(covey.MADDPG().relaxed(logits, action, jax.random.key(0)))
+    relaxed = np.asarray(covey.MADDPG().relaxed(logits, action, None, jax.random.key(0)))
     assert set(relaxed.ravel()) == {0, 1}
     np.testing.assert_allclose(relaxed.mean(0), [0.2, 0.3, 0.5], atol=0.01)
+
+
+def test_a_relaxed_choice_is_never_an_illegal_one():
+    logits, legal = (
+        np.log(np.full((20_000, 3), [0.2, 0.2, 0.6])),
+        np.full((20_000, 3), [1, 0, 1]) > 0,
+    )
+    relaxed = np.asarray(covey.MADDPG().relaxed(logits, Choices((3,)), legal, jax.random.key(0)))
+    assert not relaxed[:, 1].any()
+    np.testing.assert_allclose(relaxed.mean(0), [0.25, 0, 0.75], atol=0.01)
 
 
 def test_mappo_gives_each_agent_the_returns_of_its_own_time_in_the_episode():
@@ -114,8 +131,8 @@ def test_an_agent_that_is_not_acting_counts_in_no_loss(algorithm):
     rule, state, clean = collected(teams.Shifts, algorithm, normalize_observations=True)
     poisoned = jax.tree.map(np.copy, clean)
     status = clean.observation[0]
-    idle = status[: len(clean.action)] != 1
-    poisoned.action[idle] = poisoned.reward[idle] = 1e30
+    idle = status[: len(clean.reward)] != 1
+    poisoned.action[0][idle] = poisoned.reward[idle] = 1e30
     poisoned.observation[1][(status == 0) | (status == 3)] = 1e30
 
     @jax.jit
@@ -129,17 +146,12 @@ def test_an_agent_that_is_not_acting_counts_in_no_loss(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ["maddpg", "mappo"])
-def test_the_program_is_no_longer_for_30_like_agents_than_for_3(algorithm):
+def test_the_program_is_no_longer_for_30_homogeneous_agents_than_for_3(algorithm):
     def length(count):
         setup, train_state = harness.started(teams.Crowd, algorithm, env_arg={"count": count})
         batches = train_state.buffer.example(setup.metadata.example(train_state.policies[0]))
-        work = Work(train_state.state, batches, np.zeros(2, np.uint32), START)
-        return (
-            jax.jit(steps, static_argnums=0)
-            .lower(setup.config.algorithm, work)
-            .as_text()
-            .count("\n")
-        )
+        work = Work(train_state.algorithm, batches, np.zeros(2, np.uint32), START)
+        return compiled(setup.config.algorithm, False).steps.lower(work).as_text().count("\n")
 
     assert length(30) <= length(3) + 5  # a wider layer may turn its other factor
 
@@ -151,7 +163,7 @@ def test_a_discrete_action_is_one_hot_and_has_the_gradient_of_the_gumbel_softmax
     logits, worth = np.float32([[[0.3, -0.2, 1.0]] * 4000]), np.float32([2, -1, 0.5])
 
     def value(logits):
-        chosen = maddpg.relaxed(logits, Choices((3,)), key)
+        chosen = maddpg.relaxed(logits, Choices((3,)), None, key)
         return (chosen[0] @ worth).sum(), chosen[0]
 
     gradient, chosen = jax.grad(value, has_aux=True)(logits)
@@ -167,7 +179,7 @@ def test_a_speakers_gradient_is_its_critics_slope_through_the_word_that_it_says(
     model, key = state.model, jax.random.key(0)
     rows = jax.tree.map(jax.numpy.asarray, maddpg.prepare(state, batch, START))
     gradient, _ = jax.grad(maddpg.actor_loss, has_aux=True)(model.actors, model, rows, key)
-    (logits, _), (said, _) = maddpg._act(model, model.actors, rows.features, key)
+    (logits, _), (said, _) = maddpg._act(model, model.actors, rows.features, rows.masks, key)
 
     def q(word):
         joint = rows.action.at[:, :2].set(word)
@@ -177,7 +189,7 @@ def test_a_speakers_gradient_is_its_critics_slope_through_the_word_that_it_says(
 
     slope = jax.grad(q)(said[0])
     _, through_word = jax.vjp(
-        lambda x: maddpg.relaxed(x, model.actions[0], jax.random.split(key)[0]), logits
+        lambda x: maddpg.relaxed(x, model.actions[0], None, jax.random.split(key)[0]), logits
     )
     expected = -through_word(slope[None])[0].sum(1)
     assert np.abs(expected).min() > 1e-4

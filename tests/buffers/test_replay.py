@@ -93,6 +93,24 @@ def test_three_steps_stop_at_the_boundary_and_at_the_newest_row():
     }
 
 
+def test_a_sequence_crosses_episodes_and_stops_at_the_newest_row():
+    replay = replay_of(hidden_size=1)
+    rollout = rollout_of([1, 2, 99, 4, 8, 99, 16], last=[2], terminal=[5])
+    replay.add(rollout._replace(extras={"hidden_state": np.arange(10.0, 17).reshape(7, 1, 1)}))
+    drawn = replay.sequences(np.array([1, 3]), length=6, n_step=2, gamma=0.5)
+    assert drawn.observation["observation"][..., 0].tolist() == [
+        [*range(1, 8)],
+        [3, 4, 5, 6, 7, 7, 7],
+    ]
+    assert drawn.hidden_state.tolist() == [[10], [0]]
+    assert drawn.first[0].nonzero()[0].tolist() == [2, 5]
+    assert drawn.weight.tolist() == [[1, 0, 1, 1, 0, 1], [1, 1, 0, 1, 0, 0]]
+    real = drawn.weight[0] > 0
+    assert drawn.reward[0, real].tolist() == [2, 8, 8, 16]
+    assert drawn.discount[0, real].tolist() == [0.5, 0, 0, 0.5]
+    assert drawn.next_row[0, real].tolist() == [1, 4, 4, 6]
+
+
 def test_each_observation_is_stored_once_in_its_own_dtype():
     spec = Spec((Field((3, 3), "uint8"), Field((), "float64")), SPEC.action)
     replay = replay_of(spec, envs=2)
@@ -166,7 +184,7 @@ def test_a_wrapped_buffer_is_restored_exactly_and_no_row_is_written_twice(monkey
             replay.feedback(rng.random(batches.order.shape))
         stored = replay.save(directory)
         copy = replay_of(envs=2, capacity=37, n_step=3, **options)
-        copy.restore(directory, stored)
+        copy.restore(directory, stored, lambda rows: rows.arrays)
         np.testing.assert_equal(
             *(r.sample(np.random.default_rng(1), 2, 50) for r in (copy, replay))
         )

@@ -16,9 +16,8 @@ from covey.cli.flags import shown
 from covey.cli.main import main
 from covey.cli.output import _valid
 from covey.runs import yaml_text
-from covey.runs.config import Config
+from covey.runs.config import parse_config
 from covey.runs.settings import Call, Settings
-from covey.training.setup import prepare
 
 import harness
 
@@ -258,7 +257,9 @@ def test_json_has_null_for_what_is_not_finite():
 @pytest.mark.parametrize("name", ["impala", "sac", "maddpg", "mappo"])
 def test_help_shows_the_defaults_that_are_used(name):
     env = {"impala": "CartPole-v1", "sac": "Pendulum-v1"}.get(name, "teams:Pennies")
-    used = prepare(Config.parse({"algorithm": name, "env": env}), Call(workers=0)).config.algorithm
+    used = harness.set_up(
+        parse_config({"algorithm": name, "env": env}), Call(workers=0)
+    ).config.algorithm
     described = by_spaces(type(used))
     for option, field in type(used).model_fields.items():
         if field.default not in (None, "auto"):

@@ -60,7 +60,7 @@ def test_a_reported_score_is_a_whole_game_unclipped():
 
 def test_a_game_gets_the_standard_settings_unless_told_otherwise():
     setup, train_state = harness.started("ALE/Pong-v5", "impala", screen_size=42)
-    settings, spaces = setup.config.settings, setup.metadata.spaces
+    settings, spaces = setup.config, setup.metadata.spaces
     assert (settings.frame_stack, settings.clip_rewards, setup.episode_limit) == (
         4,
         True,

@@ -15,7 +15,7 @@ A, T, X = Status.ACTING, Status.TRUNCATED, Status.TERMINATED
 
 def collected(env, **options):
     setup, train_state = harness.started(env, "maddpg", envs=1, actors=1, **options)
-    policy = CompiledPolicy(train_state.policies[0])
+    policy = CompiledPolicy(train_state.policies[0], setup.metadata.spaces.spec)
     return Actor(setup.worker_config, 0, [None]).collect(policy, (0,)), train_state
 
 

@@ -124,4 +124,4 @@ def test_every_other_algorithm_trains_the_convolution(algorithm):
 
     before = train_state.policies[0].torso.convolutions[0].filters[0].weight
     assert before.shape == (3 * 3 * 2, 16)
-    assert not np.allclose(jax.jit(filters_after_a_step)(train_state.state), before, atol=1e-5)
+    assert not np.allclose(jax.jit(filters_after_a_step)(train_state.algorithm), before, atol=1e-5)

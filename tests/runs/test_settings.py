@@ -5,14 +5,14 @@ import pytest
 
 import covey
 from covey.runs import yaml_text
-from covey.runs.config import Config
+from covey.runs.config import parse_config
 
 CLEAN = "algorithm: ppo\nenv: CartPole-v1\nsteps: 1e6\nlearning_rate: 1e-4\nhidden: [32, 16]\n"
 
 
 def read(content):
     Path("settings.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Config.parse(yaml_text.read_settings(Path("settings.yaml")))
+    return parse_config(yaml_text.read_settings(Path("settings.yaml")))
 
 
 def test_scientific_notation_gives_a_number_and_an_integer():

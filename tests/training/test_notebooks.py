@@ -96,7 +96,7 @@ def test_stored_experience_reaches_the_normalisers():
     _, train_state = harness.started(
         probes.Constant, "sac", replay_from="demonstrations", **options
     )
-    moments = train_state.state.model.reward_moments
+    moments = train_state.algorithm.model.reward_moments
     assert moments.count == harness.stored("demonstrations").header["step"]
     assert 100 * reward_factor(moments, 1.0) == pytest.approx(0.2)
 
@@ -112,7 +112,7 @@ def test_a_recurrent_policy_with_almost_no_gradient_through_time_is_warned_of(ca
 def test_sacs_target_moves_with_each_gradient_step_unless_a_period_is_stored(target_every, moves):
     options = {"updates_per_step": 8, "target_every": target_every, "tau": 1.0}
     setup, train_state = harness.started(Drift, "sac", **options)
-    sac, state, moved = setup.config.algorithm, train_state.state, 0
+    sac, state, moved = setup.config.algorithm, train_state.algorithm, 0
     progress = covey.parts.Progress(np.float32(0))
     rows = sac.prepare(state, train_state.buffer.example(None).data, progress)
     rows = rows._replace(reward=rows.reward + 1)

@@ -50,7 +50,9 @@ def test_a_run_killed_in_every_way_ends_as_its_twin_does(tmp_path):
 )
 def test_a_signal_checkpoints_and_exits(undisturbed, number, status):
     options = LONG | {"checkpoint_every": None, "workers": 2 if number == signal.SIGINT else 0}
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     process = harness.start_training("probes:Troubled", "run", **options)
+    signal.signal(signal.SIGHUP, inherited)
     harness.wait_until(lambda: harness.logged_step("run") > 1000)
     with pytest.raises(covey.UsageError, match="Another process is training"):
         resume("run")

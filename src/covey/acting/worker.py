@@ -73,10 +73,10 @@ def serve(channel: Channel) -> None:
     if config.train_env.timeout:
         watchdog.make_fatal()
     config.code.install()
-    with closing(RolloutWorker(config)) as station:
+    with closing(RolloutWorker(config)) as worker:
         try:
             for request in channel:
-                channel.send(station.answer(request))
+                channel.send(worker.answer(request))
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             _closing.set()

@@ -56,7 +56,7 @@ def batch_of(rows: Any, torso: Torso) -> Batch:
     seen: tuple[Array, Array] = features.swapaxes(0, 1), inputs.mask
     now = jax.tree.map(lambda x: x[:, :-1], seen)
     later = jax.tree.map(lambda x: jnp.take_along_axis(x, rows.next_row[..., None], 1), seen)
-    batch = Batch(*now, rows.action, rows.reward, rows.discount, *later, rows.weight)
+    batch = Batch._make([*now, rows.action, rows.reward, rows.discount, *later, rows.weight])
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
 
 

@@ -33,7 +33,8 @@ from covey.options import Fraction, Positive, Steps, Whole
 from covey.spec import ActionSpec, Spec
 
 _ENTROPY_STEPS = 500_000
-FOR_CHOICES = {"batch_size": 128, "warmup_steps": 1000}
+# The values of two options differ little, so a critic needs long returns and well-scaled inputs.
+FOR_CHOICES = {"batch_size": 128, "warmup_steps": 1000, "gamma": 0.995, "n_step": 5}
 
 
 class Sample(NamedTuple):
@@ -145,9 +146,10 @@ class SAC(RecurrentOptions, CriticOptions):
 
     def fitted(self, spec: Spec) -> Self:
         off_policy.require_bounded(type(self).__name__, spec)
-        preferred = (FOR_CHOICES if spec.action.choices else {}) | off_policy.actor_critic_defaults(
-            spec
-        )
+        preferred: dict[str, Any] = {}
+        if spec.action.choices:
+            preferred = FOR_CHOICES | {"normalize_observations": not spec.has_pixels}
+        preferred |= off_policy.actor_critic_defaults(spec)
         self = off_policy.resolve_defaults(self, spec, **preferred)
         return self.model_copy(update=self._temperature_defaults(spec.action))
 

@@ -1,4 +1,4 @@
-"""A crew of workers on a cluster, as the learner sees it."""
+"""A pool of workers on a cluster, as the learner sees it."""
 
 import functools
 import logging
@@ -35,7 +35,7 @@ class _Remote:
 
 
 class Cluster:
-    """It connects in the background, and has no workers before `hire`."""
+    """It connects in the background, and has no workers before `spawn`."""
 
     def __init__(self, address: str, ship: Iterable[str]) -> None:
         self.address, self.shipment = address, shipping.select(ship)

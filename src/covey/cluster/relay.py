@@ -67,7 +67,7 @@ class _Relay:
                 replies.put(None)
 
     def _keep_filled(self) -> None:
-        """One place in the crew, with a new worker whenever the last one has gone."""
+        """One place in the pool, with a new worker whenever the last one has gone."""
         failures = 0
         with suppress(BrokenPipeError):
             try:

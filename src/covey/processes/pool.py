@@ -27,7 +27,7 @@ class Lost(NamedTuple):
 
 
 class Joined:
-    """The crew has more workers than before."""
+    """The pool has more workers than before."""
 
 
 class Worker(Protocol):

@@ -107,19 +107,19 @@ def _stateful(
         return Signature(inputs, outputs, lambda *seen: act(seen, jnp.zeros(0))[0])
 
     def step(*arrays: jax.Array) -> list[jax.Array]:
-        *seen, memory = arrays
+        *seen, state = arrays
         kept, start = [jnp.ones(1)] * (frames > 1), hidden_size + 1
         for index, frame in enumerate(seen if frames > 1 else ()):
-            before = memory[start : (start := start + older[index])].reshape(-1, *frame.shape)
+            before = state[start : (start := start + older[index])].reshape(-1, *frame.shape)
             newest = frame[None].astype(jnp.float32)
-            stack = jnp.concatenate([jnp.where(memory[hidden_size] > 0, before, newest), newest])
+            stack = jnp.concatenate([jnp.where(state[hidden_size] > 0, before, newest), newest])
             seen[index] = stack.astype(frame.dtype)
             kept.append(stack[1:].ravel())
-        actions, after = act(tuple(seen), memory[:hidden_size])
+        actions, after = act(tuple(seen), state[:hidden_size])
         return [*actions, jnp.concatenate([after] * bool(hidden_size) + kept)]
 
-    memory = Port("memory", (size,), "float32")
-    return Signature([*inputs, memory], [*outputs, memory._replace(name="next_memory")], step)
+    state = Port("memory", (size,), "float32")
+    return Signature([*inputs, state], [*outputs, state._replace(name="next_memory")], step)
 
 
 def _observations(spaces: Spaces, prefix: str = "") -> list[Port]:

@@ -167,7 +167,7 @@ class Config(Options):
     log_info: LogInfo = ()
     init_from: Annotated[
         PathText | None,
-        Field(description="start from this run's networks and statistics, with a fresh optimiser"),
+        Field(description="start from this run's networks and statistics, with a new optimiser"),
     ] = None
     replay_from: Annotated[
         PathText | None, Field(description="fill the replay buffer from a run or a PARL .npz file")
