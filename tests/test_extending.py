@@ -161,7 +161,7 @@ def test_a_changed_loss_is_the_one_that_is_minimised():
         data = jax.tree.map(lambda x: x[:4], state.buffer.example(None).data)
         rows = sac.prepare(state.algorithm, data._replace(reward=np.full(4, 500.0)), START)
         _, metrics = jax.jit(sac.step)(state.algorithm, rows, jax.random.key(0), START)
-        losses.append((metrics["q_loss"], metrics["td_error"].mean()))
+        losses.append((float(metrics["q_loss"]), float(metrics["td_error"].mean())))
     (linear, error), (squared, _) = losses
     assert (linear, squared) == pytest.approx((2 * 1e-3 * error, error**2), rel=0.02)
 

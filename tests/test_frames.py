@@ -25,18 +25,16 @@ def test_rebuilt_stacks_are_what_the_policy_saw_across_starts_and_eviction(
 ):
     options = {"frame_stack": 3, "replay_capacity": 99, "n_step": 2, "prioritized": prioritized}
     setup, train_state = harness.started(probes.Counting, "dqn", actors=1, **options)
-    explore, shown = CompiledPolicy.explore, []
-    monkeypatch.setattr(
-        CompiledPolicy, "explore", lambda *a: shown.append(a[1][0].copy()) or explore(*a)
-    )
-    pool, replay = (
-        WorkerCollector(setup.worker_config, InlinePool(setup.worker_config), [None] * 4, False),
+    act, shown = CompiledPolicy.act, []
+    monkeypatch.setattr(CompiledPolicy, "act", lambda *a: shown.append(a[1][0].copy()) or act(*a))
+    collector, replay = (
+        WorkerCollector(setup.worker_config, InlinePool(setup.worker_config), False),
         train_state.buffer,
     )
     rng = np.random.default_rng(0)
     for round_ in range(12):
-        pool.request(round_, train_state.policies)
-        rollout = pool.collect().rollout
+        collector.request(round_, train_state.policies)
+        rollout = collector.collect().rollout
         np.testing.assert_array_equal(rollout.observation[0][:-1], shown[-8:])
         replay.add(rollout)
         ids, batch = replay.sample(rng, 1, 500)
@@ -53,8 +51,8 @@ def test_act_stacks_as_gymnasium_does_and_forgets_at_a_reset(monkeypatch):
     shown = []
     monkeypatch.setattr(
         CompiledPolicy,
-        "greedy",
-        lambda _, x, m: shown.append(x[0][0]) or (np.zeros((1, 1), int), m),
+        "act",
+        lambda _, x, m, *rest: shown.append(x[0][0]) or (np.zeros((1, 1), int), {}, m),
     )
     env = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 4)
     for seed in range(2):

@@ -16,7 +16,7 @@ ARRAYS = {
 
 def test_arrays_come_back_with_their_shapes_and_dtypes(tmp_path):
     storage.write(tmp_path / "f", ARRAYS, {"step": 3})
-    arrays, header = storage.read(tmp_path / "f")
+    arrays, header, _ = storage.read(tmp_path / "f")
     assert header == {"step": 3}
     for name, array in ARRAYS.items():
         np.testing.assert_array_equal(arrays[name], array, strict=True)

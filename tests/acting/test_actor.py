@@ -41,6 +41,6 @@ def test_each_actor_and_each_round_draws_its_own_numbers():
 def test_a_nan_is_traced_to_its_step_and_field_and_kept_out_of_the_checkpoint(options, message):
     with pytest.raises(covey.RunError, match=f"Troubled.*{message}"):
         harness.train(probes.Troubled, "run", **options)
-    arrays, header = harness.stored("run")
+    arrays, header, _ = harness.stored("run")
     assert all(np.isfinite(array).all() for array in arrays.values())
     assert header["ledger"]["best_score"] is None

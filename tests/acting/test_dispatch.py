@@ -36,11 +36,11 @@ class Fickle:
 
 
 def rounds(setup, train_state, pool):
-    pool, found = WorkerCollector(setup.worker_config, pool, [None] * 4, arrival_order=False), []
+    collector, found = WorkerCollector(setup.worker_config, pool, arrival_order=False), []
     for round_ in range(12):
-        pool.request(round_, train_state.policies)
-        rollout = pool.collect().rollout
-        scores = [e.total_reward for e in pool.evaluate(train_state.policies[0], range(2))]
+        collector.request(round_, train_state.policies)
+        rollout = collector.collect().rollout
+        scores = [e.total_reward for e in collector.evaluate(train_state.policies[0], range(2))]
         found.append((rollout.observation, rollout.action, scores))
     return found
 

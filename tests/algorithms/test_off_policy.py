@@ -200,7 +200,9 @@ def test_a_sequence_gives_the_features_that_the_policy_had_when_it_acted():
     )
     rows = replay.sequences(np.arange(4, 8), 6, 2, 0.5)  # from row 1; an episode has 4 rows
     batch = batch_of(encoded(rows, network.encoder), network.torso)
-    by_time = jax.tree.map(lambda x: x.reshape(4, 6, *x.shape[1:]).swapaxes(0, 1), batch)
+    by_time = jax.tree.map(
+        lambda x: x.reshape(4, 6, *x.shape[1:]).swapaxes(0, 1), jax.device_get(batch)
+    )
     assert by_time.weight[:, 0].tolist() == [1, 1, 0, 1, 1, 1]
     assert by_time.discount[[0, 1, 3, 4, 5], 0].tolist() == [0, 0, 0.25, 0, 0]
     close(by_time.features[[0, 1, 3, 4, 5]], acted[np.array([1, 2, 4, 5, 6])])

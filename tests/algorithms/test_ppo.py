@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import covey
-from covey.algorithms.ppo import Targets, surrogate, value_loss
+from covey.algorithms.ppo import Targets
 from covey.algorithms.protocol import Progress
 from covey.buffers.queue import Queue
 from covey.spec import Continuous, Field, Spec
@@ -24,12 +24,10 @@ def started(**options):
 
 
 def learned(ppo, state, rollout, fraction=0.0):
-    learner, rng = Learner(ppo, state, processor("cpu", 1)), np.random.default_rng(0)
-    metrics, _ = learner.update(
-        Queue(ppo.data()).example(rollout), rng, Progress(np.float32(fraction))
-    )
-    learner.observe(rollout)
-    return learner.state, metrics
+    learner, rng = Learner(ppo, processor("cpu", 1), SPEC), np.random.default_rng(0)
+    batches, progress = Queue(ppo.data()).example(rollout), Progress(np.float32(fraction))
+    state, metrics, _ = learner.update(state, batches, rng, progress)
+    return learner.observe(state, rollout), metrics
 
 
 def random_rollout(length, **boundaries):
@@ -49,14 +47,17 @@ def test_the_losses_are_the_papers():
 
     a = (advantage - advantage.mean()) / advantage.std()
     clipped = np.minimum(ratio * a, ratio.clip(0.8, 1.2) * a).mean()
-    loss, metrics = surrogate(state.model.actor(features), targets, 0.2, 0.1)
+    ppo = covey.PPO(entropy_bonus=0.1)
+    loss, metrics = ppo.policy_loss(state.model.actor(features), targets)
     assert loss == pytest.approx(-clipped - 0.1 * policy.entropy().mean(), abs=1e-5)
     assert metrics["clip_fraction"] == pytest.approx((abs(ratio - 1) > 0.2).mean())
     value = rng.normal(size=50)
-    assert value_loss(value, targets) == pytest.approx(((value - target) ** 2).mean() / 2, rel=1e-5)
+    assert ppo.value_loss(value, targets) == pytest.approx(
+        ((value - target) ** 2).mean() / 2, rel=1e-5
+    )
 
     with pytest.raises(ValueError, match="shape"):
-        surrogate(state.model.actor(features), targets._replace(advantage=a[:, None]), 0.2, 0)
+        ppo.policy_loss(state.model.actor(features), targets._replace(advantage=a[:, None]))
 
 
 def test_the_first_ratio_is_one():

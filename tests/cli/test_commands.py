@@ -17,7 +17,7 @@ from covey.cli.main import main
 from covey.cli.output import _valid
 from covey.runs import yaml_text
 from covey.runs.config import parse_config
-from covey.runs.settings import Call, Settings
+from covey.runs.settings import Call, Config
 
 import harness
 
@@ -76,10 +76,10 @@ def test_help_describes_every_option(capfd, name):
     with pytest.raises(SystemExit, match="0"):
         main(["train", name, "--help"])
     text = " ".join(capfd.readouterr().out.split())
-    for kind in (Settings, Call, registry.find(name)):
+    for kind in (Config, Call, registry.find(name)):
         for option, field in kind.model_fields.items():
-            assert option == "env" or f"--{option.replace('_', '-')}" in text
-            assert option == "env" or field.description[:12] in text
+            assert option in ("algorithm", "env") or f"--{option.replace('_', '-')}" in text
+            assert option in ("algorithm", "env") or field.description[:12] in text
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,10 @@ def test_stable_baselines_names_get_the_right_hint(algorithm, name, hint):
 
 
 def test_counts_and_durations_may_have_units():
-    counts = [Settings(env="Own-v0", steps=text).steps for text in ("100k", "1M", "1.1m", "2.5K")]
+    counts = [
+        Config(algorithm=None, env="Own-v0", steps=text).steps
+        for text in ("100k", "1M", "1.1m", "2.5K")
+    ]
     assert counts == [100_000, 1_000_000, 1_100_000, 2500]
     assert [Call(time_limit=text).time_limit for text in ("1h", "1h30m", "45s", "9")] == [
         3600,
@@ -256,7 +259,7 @@ def test_json_has_null_for_what_is_not_finite():
 
 @pytest.mark.parametrize("name", ["impala", "sac", "maddpg", "mappo"])
 def test_help_shows_the_defaults_that_are_used(name):
-    env = {"impala": "CartPole-v1", "sac": "Pendulum-v1"}.get(name, "teams:Pennies")
+    env = {"impala": "CartPole-v1", "sac": "CartPole-v1"}.get(name, "teams:Pennies")
     used = harness.set_up(
         parse_config({"algorithm": name, "env": env}), Call(workers=0)
     ).config.algorithm

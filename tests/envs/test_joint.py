@@ -43,7 +43,7 @@ def test_an_agent_that_leaves_keeps_its_last_reward_and_the_episode_goes_on():
 def test_an_n_step_return_ends_where_an_agent_leaves():
     experience, train_state = collected(teams.Shifts, n_step=3, gamma=0.5)
     train_state.buffer.add(experience.rollout)
-    batch = train_state.buffer.ring.transitions(np.array([0, 2]), 3, 0.5)
+    batch = train_state.buffer.transitions(np.array([0, 2]), 3, 0.5)
     assert batch.reward.tolist() == [[2, 2, 0], [0, 3 + 2 + 1.25, 2 + 1.25]]
 
 

@@ -91,11 +91,19 @@ def test_observations_follow_the_spaces_order_not_the_values():
     assert Spaces(space, ANY).split({"a": (2, {"c": 3}), "b": 1}) == [1, 2, 3]
 
 
+def test_a_mixed_action_keeps_the_order_of_its_parts():
+    parts = [("size", Box(0, 10, (1,))), ("mode", Discrete(3, start=5)), ("lean", Box(-2, 2, (1,)))]
+    spaces = Spaces(ANY, Dict([*parts, ("bits", MultiBinary(2))]))
+    ours = {"choices": np.array([[2, 0, 1]]), "continuous": np.array([[0.5, -0.5]])}
+    (theirs,) = spaces.to_env(ours)
+    np.testing.assert_equal(theirs, {"size": [7.5], "mode": 7, "lean": [-1], "bits": [0, 1]})
+    np.testing.assert_equal(spaces.from_env(theirs), {k: v[0] for k, v in ours.items()})
+
+
 @pytest.mark.parametrize(
     ("observation", "action", "message"),
     [
         (Dict(log=Sequence(ANY)), ANY, r"observation\['log'\] space is a .*Sequence"),
-        (ANY, Tuple([ANY, Box(0, 1, (1,))]), "mixes continuous and discrete"),
         (Dict(), ANY, "empty"),
     ],
 )

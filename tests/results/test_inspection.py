@@ -24,8 +24,25 @@ def inspect(env, **options):
     return inspection.inspect(env, InspectSettings(**options))
 
 
-TIDY = ["CartPole-v1", "Taxi-v4", probes.Nested, probes.Spot, teams.Mixed, teams.Shifts]
+TIDY = ["CartPole-v1", "FrozenLake-v1", probes.Nested, probes.Spot, teams.Mixed, teams.Shifts]
 TIDY += [simulators.GlobalNumpy, simulators.Seat, simulators.Keyed]
+
+
+def test_copies_that_share_a_generator_are_found_out():
+    shared = {}
+
+    class Sharing(probes.Constant):
+        def reset(self, *, seed=None, options=None):
+            shared["rng"] = np.random.default_rng(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, shared["rng"].random(), *rest
+
+    found = inspect(Sharing, max_episode_steps=5)
+    assert not found["repeatable"]
+    assert "the copies share something" in found["warnings"][0]
 
 
 @pytest.mark.parametrize("env", TIDY)

@@ -114,7 +114,7 @@ def test_an_old_checkpoint_with_overflowed_statistics_gives_way_to_the_one_befor
     twin = train(Drift, "twin", checkpoint_every=64)
     shutil.copytree("twin", "run")
     newest = max(Path("run/checkpoints").iterdir())
-    arrays, header = storage.read(newest)
+    arrays, header, _ = storage.read(newest)
     arrays["state/model/return_moments/variance"] = np.float32([np.inf])
     storage.write(newest, arrays, header)
     assert weights(resume("run")) == weights(twin)
@@ -196,3 +196,21 @@ def test_a_cut_entry_of_the_compilation_cache_is_replaced():
         path.write_bytes(content[:-9])
     assert compile_anew() == os.getpid()
     assert any(path.stat().st_size > len(whole[path]) - 9 for path in whole)
+
+
+def test_the_users_own_files_in_the_folder_stay():
+    Path("run").mkdir()
+    Path("run/run.json").write_text('{"mine": 1}')
+    with pytest.raises(covey.UsageError, match="already has a run.json"):
+        harness.train("CartPole-v1", "run")
+    Path("run/run.json").rename("run/mine.partial")
+    harness.resume(harness.train("CartPole-v1", "run", steps=1), steps=100)
+    assert Path("run/mine.partial").read_text() == '{"mine": 1}'
+
+
+def test_a_resume_on_an_environment_of_another_name_chooses_the_best_afresh(caplog):
+    first = harness.train("CartPole-v1", "run", steps=1)
+    harness.resume(first, env="gymnasium.envs:CartPole-v1")
+    assert not caplog.text
+    assert harness.resume(first, env="CartPole-v0").eval_return is None
+    assert "chosen afresh" in caplog.text

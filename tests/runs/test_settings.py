@@ -16,9 +16,9 @@ def read(content):
 
 
 def test_scientific_notation_gives_a_number_and_an_integer():
-    algorithm, settings = read(CLEAN)
+    algorithm = (config := read(CLEAN)).algorithm
     assert (algorithm.learning_rate, algorithm.hidden) == (0.0001, (32, 16))
-    assert repr(settings.steps) == "1000000"
+    assert repr(config.steps) == "1000000"
 
 
 @pytest.mark.parametrize(

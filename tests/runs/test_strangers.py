@@ -35,7 +35,7 @@ SIZES = {
 def test_they_are_refused_under_a_memory_cap():
     run, lines = harness.train("CartPole-v1", "run"), list(SIZES.values())
     for number, lie in enumerate(LIES.values()):
-        arrays, header = storage.read(run.path / "best.safetensors")
+        arrays, header, _ = storage.read(run.path / "best.safetensors")
         lie(header)
         storage.write(path := run.path / f"{number}.safetensors", arrays, header)
         lines.append(f"export {path} --onnx policy.onnx")

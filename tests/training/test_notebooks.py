@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import covey
-from covey.algorithms.off_policy import reward_factor
+from covey.algorithms.batches import reward_factor
 from covey.training import update
 
 import harness

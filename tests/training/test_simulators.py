@@ -1,15 +1,18 @@
 """Environments that are scarce, keep state, or lean on their process."""
 
+import os
 import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 import covey
 from covey.acting import dispatch
 
 import harness
+import probes
 import simulators
 from harness import resume, train, weights
 from simulators import Curriculum, Drift, Saved, Seat
@@ -237,3 +240,74 @@ def test_a_file_that_parses_arguments_can_be_used_from_a_program_with_its_own(mo
     parsing = "import argparse; argparse.ArgumentParser().parse_args()"
     Path("sim.py").write_text(f"{parsing}\nfrom simulators import Drift")
     assert train("sim.py:Drift", "run").steps >= 256
+
+
+class Forgetful(probes.Constant):
+    """Its state leaves out the count of steps, which shows only at the episode's end."""
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.count += 1
+        return *super().step(action)[:2], self.count == 50, False, {}
+
+    def get_state(self):
+        return {}
+
+    def set_state(self, state):
+        pass
+
+
+def test_a_state_that_lacks_a_step_counter_is_not_relied_on(caplog):
+    setup, _ = harness.started(Forgetful)
+    assert setup.worker_config.restore == "replay"
+    assert "the state lacks something" in caplog.text
+
+
+def test_a_state_need_not_hold_the_global_generator_that_reset_seeds(caplog):
+    class Noisy(probes.Constant):
+        get_state, set_state = Forgetful.get_state, Forgetful.set_state
+
+        def reset(self, *, seed=None, options=None):
+            np.random.seed(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            return super().step(action)[0], np.random.random(), False, False, {}
+
+    assert harness.started(Noisy, max_episode_steps=9)[0].worker_config.restore == "state"
+    assert not caplog.text
+
+
+def test_a_state_that_can_no_longer_be_stored_does_not_stop_the_run(caplog):
+    class Late(Forgetful):
+        resets = 0
+
+        def reset(self, **options):
+            self.resets += 1
+            return super().reset(**options)
+
+        def get_state(self):
+            return [self.count, object() if self.resets > 9 else None]
+
+        def set_state(self, state):
+            self.count = state[0]
+
+    assert harness.train(Late, "run", max_episode_steps=3).steps >= 256
+    assert "--restore replay" in caplog.text
+
+
+def test_a_late_change_of_directory_does_not_move_the_run(tmp_path):
+    class Mover(Forgetful):
+        get_state = None
+
+        def step(self, action):
+            if self.count == 20:
+                os.chdir(tmp_path / "results")
+            return super().step(action)
+
+    (tmp_path / "results").mkdir()
+    covey.evaluate(harness.train(Mover, "run"), episodes=1)
+    assert Path.cwd() == tmp_path

@@ -1,5 +1,6 @@
 """The one checked edge: an environment behind its checks, with its episode's statistics."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,11 @@ class CheckedEnv:
         self.info: Any = None  # likewise
         self.notices: set[str] = set()
         self._mask_source = spaces.view.action_mask
-        self.copy = next(layer for layer in layers(env) if isinstance(layer, Copy))
+
+    @functools.cached_property
+    def copy(self) -> Copy:
+        """Which may lie within a wrapper of Covey's own, as when it is filmed."""
+        return next(layer for layer in layers(self.env) if isinstance(layer, Copy))
 
     @property
     def episode(self) -> Episode:
@@ -234,8 +239,9 @@ class CheckedTeam(CheckedEnv):
                 own[agent] = checks.reward(value, f"reward of {agent}")
         if len(own) < len(given):
             # Beside a reward for each agent, another key may hold their sum. Otherwise it is lost.
-            lost = any(agent not in own for agent in acted)
+            missing, unpaid = any(agent not in own for agent in acted), not any(own.values())
             for key in given.keys() - own.keys():
+                lost = missing or (unpaid and key != "common")
                 if np.any(given[key]) and lost:
                     raise MisfitError(
                         f"The reward {checks.shown(given[key])} is under the key {key!r}, which is"

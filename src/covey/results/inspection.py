@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
                 env, View(0, settings.image_channels, action_mask=settings.action_mask)
             )
             found = probe.examine(env, spaces, settings.restore, (), settings.action_mask)
+            factory = replace(factory, side_effects=found.side_effects)
             play = _RandomPlay(checked_env(env, spaces, env.name))
             flaw = None if settings.restore == "reset" else _difference(play.calls, play.env)
         if settings.env_copies != 1 and settings.restore != "reset":

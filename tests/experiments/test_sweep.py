@@ -68,3 +68,12 @@ def test_ctrl_c_saves_the_seeds_that_are_running():
     assert process.returncode == 130
     assert "covey resume all" in err
     assert harness.stored("all/seed-0").header["step"] >= harness.logged_step("all/seed-0")
+
+
+@pytest.mark.slow
+def test_an_edit_of_one_seeds_config_stays_with_that_seed():
+    runs = harness.train("CartPole-v1", "seeds", seeds=2, steps=1, workers=1)
+    first, second = (run.path / "config.yaml" for run in runs)
+    second.write_text(second.read_text().replace("reward: null", "reward: probes:doubled"))
+    harness.resume("seeds", steps=100, workers=1)
+    assert ["doubled" in path.read_text() for path in (first, second)] == [False, True]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import covey
-from covey.acting import pool as pools
 from covey.acting.collector import WorkerCollector
 from covey.acting.weight_sync import WeightReceiver, WeightSender, sharing
 from covey.acting.worker import InlinePool
@@ -50,12 +49,12 @@ def test_only_the_arrays_that_changed_travel():
 def rounds_of(slowness, count):
     options = {"arrival_order": True, "frame_stack": 2, "replay_capacity": 5000, "n_step": 1}
     setup, train_state = harness.started(probes.Counting, "apex", **options)
-    pool = WorkerCollector(
-        setup.worker_config, Uneven(setup.worker_config, slowness), [None] * 4, arrival_order=True
+    collector = WorkerCollector(
+        setup.worker_config, Uneven(setup.worker_config, slowness), arrival_order=True
     )
     for round_ in range(count):
-        pool.request(round_, train_state.policies)
-        yield pool.collect(), train_state.buffer
+        collector.request(round_, train_state.policies)
+        yield collector.collect(), train_state.buffer
 
 
 def test_in_arrival_order_a_quick_actor_gives_more_and_replay_links_its_rollouts():
@@ -66,14 +65,14 @@ def test_in_arrival_order_a_quick_actor_gives_more_and_replay_links_its_rollouts
         steps += round_.rollout.valid.sum()
     assert np.bincount(envs).tolist() == [18, 18, 6, 6]
     ids = np.flatnonzero(replay.ring.begins_transition(np.arange(replay.ring.end)))
-    batch = replay.ring.transitions(ids, 1, 0.9)
+    batch = replay.transitions(ids, 1, 0.9)
     assert len(ids) == steps
     here, there = batch.observation[0], batch.next_observation[0]
     np.testing.assert_array_equal(there, np.stack([here[:, 1], here[:, 1] + [0, 1]], axis=1))
 
 
 def test_in_arrival_order_the_lag_stays_bounded(monkeypatch):
-    monkeypatch.setattr(pools, "MAX_LAG", 5)
+    monkeypatch.setattr("covey.acting.collector.MAX_LAG", 5)
     lags = [round_.lag for round_, _ in rounds_of(slowness=1000, count=20)]
     assert 3 < max(lags) <= 6
 
@@ -89,13 +88,13 @@ def test_actors_run_ahead_of_a_slow_learner_by_the_lag_and_no_further():
     setup, train_state = harness.started(probes.Spot, "impala", lag=2, actors=1, env_arg=env_arg)
     pool = LocalPool("covey.acting.worker", setup.worker_config, 1)
     try:
-        pool = WorkerCollector(setup.worker_config, pool, [None] * 4, arrival_order=False)
+        collector = WorkerCollector(setup.worker_config, pool, arrival_order=False)
         for round_ in range(3):
-            pool.request(round_, train_state.policies)
+            collector.request(round_, train_state.policies)
             harness.wait_until(lambda: pool._inbox.qsize() == 3)
             time.sleep(0.2)
             assert pool._inbox.qsize() == 3
-            pool.collect()
+            collector.collect()
     finally:
         pool.close()
 
