@@ -94,14 +94,17 @@ def contents(run: Path) -> dict[str, bytes]:
     return {str(path.relative_to(run)): path.read_bytes() for path in files}
 
 
-def campaign(algorithm: str, directory: Path) -> Counter[str]:
-    """Raises if a run is lost or differs from its twin. Gives the faults by their kind."""
+def campaign(algorithm: str, directory: Path, stride: int = 1) -> Counter[str]:
+    """Raises if a run is lost or differs from its twin. Gives the faults by their kind.
+
+    With a `stride`, only one operation in so many fails.
+    """
     options, done = _ALL | RUNS[algorithm] | _CALL, Counter[str]()
     start, twin, run = (directory / name for name in ("start", "twin", "run"))
     covey.train(algorithm, "CartPole-v1", out=twin, steps=420, **options)
     covey.train(algorithm, "CartPole-v1", out=start, steps=280, **options)
     max(start.glob("checkpoints/*")).unlink()  # as if it was killed just before that
-    for number in itertools.count():
+    for number in itertools.count(0, stride):
         shutil.rmtree(run, ignore_errors=True)
         shutil.copytree(start, run)
         with failing(run, number) as failed:

@@ -89,7 +89,7 @@ TASKS = {
     ),
     "sac-cartpole": Task("sac CartPole-v1 --steps 5e4 --eval-every 5000", 475, target=500),
     "sac-lunarlander": Task("sac LunarLander-v3 --steps 3e5 --eval-every 2e4", 200, target=250),
-    "ppo-mixed": Task("ppo stand_ins:Heater --steps 3e4", 0.9, 3, None, 200, measuring.HERE),
+    "ppo-mixed": Task("ppo stand_ins:Heater --steps 1e5", 0.9, 3, None, 200, measuring.HERE),
     "sac-mixed": Task("sac stand_ins:Heater --steps 1e4", 0.9, 3, None, 200, measuring.HERE),
     "dqn-cue": cue("dqn", "--recurrent --eval-episodes 40", 1),
     "sac-cue": cue("sac", "--recurrent --eval-episodes 40", 1),

@@ -8,6 +8,11 @@ from hypothesis import settings
 from covey.processes.starting import cpus
 from covey.system.compilation import keep_compiled
 
+# The tests' networks are tiny, so compiling takes most of their time. `make installs` and the
+# benchmarks use XLA's usual settings. An unknown flag is fatal, and later versions drop the second.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

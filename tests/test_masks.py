@@ -32,6 +32,7 @@ RECURRENT = {"recurrent": True, "memory_size": 4}
         (MultiDiscrete([3, 2]), (np.int8(FLAGS[:3]), np.int8(FLAGS[3:]))),
         (Tuple([Discrete(3), Box(0, 1), Discrete(2)]), (FLAGS[:3], None, FLAGS[3:])),
         (Dict(a=Discrete(3), b=Discrete(2), c=Box(0, 1)), {"b": FLAGS[3:], "a": FLAGS[:3]}),
+        (Tuple([Discrete(3), Dict(a=Discrete(2))]), (FLAGS[:3], {"a": FLAGS[3:]})),
     ],
 )
 def test_every_usual_form_is_read_as_the_same_flags(action, given):
@@ -45,6 +46,19 @@ def test_a_mask_in_the_observation_follows_the_actions_order():
     spaces = Spaces(Dict(action_mask=mask), action, View(action_mask="auto"))
     observation = {"action_mask": {"a": FLAGS[:3], "b": FLAGS[3:]}}
     assert spaces.masks(spaces.checked(observation)).tolist() == FLAGS
+
+
+def test_a_nested_mask_follows_the_actions_order_too():
+    mask = Dict(fire=MultiBinary(2), move=Tuple([MultiBinary(2), MultiBinary(1)]))
+    action = Dict([("move", MultiDiscrete([2, 1])), ("fire", Discrete(2))])
+    spaces = Spaces(Dict(action_mask=mask), action, View(action_mask="auto"))
+    observation = {"action_mask": {"move": ([1, 0], [1]), "fire": [0, 1]}}
+    assert spaces.masks(spaces.checked(observation)).tolist() == FLAGS
+
+
+def test_a_nan_does_not_make_an_illegal_action_the_likeliest():
+    policy = distributions.categorical(np.full((1, 3), np.nan), (3,), np.array([[0, 0, 1]], bool))
+    assert policy.greedy().item() == policy.sample(np.full((1, 3), 0.5)).item() == 2
 
 
 def test_a_masked_distribution_is_the_renormalised_one():
@@ -170,6 +184,7 @@ def test_a_passed_mask_narrows_the_observations_own(trained):
         ("info", "one", lambda legal: None, "is None"),
         ("method", "one", lambda legal: np.log(legal[0] + 1e-9), "holds"),
         ("method", "several", lambda legal: [legal[0], [0, 0]], "no legal action for choice 1"),
+        ("info", "several", lambda legal: ([1, 1], [1, 1, 1]), r"parts of \[2, 3\]"),
         ("observation", "one", lambda legal: np.zeros(4), "no legal action"),
     ],
 )
@@ -184,10 +199,16 @@ def test_a_bad_mask_is_named_with_its_seed_and_step(source, kind, spoil, message
 def test_a_mask_that_must_be_asked_for_is_pointed_out(env, source, caplog):
     found = inspect(env, InspectSettings(env_arg={"offers": source}))
     assert found["action_mask"] == "none"
-    (warning,) = found["warnings"]
+    warning, aside = found["warnings"]
+    assert "legal actions only" in aside
     assert f"add --action-mask {source}" in warning
     harness.started(env, "ppo" if env is Doors else "mappo", env_arg={"offers": source})
     assert warning in caplog.text
+
+
+def test_inspect_plays_without_a_mask_that_it_is_told_to_ignore():
+    with pytest.raises(covey.CoveyError, match="an illegal action was sent"):
+        inspect(Doors, InspectSettings(action_mask="none"))
 
 
 def test_a_mask_that_cannot_apply_is_refused():
@@ -197,10 +218,11 @@ def test_a_mask_that_cannot_apply_is_refused():
         harness.started("Pendulum-v1", action_mask="info")
 
 
-def test_an_algorithm_that_knows_no_masks_trains_as_before_and_says_so(caplog):
+@pytest.mark.parametrize("offers", ["observation", "method"])
+def test_an_algorithm_that_knows_no_masks_trains_as_before_and_says_so(offers, caplog):
     name = f"{harness.TESTS}/released/a2c.py:A2C"
-    config = harness.parse_config({"algorithm": name, "env": Doors})
-    assert harness.set_up(config, harness.Call(workers=0)).config.action_mask == "none"
+    config = harness.parse_config({"algorithm": name, "env": Doors, "env_arg": {"offers": offers}})
+    assert harness.set_up(config, harness.Call(workers=0)).metadata.spaces.spec.mask is None
     assert "does not declare uses_masks" in caplog.text
     with pytest.raises(covey.UsageError, match="uses_masks"):
         covey.train(name, Doors, action_mask="info")

@@ -14,7 +14,8 @@ class CuriousPPO(IntrinsicReward, covey.PPO):
     curiosity: float = 0.1
 
     def init_bonus(self, spec: Spec, rng: np.random.Generator) -> np.ndarray:
-        return np.ones(spec.observation[0].choices[0], np.float32)
+        (states,) = spec.observation[0].choices  # how many values the observation takes
+        return np.ones(states, np.float32)
 
     def bonus(self, visits: jax.Array, observation: Observation) -> jax.Array:
         return self.curiosity * jax.lax.rsqrt(visits[observation["observation"]])

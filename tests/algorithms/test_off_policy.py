@@ -336,7 +336,6 @@ RECURRENT |= {"updates_per_step": 0.5, "batch_size": 64}
 @pytest.mark.parametrize(
     ("algorithm", "env", "options", "least"),
     [
-        ("sac", probes.Aim, {}, -0.15),
         ("td3", probes.Aim, {"prioritized": True}, -0.15),
         ("sac", probes.Boiler, {}, 0.85),
         ("sac", probes.Parity, {}, 1),

@@ -87,7 +87,7 @@ def test_a_search_lets_go_of_what_it_has_compiled():
     for step in range(update._ALGORITHMS_KEPT):
         update.compiled(covey.PPO(learning_rate=step + 1), on_gpu=False)
     gc.collect()
-    assert [each() for each in functions] == [None] * 4
+    assert [each() for each in functions] == [None] * len(functions)
 
 
 def test_stored_experience_reaches_the_normalisers():

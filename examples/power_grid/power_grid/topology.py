@@ -60,7 +60,7 @@ class Topology(gym.Env):
         number = int(self.np_random.integers(2**31)) if seed is None else seed
         chosen = {"time serie id": self._scenarios[number % len(self._scenarios)]}
         if self._steps < WEEK:
-            chosen["init ts"] = int(self.np_random.integers(WEEK - self._steps))
+            chosen["init ts"] = int(self.np_random.integers(1, WEEK - self._steps))
         self.state = self.grid.reset(seed=seed, options=chosen)
         self._survived = self._paid = 0
         self._blackout = False

@@ -93,7 +93,8 @@ class Policy:
         spaces = self._spaces
         if not any(own.spec.action.choices for _, own in spaces.agent_spaces()):
             raise UsageError("Only discrete actions have probabilities, and these are continuous.")
-        frame, narrowed = self._checked([observation], None if mask is None else [mask], True)
+        given = None if mask is None else [mask]
+        frame, narrowed = self._checked([observation], given, bool(given or spaces.spec.agents))
         found = self._compiled.probabilities(*self._seen(frame, None), narrowed)
         by_choice = spaces.by_choice(jax.tree.map(lambda rows: rows[0], found))
         if isinstance(by_choice, dict):
@@ -149,6 +150,9 @@ class Policy:
         """The likely reason why something is no observation."""
         if given is None:
             return "The policy was given None, and needs an observation."
+        with suppress(UsageError):
+            self._spaces.checked(given, live=False)
+            return None  # its mask is at fault
         if isinstance(given, tuple) and len(given) in (2, 5) and isinstance(given[-1], dict):
             method = "reset" if len(given) == 2 else "step"
             return (

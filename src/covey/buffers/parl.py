@@ -73,8 +73,9 @@ def _check_values(path: Path, part: dict[str, np.ndarray], spec: Spec) -> None:
             raise UsageError(f"In {path}, {name} holds NaN or infinite values.")
     action = part["action"]
     if isinstance(spec.action, Choices):
-        fits, wanted = np.isin(action, range(spec.action.counts[0])).all(), "counted from 0"
-        wanted += f" to {spec.action.counts[0] - 1}"
+        last = np.array(spec.action.counts) - 1
+        fits = ((action >= 0) & (action <= last) & (action % 1 == 0)).all()
+        wanted = f"counted from 0 to {', '.join(map(str, last))}"
     else:
         fits, wanted = np.abs(action).max() <= 1 + 1e-6, "scaled to [-1, 1]"
     if not fits:

@@ -29,13 +29,13 @@ def checked(
     value: Any, counts: Sequence[int], routes: Sequence[tuple[Any, ...]], name: str
 ) -> np.ndarray:
     """As one flat array. `routes` lead to the discrete parts of the action, which order a dict."""
-    if isinstance(value, Mapping):
+    if _holds_dict(value):
         try:
             value = [_at(value, route) for route in routes]
         except (KeyError, IndexError, TypeError):
             raise MisfitError(
-                f"The action mask, {name}, has the keys {list(value)}. Give it the structure of the"
-                " action, or make it one flat array."
+                f"The action mask, {name}, is {checks.shown(value)}. It needs a part for each"
+                f" of {[list(route) for route in routes]}, or can be one flat array."
             ) from None
     parts = list(_arrays(value))
     if not parts or any(part is None for part in parts):
@@ -49,6 +49,10 @@ def checked(
         raise MisfitError(
             f"The action mask, {name}, has {len(flags)} flags, and the action has {sum(counts)}"
             f" options{sizes}. Give a flag for each, or ignore it with --action-mask none."
+        )
+    if len(counts) > 1 and (len(parts) > 1 or parts[0].ndim > 1):
+        _refuse_other_parts(
+            [row.size for part in parts for row in np.atleast_2d(part)], counts, name
         )
     mask = flags.astype(bool)
     if flags.dtype != bool and (odd := flags != mask).any():
@@ -103,6 +107,20 @@ def is_legal(spec: ActionSpec, mask: Any, action: Action) -> bool:
     assert spec.choices is not None
     starts = np.cumsum([0, *spec.choices.counts[:-1]])
     return bool(np.take_along_axis(mask, split_action(spec, action)[0] + starts, -1).all())
+
+
+def _refuse_other_parts(sizes: list[int], counts: Sequence[int], name: str) -> None:
+    if max(sizes) > 1 and not {*itertools.accumulate(sizes)} <= {*itertools.accumulate(counts)}:
+        raise MisfitError(
+            f"The action mask, {name}, has parts of {sizes} flags, and the action's choices have"
+            f" {list(counts)} options. Give them in that order."
+        )
+
+
+def _holds_dict(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_dict, value))
+    return isinstance(value, Mapping)
 
 
 def _at(value: Any, route: tuple[Any, ...]) -> Any:

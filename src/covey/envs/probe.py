@@ -39,6 +39,7 @@ class Description(NamedTuple):
     restore: Restore  # never auto
     restores_exactly: bool  # as far as a trial of its state shows
     warnings: list[str]
+    unused_mask: masks.Source | None  # where it offers one that the spaces do not take
     innermost: Any  # the object that was built, to tell whether the next is the same
 
 
@@ -82,7 +83,9 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
 class LegalPlay:
     """Random actions for a trial. They obey any mask on offer, even one that was not asked for."""
 
-    def __init__(self, env: CheckedEnv) -> None:
+    def __init__(self, env: CheckedEnv, seeks: bool = True) -> None:
+        """Unless it `seeks`, it obeys only a mask that the spaces take."""
+        self._seeks = seeks
         self._env, self._rng = env, np.random.default_rng(0)
         self.unused: masks.Source | None = None  # where it found such a mask
 
@@ -91,7 +94,7 @@ class LegalPlay:
         spaces = self._env.spaces
         if spaces.view.action_mask != "none":
             return spaces.masks(spaces.copied(arrays))
-        sources: tuple[masks.Source, ...] = ("info", "method")
+        sources: tuple[masks.Source, ...] = ("info", "method") if self._seeks else ()
         for source in sources:
             with suppress(Exception):  # it was not asked for, so its faults are none of this run's
                 if (given := self._env.offered_mask(source)) is not None:
@@ -144,7 +147,7 @@ def examine(
     side_effects = SideEffects(env.directory != Path.cwd(), seeded)
     limit, is_atari = episode_limit(env), _game(env) is not None
     return Description(
-        spaces, limit, is_atari, side_effects, restore, exact, warnings, layers(env)[-1]
+        spaces, limit, is_atari, side_effects, restore, exact, warnings, unused, layers(env)[-1]
     )
 
 
@@ -200,7 +203,10 @@ def _twice(env: CheckedEnv, steps: int) -> tuple[bool, tuple[str, ...], masks.So
         play, first = LegalPlay(env), env.spaces.copied(env.reset(_SEED))
         states.append({name: pickle.dumps(get()) for name, (get, _, _) in GENERATORS.items()})
         play.mask(first)
-        seen.append(fingerprint([first, *(given for _, given in _steps(play, env, first, steps))]))
+        taken = [given for _, given in _steps(play, env, first, steps)]
+        seen.append(fingerprint([first, *taken]))
+        for arrays, *_ in taken:  # some give a mask only in a step's info
+            play.mask(arrays)
         for _, _, draw in GENERATORS.values():
             draw()
     for name, state in before.items():

@@ -75,7 +75,7 @@ class Spaces:
             arrays.append(value if exact and value.dtype in check.safe else check(value, terminal))
         return arrays
 
-    def include_mask(self, arrays: list[Any], given: Any, live: bool) -> None:
+    def include_mask(self, arrays: list[Any], given: Any, live: bool, name: str = "") -> None:
         """Check the mask among those arrays, or append the one that is `given` beside them.
 
         Where the episode is no longer `live`, anything will do.
@@ -83,8 +83,9 @@ class Spaces:
         spec, source = self.spec.mask, self.view.action_mask
         assert spec is not None
         value = given if source in masks.PASSED_IN else [arrays[index] for index in spec.fields]
+        name = name if name and source in masks.PASSED_IN else masks.PLACES[source]
         try:
-            mask = masks.checked(value, spec.counts, self._choice_routes, masks.PLACES[source])
+            mask = masks.checked(value, spec.counts, self._choice_routes, name)
         except MisfitError:
             if live:
                 raise
@@ -115,7 +116,7 @@ class Spaces:
         """As `split` and `include_mask`, for an observation that the user gives, and copied."""
         arrays = self.split(keys.to_plain(observation) if self.has_labels else observation)
         if self.spec.mask:
-            self.include_mask(arrays, mask, live)
+            self.include_mask(arrays, mask, live, "as passed")
         return self.copied(arrays)
 
     def copied(self, arrays: Sequence[Any]) -> tuple[np.ndarray, ...]:
@@ -216,8 +217,20 @@ class Spaces:
             places = [len(fields) - 1]
         else:
             found = {r[1:]: i for i, r in enumerate(self.routes) if r[:1] == (masks.KEY,)}
-            mirrors = all(route in found for route in self._choice_routes)
-            places = [found[route] for route in (self._choice_routes if mirrors else found)]
+            # A mask with the action's structure is read in the action's order, whatever its own.
+            places = [
+                i
+                for part in self._choice_routes
+                for r, i in found.items()
+                if r[: len(part)] == part
+            ]
+            has_keys = any(isinstance(key, str) for route in found for key in route)
+            if len(places) < len(found) and has_keys and len(self._choice_routes) > 1:
+                raise UsageError(
+                    "The parts of observation['action_mask'] are not those of the action. Give it"
+                    " the action's structure or one flat array, or use --action-mask none."
+                )
+            places = places if len(places) == len(found) else list(found.values())
             wish = "observation" if places else "none"
         mask = MaskSpec(tuple(places), tuple(fields[i].shape for i in places), counts)
         return replace(spec, observation=fields, mask=mask if places else None), wish

@@ -70,7 +70,7 @@ class TeamSpaces(Spaces):
             arrays[-len(parts) :] = self._state.copied(parts)
         return arrays
 
-    def include_mask(self, arrays: list[Any], given: Any, live: bool) -> None:
+    def include_mask(self, arrays: list[Any], given: Any, live: bool, name: str = "") -> None:
         """What is `given` is a dict by agent."""
         given = _by_agent(given)
         for agent, (number, own, first, row) in self._places.items():
@@ -78,7 +78,7 @@ class TeamSpaces(Spaces):
                 parts = [array[row] for array in arrays[first : first + len(own.routes)]]
                 try:
                     acts = live and arrays[0][number] == Status.ACTING
-                    own.include_mask(parts, given.get(agent), acts)
+                    own.include_mask(parts, given.get(agent), acts, name)
                 except MisfitError as misfit:
                     raise _of_agent(agent, misfit) from None
                 arrays[first + len(parts) - 1][row] = parts[-1]
@@ -102,6 +102,7 @@ class TeamSpaces(Spaces):
         given, found = _by_agent(keys.to_plain(given)), []
         for agent in given.keys() - self._places.keys():
             refuse_unknown_agent(str(agent), self.spec.agents)
+        given = {a: m for a, m in given.items() if arrays[0][self._places[a][0]] == Status.ACTING}
         for (agents, own), fields in zip(self.members, self._fields, strict=True):
             rows = [
                 own.narrowed([array[row] for array in arrays[fields]], given.get(agent))
@@ -123,7 +124,7 @@ class TeamSpaces(Spaces):
             agents += [key for key in given if key not in self._places and not isinstance(key, str)]
         arrays = self.split(TeamObservation(given, dict.fromkeys(agents or given, Status.ACTING)))
         if self.view.action_mask != "none":
-            self.include_mask(arrays, keys.to_plain(mask), live)
+            self.include_mask(arrays, keys.to_plain(mask), live, "as passed")
         return tuple(arrays)
 
     def field_name(self, index: int) -> str:

@@ -160,6 +160,8 @@ class VectorEnv:
         """Yields after each step that it takes."""
         if self._mode == "state" and position.state is not None:
             self.envs[index].load(position.state)
+            if not self.exact and self._spaces.view.action_mask != "none":
+                self.begin(0).last[0, index] = True  # the stored mask may no longer hold
             return
         arrived = False
         for episode, trace in traces.items():

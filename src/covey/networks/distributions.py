@@ -170,7 +170,11 @@ def noise_size(family: Family, action: ActionSpec) -> int:
 
 def categorical(logits: jax.Array, counts: tuple[int, ...], mask: Array = None) -> Categorical:
     """From the choices' logits laid end to end, [..., sum(counts)], and a mask of that shape."""
-    return Categorical(jax.nn.log_softmax(by_choice(masked(logits, mask), counts)))
+    log_p = jax.nn.log_softmax(by_choice(masked(logits, mask), counts))
+    if mask is None:
+        return Categorical(log_p)
+    # Again, since a NaN observation would have spread to the illegal options.
+    return Categorical(masked(log_p, by_choice(mask.astype(log_p.dtype), counts, fill=0) > 0))
 
 
 def bernoulli(logits: jax.Array, mask: Array = None) -> Bernoulli:

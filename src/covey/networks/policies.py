@@ -1,5 +1,6 @@
 """A policy network is one pytree with all that acting needs. Its head chooses the actions."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
@@ -79,6 +80,8 @@ class PolicyNetwork(eqx.Module):
         features, hidden_state = self.torso.step(inputs, hidden_state)
         mask = inputs.mask if mask is None else mask
         masks = () if mask is None else (mask,)
+        if masks and len(inspect.signature(self.head.greedy).parameters) < 2:
+            raise UsageError(f"The policy's {type(self.head).__name__} takes no action mask.")
         if exploration is None:
             return self.head.greedy(features, *masks), {}, hidden_state
         action, extras = self.head.explore(features, exploration, *masks)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -61,8 +62,19 @@ def _converted(wanted: Signature) -> Any:
     for node in model.graph.node:  # a size of 0 means an empty array, and not "as before"
         if node.op_type == "Reshape" and not node.attribute:
             node.attribute.append(helper.make_attribute("allowzero", 1))
+    read = {name for node in _nodes(model.graph) for name in node.input}
+    read |= {output.name for output in model.graph.output}
+    for unused in [each for each in model.graph.initializer if each.name not in read]:
+        model.graph.initializer.remove(unused)  # or ONNX Runtime warns of it at every load
     model.graph.CopyFrom(_batched(model.graph, wanted))
     return model
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
 
 
 def _batched(row: Any, wanted: Signature) -> Any:

@@ -52,7 +52,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
             )
             found = probe.examine(env, spaces, settings.restore, (), settings.action_mask)
             factory = replace(factory, side_effects=found.side_effects)
-            play = _RandomPlay(checked_env(env, spaces, env.name))
+            play = _RandomPlay(checked_env(env, spaces, env.name), settings.action_mask == "auto")
             flaw = None if settings.restore == "reset" else _difference(play.calls, play.env)
         if settings.env_copies != 1 and settings.restore != "reset":
             with closing(factory()) as second:
@@ -96,12 +96,12 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
 class _RandomPlay:
     """Checked episodes of random actions. A slow environment gets longer to finish its first."""
 
-    def __init__(self, env: CheckedEnv) -> None:
+    def __init__(self, env: CheckedEnv, seeks_mask: bool) -> None:
         self.env, self.episodes, self.calls = env, list[Episode](), list[_Call]()
         self._ranges, self._strays = Ranges(env.spaces), dict[str, str]()
         space = env.env.action_space
         space.seed(0)
-        legal = probe.LegalPlay(env)
+        legal = self._legal = probe.LegalPlay(env, seeks_mask)
         self._began, self._stepping, steps, last = time.perf_counter(), 0.0, 0, True
         while len(self.episodes) < EPISODES:
             if steps and time.perf_counter() - self._began > SECONDS * (1 if self.episodes else 5):
@@ -117,7 +117,10 @@ class _RandomPlay:
 
     def warnings(self) -> list[str]:
         ranges = () if self.env.spaces.view.screen_size else self._ranges.warnings()
-        return [*ranges, *self._strays.values(), *sorted(self.env.notices)]
+        obeyed = (
+            ["The random return here is that of legal actions only."] if self._legal.unused else []
+        )
+        return [*obeyed, *ranges, *self._strays.values(), *sorted(self.env.notices)]
 
     def _call(self, seed: int | None, action: Any) -> bool:
         before = time.perf_counter()

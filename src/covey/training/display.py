@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from covey.envs.masks import PLACES
+from covey.envs.masks import PASSED_IN, PLACES
 from covey.envs.vector import Replaying
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
@@ -35,6 +35,7 @@ class Display:
         self._train_return: float | None = None
         self._printed = 0.0
         self._replay: Replaying | None = None
+        self._arguments = "observation"  # that the policy will need
 
     def __enter__(self) -> Self:
         if self._console.is_terminal and not self._console.quiet:
@@ -63,7 +64,8 @@ class Display:
             f" {envs} environment{'s' * (envs > 1)} {hosts if workers else 'in this process'},"
             f" learning on the {setup.processor.device.platform.upper()}, into {folder.path}"
         )
-        if (source := setup.config.action_mask) != "none":
+        if (source := setup.metadata.spaces.view.action_mask) != "none":
+            self._arguments += ", mask=mask" if source in PASSED_IN else ""
             self.say(f"Only the actions that {PLACES[source]} allows are taken.")
         if cluster:
             self.say(f"Shipped {cluster.shipment}.")
@@ -106,7 +108,7 @@ class Display:
         more = f" --steps {2 * self._total}" if counters.steps >= self._total else ""
         self.say(f"  Evaluate it:  covey eval {path}")
         self.say(f"  Train on:     covey resume {path}{more}")
-        self.say(f"  In Python:    covey.load({str(folder.path)!r}).act(observation)")
+        self.say(f"  In Python:    covey.load({str(folder.path)!r}).act({self._arguments})")
 
     def say_saved(self, folder: RunFolder, counters: Counters) -> None:
         command = f"covey resume {shlex.quote(str(folder.path))}"

@@ -83,8 +83,12 @@ def examined(config: Config, first_index: int) -> Environments:
             found = found._replace(episode_limit=other.episode_limit, side_effects=side_effects)
     for warning in found.warnings:
         log.warning("%s", warning)
-    if wish == "auto" and not algorithm.uses_masks and found.spaces.observes_mask:
-        log.warning("The observation's action mask is not used: %s", _ignores_masks(algorithm))
+    if (
+        wish == "auto"
+        and not algorithm.uses_masks
+        and (found.unused_mask or found.spaces.observes_mask)
+    ):
+        log.warning("The environment's action mask is not used: %s", _ignores_masks(algorithm))
     train = replace(train, side_effects=found.side_effects)
     evaluation = (
         replace(evaluation, side_effects=found.side_effects) if config.eval_env_arg else train

@@ -94,10 +94,11 @@ def set_up(
     if seeds or cluster or not workers:
         end_head_start()
 
+    source = spaces.view.action_mask
     decay_steps = config.decay_steps or config.steps
     resolved = {
         "algorithm": algorithm,
-        "action_mask": spaces.view.action_mask,
+        "action_mask": config.action_mask if source == "none" else source,
         "decay_steps": decay_steps,
         "frame_stack": spaces.view.frames,
         "screen_size": train_env.screen_size if is_atari else config.screen_size,
