@@ -1,6 +1,7 @@
 """Run Windows' Python and JAX under Wine: train on workers, kill, resume, and use the policy.
 
-It needs root, Debian's wine and wine64, and micromamba. Wine runs with no network.
+It needs root, Debian's wine, wine64 and binutils-mingw-w64-x86-64, and micromamba.
+Wine runs with no network.
 """
 
 import json
@@ -37,6 +38,11 @@ def install() -> None:
         (PYTHON / "DLLs/_wmi.pyd").unlink()  # Wine cannot answer its query
         # pip judges markers by this machine, so it would miss a dependency that only Windows has.
         subprocess.run([*pip, measuring.HERE.parent, "jax==0.10.2", "colorama"], check=True)
+    # Packages written in Rust need this one function, which Wine 8 has under an older name.
+    exports = HOME / "bcryptprimitives.def"
+    exports.write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+    link = ["x86_64-w64-mingw32-ld", "--shared", "--entry=0", exports]
+    subprocess.run([*link, "-o", PYTHON / "bcryptprimitives.dll"], check=True)
     shutil.rmtree(packages / "covey")
     shutil.copytree(measuring.HERE.parent / "src/covey", packages / "covey")
 

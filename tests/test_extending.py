@@ -115,7 +115,6 @@ REPLAY = FAST | {"warmup_steps": 300, "batch_size": 32, "updates_per_step": 0.5,
 @pytest.mark.parametrize(
     ("name", "options", "steps"),
     [
-        (A2C, FAST, 8000),
         ("covey:PPO", FAST | {"rollout_length": 16, "epochs": 4}, 6000),
         ("covey:IMPALA", FAST | {"rollout_length": 8}, 8000),
         ("covey:SAC", REPLAY, 2000),

@@ -3,7 +3,8 @@ env: power_grid:Topology
 env_arg: {hours: 6}
 eval_env_arg: {hours: null}   # whole weeks, of the training scenarios
 reward: power_grid:relief
-steps: 2000                   # turns; the grid takes many steps between them
+decay_steps: 2000
+steps: 3000                   # turns; the grid takes many steps between them
 envs: 2
 rollout_length: 16
 warmup_steps: 1000

@@ -6,6 +6,7 @@ from typing import Any
 import grid2op
 import gymnasium as gym
 import numpy as np
+from grid2op.Chronics import MultifolderWithCache
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from lightsim2grid import LightSimBackend
 
@@ -31,10 +32,15 @@ class Topology(gym.Env):
     def __init__(
         self, scenarios: str = "train", hours: int | None = None, tight: bool = True
     ) -> None:
+        cached = {"chronics_class": MultifolderWithCache} if hours else {}
         with warnings.catch_warnings(action="ignore"):  # Grid2Op warns of every test scenario
             self.grid = grid = grid2op.make(
-                "rte_case5_example", test=True, backend=LightSimBackend()
+                "rte_case5_example", test=True, backend=LightSimBackend(), **cached
             )
+        if hours:  # episodes are short, so read every scenario once
+            grid.chronics_handler.real_data.set_filter(lambda path: True)
+            grid.chronics_handler.real_data.reset()
+            grid.deactivate_forecast()
         limits, parameters = grid.get_thermal_limit(), grid.parameters
         if tight:
             limits[list(LOWER_LIMITS)] = list(LOWER_LIMITS.values())

@@ -78,12 +78,11 @@ class CheckedEnv:
             raise self._fault(misfit) from None
 
     def offered_mask(self, source: masks.Source) -> Any:
-        """What the latest info, or the environment's method, holds as a mask. It is unchecked."""
-        if source not in masks.PASSED_IN:
-            return None
-        given = (
-            self.spaces.mask_in_info(self.info) if source == "info" else self.copy.action_masks()
-        )
+        """What the environment now holds there as a mask. It is unchecked."""
+        if source == "method":
+            given = self.copy.action_masks()
+        else:
+            given = self.spaces.mask_in(self.info if source == "info" else self._shown())
         if self._plain or not isinstance(given, Mapping):
             return given
         return keys.to_plain(given, self.env.action_space)
@@ -115,7 +114,8 @@ class CheckedEnv:
 
     def _include_mask(self, arrays: list[Any], live: bool, terminal: bool = False) -> None:
         if self._mask_source != "none":
-            given = None if terminal else self.offered_mask(self._mask_source)
+            is_beside = self._mask_source in masks.PASSED_IN and not terminal
+            given = self.offered_mask(self._mask_source) if is_beside else None
             self.spaces.include_mask(arrays, given, live)
 
     def _shown(self) -> Any:

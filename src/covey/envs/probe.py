@@ -94,7 +94,7 @@ class LegalPlay:
         spaces = self._env.spaces
         if spaces.view.action_mask != "none":
             return spaces.masks(spaces.copied(arrays))
-        sources: tuple[masks.Source, ...] = ("info", "method") if self._seeks else ()
+        sources: tuple[masks.Source, ...] = ("observation", "info", "method") if self._seeks else ()
         for source in sources:
             with suppress(Exception):  # it was not asked for, so its faults are none of this run's
                 if (given := self._env.offered_mask(source)) is not None:

@@ -93,8 +93,9 @@ class Spaces:
         if source in masks.PASSED_IN:
             arrays.append(mask)
 
-    def mask_in_info(self, info: Any) -> Any:
-        return info.get(masks.KEY) if isinstance(info, Mapping) else None
+    def mask_in(self, holder: Any) -> Any:
+        """Of an info or an observation, as the environment gave it; None if it has none."""
+        return holder.get(masks.KEY) if isinstance(holder, Mapping) else None
 
     def masks(self, observation: Sequence[Any], frames: int = 1) -> Any:
         """The legal options, [..., options], of observations with any first axes; or None."""
@@ -130,12 +131,6 @@ class Spaces:
                 element = np.argwhere(beyond)[0].tolist()
                 return f"{array[tuple(element)]!s} as its {self.field_name(index)}{element or ''}"
         return None
-
-    @property
-    def observes_mask(self) -> bool:
-        """Whether an observation holds an action mask, used or not."""
-        groups = (own for _, own in self.agent_spaces() if own.spec.action.choices)
-        return any(route[:1] == (masks.KEY,) for own in groups for route in own.routes)
 
     @functools.cached_property
     def has_labels(self) -> bool:

@@ -83,9 +83,9 @@ class TeamSpaces(Spaces):
                     raise _of_agent(agent, misfit) from None
                 arrays[first + len(parts) - 1][row] = parts[-1]
 
-    def mask_in_info(self, info: Any) -> Any:
-        infos = info.items() if isinstance(info, Mapping) else ()
-        found = {agent: Spaces.mask_in_info(self, own) for agent, own in infos}
+    def mask_in(self, holder: Any) -> Any:
+        by_agent = holder.items() if isinstance(holder, Mapping) else ()
+        found = {agent: Spaces.mask_in(self, own) for agent, own in by_agent}
         return {agent: mask for agent, mask in found.items() if mask is not None} or None
 
     def masks(self, observation: Sequence[Any], frames: int = 1) -> Any:

@@ -83,11 +83,7 @@ def examined(config: Config, first_index: int) -> Environments:
             found = found._replace(episode_limit=other.episode_limit, side_effects=side_effects)
     for warning in found.warnings:
         log.warning("%s", warning)
-    if (
-        wish == "auto"
-        and not algorithm.uses_masks
-        and (found.unused_mask or found.spaces.observes_mask)
-    ):
+    if wish == "auto" and not algorithm.uses_masks and found.unused_mask:
         log.warning("The environment's action mask is not used: %s", _ignores_masks(algorithm))
     train = replace(train, side_effects=found.side_effects)
     evaluation = (
