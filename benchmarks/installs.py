@@ -12,6 +12,7 @@ import sys
 import time
 import tomllib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -115,11 +116,15 @@ def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles JAX's source again
     with measuring.scratch_run() as built:
         subprocess.run([*UV, "build", "--wheel", "--out-dir", built, ROOT], check=True)
-        for name in names:
+
+        def timed(name: str) -> None:
             began = time.monotonic()
             with measuring.scratch_run() as directory:
                 check(name, next(built.glob("*.whl")), directory)
             print(f"{name}: works, in {time.monotonic() - began:.0f} s", flush=True)
+
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(timed, names))
 
 
 if __name__ == "__main__":

@@ -81,7 +81,6 @@ def endless() -> dict[str, Any]:
 def many_calls() -> dict[str, Any]:
     """200 runs in this process, each with another learning rate."""
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # or it takes half an hour
     import covey
 
     tiny = {"steps": 128, "envs": 4, "rollout_length": 32, "epochs": 1, "hidden": [8]}

@@ -63,7 +63,7 @@ class PPOLosses(OnPolicyOptions):
         metrics = {
             "policy_loss": loss,
             "entropy": entropy,
-            "kl": masked_mean(ratio - 1 - log_ratio, valid),
+            "kl": masked_mean(jnp.expm1(jnp.minimum(log_ratio, 20)) - log_ratio, valid),
             "clip_fraction": masked_mean(ratio != clipped, valid),
         }
         return (loss - self.entropy_bonus * entropy if self.entropy_bonus else loss), metrics

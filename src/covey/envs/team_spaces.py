@@ -61,10 +61,14 @@ class TeamSpaces(Spaces):
                     raise _of_agent(agent, misfit) from None
                 for field, part in enumerate(parts, first):
                     arrays[field][row] = part
-        if self._state and observation.state:
-            over = not any(status in _SHOWN for status in observation.status.values())
+        # With every agent gone nothing is learned from the state, and some environments raise.
+        if (
+            self._state
+            and observation.state
+            and any(s in _SHOWN for s in observation.status.values())
+        ):
             try:
-                parts = self._state.split(observation.state(), over)
+                parts = self._state.split(observation.state())
             except MisfitError as misfit:
                 raise MisfitError(f"For state(), with state_space: {misfit}") from None
             arrays[-len(parts) :] = self._state.copied(parts)
