@@ -123,7 +123,7 @@ def test_what_cannot_be_exported_is_named_and_leaves_the_old_file():
     Path("policy.onnx").write_text("old")
     with pytest.raises(covey.UsageError, match="cannot be exported.*pure_callback"):
         covey.export(policy, "policy.onnx")
-    with pytest.raises(covey.UsageError, match="--agent applies to a team"):
+    with pytest.raises(covey.UsageError, match="--agent needs several agents"):
         covey.export(policy, "policy.onnx", agent="me")
     with pytest.raises(covey.UsageError, match="not a run folder"):
         covey.export(".", "policy.onnx")
