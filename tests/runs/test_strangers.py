@@ -27,7 +27,7 @@ LIES = {
 }
 SIZES = {
     "A round of": "train ppo CartPole-v1 --envs 16384 --rollout-length 1e6",
-    "A replay of": "train dqn CartPole-v1 --replay-capacity 3e8",
+    "A replay buffer of": "train dqn CartPole-v1 --replay-capacity 3e8",
 }
 
 
