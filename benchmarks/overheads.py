@@ -4,6 +4,7 @@ import gc
 import os
 import statistics
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -52,7 +53,7 @@ def compared() -> dict[str, Any]:
 def endless() -> dict[str, Any]:
     """One episode of a million steps, with `get_state`, and then a resume for one round."""
     line = "train ppo stand_ins:Endless --envs 1 --rollout-length 2048 --epochs 1 --decay-steps 1e6"
-    line += " --eval-episodes 0 --quiet"
+    line += " --eval-episodes 0 --learner-threads 1 --quiet"
     with measuring.scratch_run() as directory:
 
         def covey(line: str, run: str) -> dict[str, Any]:
@@ -64,12 +65,11 @@ def endless() -> dict[str, Any]:
                 "arrays": content[8 + int.from_bytes(content[:8], "little") :],
             }
 
-        short, long = (
-            covey(f"{line} --steps 1e4 --out", "short"),
-            covey(f"{line} --steps 1e6 --out", "run"),
-        )
-        resumed = covey(f"resume --quiet --steps {long['steps'] + 1}", "run")
-        twin = covey(f"{line} --steps {long['steps'] + 1} --out", "twin")
+        steps = 489 * 2048  # the first whole round past a million
+        with ThreadPoolExecutor(2) as pool:
+            lines = [f"{line} --workers 0 --steps {n} --out" for n in (steps, steps + 1, 10_000)]
+            long, twin, short = pool.map(covey, lines, ["run", "twin", "short"])
+        resumed = covey(f"resume --quiet --steps {steps + 1}", "run")
     return {
         "steps": long["steps"],
         "resume_seconds": round(resumed["wall_seconds"], 2),
