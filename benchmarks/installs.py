@@ -38,10 +38,15 @@ COMMANDS = {
     "video": [_CARTPOLE, "play run --video run.mp4", "play run --video run.gif"],
     "onnx": [_CARTPOLE, "export run --onnx run.onnx"],
     "report": [_CARTPOLE, "report run", "report run --out report.png"],
+    "minari": [
+        _CARTPOLE,
+        "record run --episodes 2 --out data",
+        f"train bc CartPole-v1 --dataset data {_SHORT}",
+    ],
     "cuda": [_CARTPOLE],  # which must work where there is no GPU, too
     "all": [_CARTPOLE],
 }
-LOWEST = ["mujoco", "atari", "mpe", "video", "onnx", "report"]
+LOWEST = ["mujoco", "atari", "mpe", "video", "onnx", "report", "minari"]
 
 
 def check(name: str, wheel: Path, directory: Path) -> None:

@@ -4,7 +4,12 @@ Runs go side by side, one to a core, into benchmarks/runs/. An interrupted one i
 delete that folder after changing an algorithm.
 """
 
+import functools
+import os
 import shlex
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean, median, stdev
@@ -16,6 +21,9 @@ import measuring
 
 RUNS = measuring.HERE / "runs"
 EXAMPLES = measuring.HERE.parent / "examples"
+INSTALLING = threading.Lock()
+FINAL = "--checkpoint latest"
+PRESET = "--preset sample-efficient"
 
 
 class Task(NamedTuple):
@@ -29,6 +37,7 @@ class Task(NamedTuple):
     directory: Path | None = None
     rivals: tuple[str, ...] = ()  # each is scored by itself, with the other played at random
     evaluation: str = ""  # more flags for the score
+    packages: tuple[str, ...] = ()  # that take the place of the project's own versions
 
 
 def grid(algorithm: str) -> Task:
@@ -44,6 +53,18 @@ def cue(algorithm: str, flags: str, bar: float) -> Task:
 
 def team(algorithm: str, game: str, steps: str, bar: float, margin: float = 0.6) -> Task:
     return Task(f"{algorithm} mpe2.simple_{game} --steps {steps}", bar, 3, bar + margin, 200)
+
+
+def sample_efficient(env: str, bar: float, steps: str = "1e5", seeds: int = 2) -> Task:
+    flags = f"sac {env}-v5 {PRESET} --steps {steps} --eval-every 2.5e4 --eval-episodes 3"
+    return Task(flags, bar, seeds, evaluation=FINAL)
+
+
+def fetch(task: str, flags: str, bar: float, seeds: int) -> Task:
+    """Its Fetch tasks fail to build with MuJoCo 4."""
+    flags = f"sac gymnasium_robotics:Fetch{task}-v4 --hindsight --log-info is_success {flags}"
+    packages = ("gymnasium-robotics==1.4.2", "mujoco==3.3.7")
+    return Task(flags, bar, seeds, evaluation=FINAL, packages=packages)
 
 
 TASKS = {
@@ -109,12 +130,38 @@ TASKS = {
         directory=EXAMPLES / "power_grid",
         evaluation="--env-arg scenarios=held-out",
     ),
+    # Each bar is 0.7 of the published score of SAC after a million steps.
+    "preset-hopper": sample_efficient("Hopper", 1951),
+    "preset-halfcheetah": sample_efficient("HalfCheetah", 7925),
+    "preset-walker2d": sample_efficient("Walker2d", 3175),
+    "preset-ant": sample_efficient("Ant", 4014),
+    "preset-humanoid": sample_efficient("Humanoid", 4800, "2e5", seeds=1),
+    "sac-mountaincar": Task("sac MountainCarContinuous-v0 --steps 5e4", 90, evaluation=FINAL),
+    "ppo-bipedalwalker": Task(
+        "ppo BipedalWalker-v3 --steps 1e6 --eval-every 2.5e5", 250, evaluation=FINAL
+    ),
+    "hindsight-reach": fetch("Reach", "--steps 2e4", 0.95, seeds=3),
+    "hindsight-push": fetch("Push", "--steps 4e5 --eval-every 2e4", 0.8, seeds=1),
     "sac-grid": grid("sac"),
     "ddpg-grid": grid("ddpg"),
 }
 
 
-def learn(name: str, seed: int) -> dict[str, Any]:
+@functools.cache
+def environment_with(packages: tuple[str, ...]) -> list[str]:
+    """A command's prefix, under which it imports those."""
+    if not packages:
+        return []
+    folder = RUNS / "-".join(packages)
+    with INSTALLING:
+        if not folder.exists():
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+            subprocess.run([*install, folder, *packages], check=True)
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return ["env", f"PYTHONPATH={os.pathsep.join(paths)}"]
+
+
+def train(name: str, seed: int) -> Path:
     task, run = TASKS[name], RUNS / f"{name}-{seed}"
     out = shlex.quote(str(run))
     line = f"train {task.flags} --seed {seed} --actors 2 --learner-threads 1 --out {out}"
@@ -122,19 +169,31 @@ def learn(name: str, seed: int) -> dict[str, Any]:
     line += "" if task.target is None else f" --target-return {task.target}"
     reached = [p for p in measuring.curve(run) if task.target and p["return"] >= task.target]
     if not reached:
-        measuring.covey(f"{line} --workers 0 --quiet", cwd=task.directory)
+        measuring.covey(
+            f"{line} --workers 0 --quiet", environment_with(task.packages), task.directory
+        )
+    return run
+
+
+def learn(name: str, seed: int) -> dict[str, Any]:
+    task, run = TASKS[name], train(name, seed)
+    out, prefix = shlex.quote(str(run)), environment_with(task.packages)
     evaluation = f"eval {out} --episodes {task.episodes} {task.evaluation}"
     scores = {
         agent: measuring.covey(f"{evaluation} --opponent {other}=random")["agents"][agent]
         for agent, other in zip(task.rivals, task.rivals[::-1], strict=True)
-    } or {"score": measuring.covey(evaluation, cwd=task.directory)["mean"]}
-    steps = measuring.records(run)[-1]["step"]
+    } or {"score": score_of(measuring.covey(evaluation, prefix, task.directory))}
+    last = measuring.records(run)[-1]
     points = [[point["step"], point["return"]] for point in measuring.curve(run)]
     return (
-        {"seed": seed, "steps": steps}
+        {"seed": seed, "steps": last["step"], "minutes": round(last["time"] / 60, 1)}
         | {k: round(v, 2 if abs(v) < 10 else 1) for k, v in scores.items()}
         | {"curve": points}
     )
+
+
+def score_of(evaluation: dict[str, Any]) -> float:
+    return evaluation["info"].get("is_success", evaluation["mean"])
 
 
 def summary(scores: list[float]) -> str:

@@ -18,7 +18,7 @@ from covey.runs.run import latest_checkpoint
 from covey.runs.settings import Call
 from covey.system import storage
 from covey.training.setup import set_up
-from covey.training.warm_start import initial_state
+from covey.training.warm_start import initial_state, with_source_defaults
 
 TESTS = Path(__file__).parent
 COVEY = [sys.executable, "-m", "covey"]
@@ -52,7 +52,7 @@ def train(env, out, algorithm="ppo", **options):
 def started(env, algorithm="ppo", **options):
     """A small run's parts before its first step."""
     config = parse_config({"algorithm": algorithm, "env": env} | small(algorithm, **options))
-    setup = set_up(config, Call(workers=0))
+    setup = set_up(with_source_defaults(config), Call(workers=0))
     return setup, initial_state(setup)
 
 

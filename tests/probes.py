@@ -169,6 +169,34 @@ class Spot(gym.Env):
         return self.shown, float((np.sum(action) > 0) == self.right), True, False, {}
 
 
+class Bits(gym.Env):
+    """Flip one bit a step to match a goal (Andrychowicz et al. 2017). Chance hardly ever does."""
+
+    def __init__(self, size=8, cost=0.0):
+        bits, self.size, self.cost = Box(0, 1, (size,)), size, cost
+        self.observation_space = Dict(achieved_goal=bits, desired_goal=bits)
+        self.action_space = Discrete(size)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bits, self.goal = self.np_random.integers(2, size=(2, self.size)).astype(np.float32)
+        self.t = 0
+        return {"achieved_goal": self.bits, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.bits[action], self.t = 1 - self.bits[action], self.t + 1
+        reward = self.compute_reward(self.bits, self.goal, {})
+        seen = {"achieved_goal": self.bits, "desired_goal": self.goal}
+        info = {"is_success": reward == 0}
+        return seen, reward - self.cost, reward == 0, self.t == self.size + 2, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -float((achieved_goal != desired_goal).any())  # for one pair only
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1)
+
+
 class Troubled(gym.Wrapper):
     """Pendulum, which misbehaves on its `at`-th step. With a `once` path, only one copy does."""
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from covey import cluster, parts, testing
     from covey.acting.policy import Policy
     from covey.algorithms.apex import ApeX
+    from covey.algorithms.bc import BC
     from covey.algorithms.dqn import DQN
     from covey.algorithms.impala import IMPALA
     from covey.algorithms.maddpg import MADDPG
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from covey.results.evaluation import Evaluation, evaluate
     from covey.results.exporting import export
     from covey.results.playing import play
+    from covey.results.recording import record
     from covey.results.reporting import report
     from covey.runs.multi_seed import Runs
     from covey.runs.q_function import QFunction, load_q
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BC",
     "DDPG",
     "DQN",
     "IMPALA",
@@ -54,6 +57,7 @@ __all__ = [
     "load_q",
     "parts",
     "play",
+    "record",
     "report",
     "resume",
     "testing",
@@ -62,6 +66,7 @@ __all__ = [
 
 # Imported on first use, because JAX takes a second and `covey --help` does not need it.
 _MODULES = {
+    "BC": "algorithms.bc",
     "DDPG": "algorithms.td3",
     "DQN": "algorithms.dqn",
     "IMPALA": "algorithms.impala",
@@ -81,6 +86,7 @@ _MODULES = {
     "load": "runs.run",
     "load_q": "runs.q_function",
     "play": "results.playing",
+    "record": "results.recording",
     "report": "results.reporting",
     "resume": "experiments.launch",
     "train": "experiments.launch",

@@ -156,6 +156,22 @@ class OffPolicy(NamedTuple):
     arrival_order: bool = False
     sequence: int = 1  # with a hidden state, the steps in each of the `Sequences`
     hidden_size: int = 0  # of a recurrent policy's state; 0 asks for `Transitions`
+    recency: float = 0.0  # a row's chance grows as its place in the buffer to this power
+    hindsight_share: float = 0.0  # of each batch, whose goals are replaced by later achievements
+    demonstration_share: float = 0.0  # of each batch, from stored experience that is never evicted
+    noise_color: float = 0.0  # β: the exploration noise's power falls as frequency to the -β
+
+
+GoalFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Goals(NamedTuple):
+    """An environment's goals. Its functions map N achieved and N desired goals to [N]."""
+
+    achieved: int  # the number of that leaf of an observation
+    desired: int
+    reward: GoalFunction
+    terminated: GoalFunction | None
 
 
 class Transitions(NamedTuple):

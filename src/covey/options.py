@@ -99,6 +99,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "none"
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
 def _explain(error: ValidationError) -> str:
     """A line for each option at fault. Only its first problem is told: the rest follow from it."""
     lines: dict[str, str] = {}

@@ -18,6 +18,8 @@ class Purpose(IntEnum):
     ACTING = 3
     LEARNING = 4
     EVALUATION = 5
+    NOISE = 6
+    DATASET = 7
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

@@ -80,6 +80,16 @@ CHANGES = {
     "gumbel_temperature": 0.5,
     "logit_penalty": 0.5,
     "critic_input": "observations",
+    "preset": "sample-efficient",
+    "atoms": 5,
+    "batch_norm": True,
+    "actor_batch_norm": True,
+    "weight_norm": True,
+    "normalize_returns": True,
+    "critic_warmup_steps": 7,
+    "munchausen": 0.5,
+    "recency": 3,
+    "noise_color": 0.5,
 }
 RUN_CHANGES = {
     "seed": 1,
@@ -103,7 +113,14 @@ BASES = {
 }
 # The buffer and the loop apply these, alike for every algorithm.
 OF_THE_QUEUE = ["envs", "rollout_length", "batch_size", "epochs"]
-OF_REPLAY = ["replay_capacity", "prioritized", *OffPolicy._fields[1:-3]]
+OF_REPLAY = [
+    "replay_capacity",
+    "prioritized",
+    "recency",
+    *OffPolicy._fields[1 : OffPolicy._fields.index("arrival_order")],
+]
+# These need other environments or data, and have tests of their own.
+OF_SOURCES = ["hindsight", "hindsight_share", "demonstration_share"]
 OF_SEQUENCES = ["recurrent", "memory_size", "sequence_length"]
 REPLAYING = ["sac", "td3", "dqn", "apex", "maddpg"]
 SIBLING = {"apex": "dqn"}  # whose update is the very same code
@@ -135,7 +152,14 @@ def mathematics(name, option=None):
 def test_each_of_an_algorithms_own_options_changes_its_mathematics(name):
     usual = mathematics(name)
     assert mathematics.__wrapped__(name) == usual
-    elsewhere = {"arrival_order", "lag", *OF_THE_QUEUE, *(OF_REPLAY if name in REPLAYING else [])}
+    elsewhere = {
+        "arrival_order",
+        "lag",
+        "noise_color",
+        *OF_SOURCES,
+        *OF_THE_QUEUE,
+        *(OF_REPLAY if name in REPLAYING else []),
+    }
     elsewhere |= set(registry.find(SIBLING[name]).model_fields) if name in SIBLING else set()
     own = [option for option in registry.find(name).model_fields if option not in elsewhere]
     assert [option for option in own if mathematics(name, option) == usual] == []
@@ -146,7 +170,8 @@ def test_each_of_an_algorithms_own_options_changes_its_mathematics(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "options"), [("ppo", [*OF_THE_QUEUE, *RUN_CHANGES]), ("dqn", OF_REPLAY)]
+    ("name", "options"),
+    [("ppo", [*OF_THE_QUEUE, *RUN_CHANGES]), ("dqn", OF_REPLAY), ("td3", ["noise_color"])],
 )
 def test_each_option_of_the_buffer_and_the_loop_changes_the_weights(name, options):
     @functools.cache

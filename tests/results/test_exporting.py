@@ -89,6 +89,7 @@ def played(policy, env, agent):
             {"normalize_observations": True},
             None,
         ),
+        ("sac", "Pendulum-v1", {"preset": "sample-efficient", "warmup_steps": 0}, None),
         ("td3", "Pendulum-v1", {}, None),
         ("ddpg", f"{BEACONS}:Beacons", {"network": f"{BEACONS}:SetNetwork"}, None),
         ("dqn", probes.Match, {}, None),

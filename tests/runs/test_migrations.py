@@ -12,8 +12,7 @@ STORED = sorted(harness.TESTS.glob("stored/format-*/*/config.yaml"))
 def test_no_later_option_is_left_to_todays_default(path):
     values = migrations.settings(yaml_text.read_settings(path))
     config = parse_config(values)
-    filled = values | migrations.hyperparameters(type(config.algorithm), {})
-    assert flattened(config).keys() <= filled.keys()
+    assert flattened(config).keys() <= values.keys()
 
 
 def test_a_stored_config_goes_on_ignoring_masks_and_a_persons_file_does_not():

@@ -12,6 +12,7 @@ import numpy as np
 
 from covey import seeds
 from covey.acting.compiled import CompiledPolicy
+from covey.acting.noise import ColoredNoise
 from covey.acting.opponents import OpponentPolicies, Opponents
 from covey.envs import frames, space_json
 from covey.envs.checked import NOT_FINITE, CheckedEnv, checked_env
@@ -47,6 +48,7 @@ class WorkerConfig:
     restore: Restore = "replay"
     restores_exactly: bool = True
     limits: tuple[float, float] = (math.inf, math.inf)  # on observations' and rewards' sizes
+    noise_color: float = 0.0
 
     @property
     def frames(self) -> int:
@@ -89,6 +91,7 @@ class Actor:
         self._lends, self._lent = index == 0 and not config.eval_copies, False
         self._position = positions[0]  # kept up only for an environment that is lent
         self._opponent_policies = OpponentPolicies(self._spaces, config.opponents)
+        self._colored = ColoredNoise(config.seed, self._own, config.noise_color)
         self._hidden_state = hidden_states_of(positions)
         self._seen = self._vector.observation  # what the policy is shown at the next row
         if config.frames > 1:
@@ -120,7 +123,10 @@ class Actor:
     def _collect(self, policy: CompiledPolicy, draw: tuple[int, ...]) -> Experience:
         began, length, vector = time.monotonic(), self._config.rollout_length, self._vector
         rng = seeds.generator(self._config.seed, Purpose.ACTING, self._index, *draw)
-        noise = policy.noise(rng, length, len(self._own))
+        if self._config.noise_color:
+            noise = self._colored.rows(draw[0] * length, length, policy.noise_size)
+        else:
+            noise = policy.noise(rng, length, len(self._own))
         if self._hidden_state is None:
             self._hidden_state = policy.empty_hidden_state(len(self._own))
         rollout = vector.begin(length)._replace(memory=self._hidden_state)
@@ -176,8 +182,9 @@ class Actor:
 
 
 def _is_finite(action: Any) -> bool:
-    leaves = (action,) if type(action) is np.ndarray else jax.tree.leaves(action)
-    return all(math.isfinite(np.add.reduce(leaf, None)) for leaf in leaves)
+    if type(action) is np.ndarray:
+        return math.isfinite(np.add.reduce(action, None))
+    return all(map(_is_finite, jax.tree.leaves(action)))
 
 
 def _state_of(env: CheckedEnv) -> np.ndarray | None:

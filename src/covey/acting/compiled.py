@@ -21,12 +21,12 @@ class CompiledPolicy:
         # For the same reason, an observation gets its names only inside the compiled function.
         leaves, structure = jax.tree.flatten(network)
         self._leaves, self._calls = _mover()(leaves), _compile(structure, spec.names)
-        self._noise_size, self.empty_hidden_state = network.noise_size, network.torso.empty_memory
+        self.noise_size, self.empty_hidden_state = network.noise_size, network.torso.empty_memory
         self._finishes = type(network).final_extras is not PolicyNetwork.final_extras
 
     def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         """Uniform numbers strictly inside (0, 1), [*shape, noise_size]."""
-        noise = rng.random((*shape, self._noise_size), np.float32)
+        noise = rng.random((*shape, self.noise_size), np.float32)
         return np.maximum(noise, np.float32(2**-24))
 
     def act(

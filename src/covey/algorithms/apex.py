@@ -1,6 +1,6 @@
 """Ape-X (Horgan et al. 2018): DQN's learner, fed by many actors that set the first priorities."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, returns
-from covey.algorithms.batches import reward_factor
+from covey.algorithms.batches import RewardStatistics, reward_factor
 from covey.algorithms.dqn import QLearning, State, at
 from covey.algorithms.protocol import Progress
 from covey.experience import TD_ERROR, Array, OffPolicy, Rollout
@@ -21,16 +21,14 @@ from covey.networks.policies import (
     PolicyNetwork,
     best_action,
 )
-from covey.networks.statistics import Moments
 from covey.networks.torso import HiddenState
 from covey.options import Fraction, NonNegative
-from covey.spec import Spec
 
 
 class RecordingHead(EpsilonGreedyHead):
     """Also records two Q-values: of the action that it took, and of the best legal one."""
 
-    reward_moments: Moments | None
+    reward_moments: RewardStatistics
 
     def explore(
         self, features: jax.Array, exploration: Exploration, mask: Array = None
@@ -74,11 +72,6 @@ class ApeX(QLearning):
     epsilon_exponent: Annotated[
         NonNegative, Field(description="the last environment's is ε to the power of 1 plus this")
     ] = 7.0
-
-    def fitted(self, spec: Spec) -> Self:
-        if spec.has_pixels:
-            self = self.preferring(batch_size=128, learning_rate=2.5e-4)
-        return super().fitted(spec)
 
     def data(self) -> OffPolicy:
         return super().data()._replace(arrival_order=self.arrival_order)

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from covey.algorithms.protocol import Metrics
+from covey.algorithms.returns import discounted_so_far
 from covey.experience import Action, Array, Rollout, Sequences, Transitions
 from covey.networks.encoder import Encoder, without
-from covey.networks.statistics import Moments
+from covey.networks.statistics import Moments, ReturnScale
+from covey.networks.support import LIMIT
 from covey.networks.torso import Torso
 
 Tree = TypeVar("Tree")
+RewardStatistics = Moments | ReturnScale | None
 
 _REWARD_SIZE = 0.2  # keeps Q within about ±20, which a network reaches in few updates
 
@@ -61,22 +64,30 @@ def batch_of(rows: Any, torso: Torso) -> Batch:
 
 
 def reward_factor(
-    moments: Moments | None, reward_scale: float, wanted_size: float = _REWARD_SIZE
+    moments: RewardStatistics, reward_scale: float, wanted_size: float = _REWARD_SIZE
 ) -> float | jax.Array:
     """What brings rewards with these running moments to the wanted size, times the scale."""
     if moments is None:
         return reward_scale
+    if isinstance(moments, ReturnScale):
+        return reward_scale / moments.divisor(LIMIT)
     size = jnp.sqrt(moments.variance + moments.mean**2)[0]
     return reward_scale * wanted_size / jnp.where(size > 0, size, 1)
 
 
-def observed(state: Any, rollout: Rollout) -> Any:
+def observed(state: Any, rollout: Rollout, gamma: float) -> Any:
     """The state, with its model's `encoder` and `reward_moments` moved by a rollout."""
-    model = replace(state.model, encoder=state.model.encoder.including(rollout))
-    if model.reward_moments is not None:
-        moments = model.reward_moments.including(rollout.reward[..., None], rollout.valid)
-        model = replace(model, reward_moments=moments)
-    return replace(state, model=model)
+    moments = state.model.reward_moments
+    if isinstance(moments, ReturnScale):
+        # Values bootstrap through a time limit, so only a termination ends the sum.
+        carried = jnp.asarray(state.running_return)
+        running, each = discounted_so_far(rollout, carried[rollout.env], gamma, True)
+        state = replace(state, running_return=carried.at[rollout.env].set(running))
+        moments = moments.including(each, rollout.valid)
+    elif moments is not None:
+        moments = moments.including(rollout.reward[..., None], rollout.valid)
+    encoder = state.model.encoder.including(rollout)
+    return replace(state, model=replace(state.model, encoder=encoder, reward_moments=moments))
 
 
 def every(

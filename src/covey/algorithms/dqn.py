@@ -12,22 +12,20 @@ from pydantic import Field
 
 from covey.algorithms import batches, off_policy
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.batches import Batch, every
-from covey.algorithms.off_policy import RecurrentOptions
+from covey.algorithms.batches import Batch, RewardStatistics, every
+from covey.algorithms.off_policy import SingleAgentOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Observation, Rollout
+from covey.experience import TD_ERROR, Array, Observation
 from covey.networks.critics import QNetwork
+from covey.networks.distributions import masked
 from covey.networks.encoder import Encoder
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
-from covey.networks.statistics import Moments
+from covey.networks.support import Support, cross_entropy
 from covey.networks.torso import Torso
 from covey.options import Fraction, Positive
 from covey.spec import Spec
-
-FOR_PIXELS = {"hidden": (), "batch_size": 32, "learning_rate": 1e-4, "learning_rate_floor": 0.3}
-FOR_PIXELS |= {"warmup_steps": 10_000, "target_every": 4000, "gamma": 0.99, "n_step": 3}
 
 
 class Network(eqx.Module):
@@ -37,7 +35,7 @@ class Network(eqx.Module):
 
 class Model(eqx.Module):
     encoder: Encoder
-    reward_moments: Moments | None
+    reward_moments: RewardStatistics
     online: Network
     target: Network
 
@@ -45,9 +43,10 @@ class Model(eqx.Module):
 class State(eqx.Module):
     model: Model
     adam: OptimizerState
+    running_return: Array = None
 
 
-class QLearning(RecurrentOptions):
+class QLearning(SingleAgentOptions):
     """All of DQN but how it explores, which is where Ape-X differs."""
 
     batch_size: hp.BatchSize = 128
@@ -64,6 +63,11 @@ class QLearning(RecurrentOptions):
     max_grad_norm: hp.MaxGradNorm = 10.0
     tau: off_policy.Tau = 1.0
     target_every: off_policy.TargetEvery = 500
+    atoms: off_policy.Atoms = 0
+    munchausen: Annotated[
+        Fraction, Field(description="α: the weight of the policy's log-probability in the reward")
+    ] = 0.0
+    munchausen_temperature: Annotated[Positive, Field(description="τ of that policy")] = 0.03
 
     def fitted(self, spec: Spec) -> Self:
         name = type(self).__name__
@@ -72,26 +76,47 @@ class QLearning(RecurrentOptions):
             raise UsageError(f"{name} needs a discrete action, and {which} are continuous.")
         if (size := spec.action.size) > 1:
             raise UsageError(f"{name} makes one choice a step, and this space has {size}.")
-        return off_policy.resolve_defaults(self, spec, **(FOR_PIXELS if spec.has_pixels else {}))
+        self = off_policy.resolve_defaults(self, spec)
+        return off_policy.with_support(self, self.atoms, QLearning)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         assert spec.action.choices is not None
         encoder = Encoder.create(spec, self.normalize_observations)
         torso = Torso.create(encoder, rng, self.memory_size)
-        critic = self.make_critic(torso.size, spec.action.choices.counts[0] + self.dueling, rng)
-        network = Network(torso, QNetwork(critic, self.dueling))
-        moments = Moments.create(1) if self.normalize_rewards else None
+        outputs = (spec.action.choices.counts[0] + self.dueling) * (self.atoms or 1)
+        critic = self.make_critic(torso.size, outputs, rng)
+        network = Network(
+            torso, QNetwork(critic, self.dueling, Support(self.atoms) if self.atoms else None)
+        )
+        moments, running = self.first_statistics()
         model = Model(encoder, moments, network, network)
-        return State(model, Optimizer(self.make_optimizer()).init(network))
-
-    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
-        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
-        return batches.encoded(data, state.model.encoder, factor)
+        return State(model, Optimizer(self.make_optimizer()).init(network), running)
 
     def target(self, batch: Batch, q_next: jax.Array, q_next_online: jax.Array) -> jax.Array:
         """From the target and the online network's values of the next state, [N, actions]."""
+        policy = self.next_policy(batch, q_next, q_next_online)
+        return batch.reward + batch.discount * (policy * q_next).sum(-1)
+
+    def next_policy(self, batch: Batch, q_next: jax.Array, q_next_online: jax.Array) -> jax.Array:
+        if self.munchausen:
+            return jnp.exp(self._log_policy(q_next, batch.next_mask))
         best = best_action(q_next_online if self.double else q_next, batch.next_mask)
-        return batch.reward + batch.discount * at(q_next, best)
+        return jax.nn.one_hot(best, q_next.shape[-1])
+
+    def with_bonus(self, batch: Batch, q_now: jax.Array, q_next: jax.Array) -> Batch:
+        log_now = self.munchausen_temperature * at(
+            self._log_policy(q_now, batch.mask), batch.action[:, 0]
+        )
+        log_next = self._log_policy(q_next, batch.next_mask)
+        entropy = -self.munchausen_temperature * (jnp.exp(log_next) * log_next).sum(-1)
+        return batch._replace(
+            reward=batch.reward
+            + self.munchausen * jnp.clip(log_now, -1, 0)
+            + batch.discount * entropy
+        )
+
+    def _log_policy(self, q: jax.Array, mask: Array) -> jax.Array:
+        return jax.nn.log_softmax(masked(q / self.munchausen_temperature, mask))
 
     def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
         """For the values of the actions that were taken, [N]."""
@@ -102,14 +127,31 @@ class QLearning(RecurrentOptions):
         self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
-        q_next = model.target.q(batches.batch_of(rows, model.target.torso).next_features)
+        seen = batches.batch_of(rows, model.target.torso)
+        q_next = model.target.q(seen.next_features)
 
         def loss(online: Network) -> tuple[jax.Array, Metrics]:
             batch = batches.batch_of(rows, online.torso)
             fixed = jax.lax.stop_gradient(batch)
-            target = self.target(fixed, q_next, model.online.q(fixed.next_features))
-            q = at(online.q(batch.features), batch.action[:, 0])
-            loss = self.critic_loss(q, target, batch)
+            if self.munchausen:
+                fixed = self.with_bonus(fixed, model.target.q(seen.features), q_next)
+            q_next_online = model.online.q(fixed.next_features)
+            if (support := online.q.support) is None:
+                target = self.target(fixed, q_next, q_next_online)
+                q = at(online.q(batch.features), batch.action[:, 0])
+                loss = self.critic_loss(q, target, batch)
+            else:
+                policy = self.next_policy(fixed, q_next, q_next_online)
+                later = jax.nn.softmax(model.target.q.logits(seen.next_features))
+                wanted = support.backed_up(
+                    (policy[..., None] * later).sum(1), fixed.reward, fixed.discount
+                )
+                each = online.q.logits(batch.features)
+                logits = (each * jax.nn.one_hot(batch.action[:, 0], each.shape[1])[..., None]).sum(
+                    1
+                )
+                loss = (batch.weight * cross_entropy(logits, wanted)).mean()
+                q, target = support.mean(jax.nn.softmax(logits)), support.mean(wanted)
             return loss, {"q_loss": loss, "q_mean": batch.mean(q), TD_ERROR: jnp.abs(q - target)}
 
         optimizer = Optimizer(self.make_optimizer())
@@ -123,10 +165,9 @@ class QLearning(RecurrentOptions):
             lambda target: (polyak_update(target, online, self.tau), {}),
             model.target,
         )
-        return State(replace(model, online=online, target=target), adam), metrics
-
-    def observe(self, state: State, rollout: Rollout) -> State:
-        return batches.observed(state, rollout)
+        return replace(
+            state, model=replace(model, online=online, target=target), adam=adam
+        ), metrics
 
     def q_values(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
         q = at(model.online.q(model.online.torso(model.encoder(observation))), action[:, 0])
@@ -136,6 +177,7 @@ class QLearning(RecurrentOptions):
 class DQN(QLearning):
     """Deep Q-learning: off-policy, for one discrete action."""
 
+    preset: off_policy.Preset = None
     initial_epsilon: Annotated[Fraction, Field(description="first share of random actions")] = 1.0
     final_epsilon: Annotated[Fraction, Field(description="last share of random actions")] = 0.04
     exploration_fraction: Annotated[

@@ -55,9 +55,12 @@ Epochs = Annotated[Whole, Field(ge=1, le=1000, description="passes over each rol
 HorizonSteps = Annotated[
     Whole, Field(ge=0, description="steps over which the discount rises from γ⁴ to γ; 0 for none")
 ]
+CriticWarmupSteps = Annotated[
+    Whole, Field(ge=0, description="first steps in which the policy stays, and only critics learn")
+]
 EntropyBonus = Annotated[NonNegative, Field(description="weight of the policy's entropy")]
 Distribution = Annotated[
-    Literal["auto", "beta", "gaussian", "categorical", "bernoulli"],
+    Literal["auto", "beta", "gaussian", "tanh-gaussian", "categorical", "bernoulli"],
     Field(description="the policy's family; auto is beta for bounded continuous actions"),
 ]
 InitialStd = Annotated[

@@ -18,13 +18,6 @@ from covey.networks.statistics import masked_mean
 from covey.options import Fraction, Positive
 from covey.spec import Spec
 
-FOR_PIXELS = on_policy.FOR_PIXELS | {"epochs": 1, "learning_rate": 6e-4}
-# Nothing clips the update, so a policy soon moves too far from the one that acted. Standardised
-# advantages add to that, by blowing up the noise of a policy that has little left to gain.
-FOR_CHOICES = {"normalize_advantages": False, "entropy_bonus": 0.001}
-RATES_FOR_CHOICES = {"learning_rate": 5e-4, "critic_learning_rate": 3e-3}
-RATES_FOR_CONTINUOUS = {"learning_rate": 3e-4, "critic_learning_rate": 1e-3}
-
 
 class IMPALA(RecurrentOptions):
     """IMPALA: any action space, with actors that go on acting while the learner learns."""
@@ -46,14 +39,7 @@ class IMPALA(RecurrentOptions):
     ] = True
 
     def fitted(self, spec: Spec) -> Self:
-        rates = RATES_FOR_CONTINUOUS if spec.action.continuous else {}
-        if spec.has_pixels:
-            self = self.preferring(**FOR_PIXELS)
-        elif not rates:
-            self, rates = self.preferring(**FOR_CHOICES), RATES_FOR_CHOICES
-        if "learning_rate" not in self.model_fields_set:
-            self = self.preferring(**rates)
-        return self.model_copy(update=on_policy.defaults(self, spec))
+        return on_policy.resolve_defaults(self, spec)
 
     def data(self) -> OnPolicy:
         return OnPolicy(

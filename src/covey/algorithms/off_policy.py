@@ -1,26 +1,28 @@
 """What the off-policy algorithms share: hyperparameters, their defaults, and factories."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import optax
 from pydantic import Field
 
+from covey.algorithms import batches, defaults
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.protocol import HUGE, AlgorithmOptions
+from covey.algorithms.protocol import HUGE, AlgorithmOptions, Progress
 from covey.errors import UsageError
-from covey.experience import OffPolicy
+from covey.experience import Array, OffPolicy, Rollout
 from covey.networks.critics import Network
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import ADAM
+from covey.networks.statistics import Moments, ReturnScale
 from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
 from covey.spec import Spec
 
 Options = TypeVar("Options", bound="OffPolicyOptions")
+Single = TypeVar("Single", bound="SingleAgentOptions")
 
 _DEFAULT_ROWS, _DEFAULT_BYTES = 1_000_000, 4_000_000_000
-_FEW_ACTIONS = 4
 _SEQUENCE_LENGTH = 32
 # The steps of one sequence are much alike, so a batch needs several times as many.
 _RECURRENT_BATCHES = 4
@@ -45,6 +47,18 @@ ExplorationNoise = Annotated[
 Prioritized = Annotated[bool, Field(description="draw transitions by their TD errors")]
 PolicyDelay = Annotated[
     Whole, Field(ge=1, le=1000, description="critic updates for each update of the actor")
+]
+Preset = Annotated[
+    Literal["sample-efficient"] | None,
+    Field(description="defaults that spend computation to save steps; other flags override it"),
+]
+Atoms = Annotated[
+    Whole,
+    Field(ge=0, le=1001, description="learn a distribution of returns on so many; 0 for its mean"),
+]
+NoiseColor = Annotated[
+    NonNegative,
+    Field(le=4, description="exploration's correlation in time: 0 is white noise, 1 pink, 2 red"),
 ]
 
 
@@ -113,9 +127,35 @@ class OffPolicyOptions(AlgorithmOptions):
         return max(round(steps * self.updates_per_step), 1)
 
 
-class RecurrentOptions(OffPolicyOptions):
-    """With `recurrent` it learns from `Sequences`, which start at a stored hidden state."""
+class SingleAgentOptions(OffPolicyOptions):
+    """With `recurrent` it learns from `Sequences`, which start at a stored hidden state.
 
+    Its model has an `encoder` and `reward_moments`, and its state a `running_return`.
+    """
+
+    normalize_returns: Annotated[
+        bool, Field(description="scale rewards by the discounted return, and not by their own size")
+    ] = False
+    recency: Annotated[
+        NonNegative,
+        Field(
+            le=100, description="draw a row by its place in the buffer to this power; 0 is uniform"
+        ),
+    ] = 0.0
+    hindsight: Annotated[
+        bool, Field(description="replay steps with goals that were reached later in their episodes")
+    ] = False
+    hindsight_share: Annotated[
+        Annotated[Positive, Field(le=1)] | None,
+        Field(description="of each batch that gets such a goal; by default 0.8"),
+    ] = None
+    demonstration_share: Annotated[
+        Annotated[NonNegative, Field(lt=1)] | None,
+        Field(
+            description="of each batch that comes from --replay-from, which is then never evicted;"
+            " by default 0.5 for a dataset, and otherwise 0"
+        ),
+    ] = None
     recurrent: hp.Recurrent = False
     memory_size: hp.HiddenStateSize = None
     sequence_length: Annotated[
@@ -125,7 +165,30 @@ class RecurrentOptions(OffPolicyOptions):
 
     def data(self) -> OffPolicy:
         sequence, size = self.sequence_length or 1, self.memory_size or 0
-        return super().data()._replace(sequence=sequence, hidden_size=size)
+        return (
+            super()
+            .data()
+            ._replace(
+                sequence=sequence,
+                hidden_size=size,
+                recency=self.recency,
+                hindsight_share=self.hindsight_share or 0.0,
+                demonstration_share=self.demonstration_share or 0.0,
+            )
+        )
+
+    def prepare(self, state: Any, data: Any, progress: Progress) -> Any:
+        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
+        return batches.encoded(data, state.model.encoder, factor)
+
+    def observe(self, state: Any, rollout: Rollout) -> Any:
+        return batches.observed(state, rollout, self.gamma)
+
+    def first_statistics(self) -> tuple[batches.RewardStatistics, Array]:
+        """The first `reward_moments` and `running_return`."""
+        if self.normalize_returns:
+            return ReturnScale.create(), np.zeros(self.envs, np.float32)
+        return Moments.create(1) if self.normalize_rewards else None, None
 
 
 class CriticOptions(OffPolicyOptions):
@@ -143,18 +206,7 @@ class CriticOptions(OffPolicyOptions):
         return MLP.create(sizes, self.activation, rng, layer_norm=self.layer_norm)
 
 
-def actor_critic_defaults(spec: Spec) -> dict[str, Any]:
-    preferred: dict[str, Any] = {}
-    # More to choose needs a wider network, and leaves an old policy's later actions less like
-    # today's, which is what n-step returns take on trust.
-    if spec.action.size > _FEW_ACTIONS:
-        preferred |= {"hidden": (256, 256), "batch_size": 128, "n_step": 1}
-    if spec.has_pixels:
-        preferred |= {"batch_size": 64, "learning_rate": 3e-4}
-    return preferred
-
-
-def _recurrent_defaults(options: RecurrentOptions, given: Collection[str]) -> dict[str, Any]:
+def _recurrent_defaults(options: SingleAgentOptions, given: Collection[str]) -> dict[str, Any]:
     size = hp.hidden_state_size(options.recurrent, options.memory_size)
     if not options.recurrent:
         if options.sequence_length:
@@ -171,9 +223,24 @@ def _recurrent_defaults(options: RecurrentOptions, given: Collection[str]) -> di
     return chosen
 
 
-def resolve_defaults(options: Options, spec: Spec, **preferred: Any) -> Options:
-    """With values for the hyperparameters that were left out: the `preferred`, or the usual."""
-    given, options = options.model_fields_set, options.preferring(**preferred)
+def _replay_defaults(options: SingleAgentOptions, given: Collection[str]) -> dict[str, Any]:
+    if options.recency and options.prioritized:
+        raise UsageError("--recency and --prioritized both say how rows are drawn. Drop one.")
+    if not options.hindsight:
+        if options.hindsight_share:
+            raise UsageError("--hindsight-share applies only with --hindsight.")
+        return {}
+    if options.recurrent or ("n_step" in given and options.n_step > 1):
+        raise UsageError(
+            "--hindsight relabels single steps, so it needs --n-step 1, and no --recurrent."
+        )
+    return {"n_step": 1, "hindsight_share": options.hindsight_share or 0.8}
+
+
+def resolve_defaults(options: Options, spec: Spec) -> Options:
+    """With values for the hyperparameters that were left out."""
+    given = options.model_fields_set
+    options = options.preferring(**defaults.preferred(spec, options))
     least = 2 * (options.rollout_length + spec.frames) * options.envs
     usual = max(min(_DEFAULT_ROWS, _DEFAULT_BYTES // spec.row_bytes), least)
     if (options.replay_capacity or usual) < least:
@@ -185,9 +252,28 @@ def resolve_defaults(options: Options, spec: Spec, **preferred: Any) -> Options:
         if asked is not None and not options.prioritized:
             raise UsageError(f"{flag(name)} applies only with --prioritized.")
         chosen[name] = value if asked is None and options.prioritized else asked
-    if isinstance(options, RecurrentOptions):
-        chosen |= _recurrent_defaults(options, given)
+    if isinstance(options, SingleAgentOptions):
+        chosen |= _replay_defaults(options, given) | _recurrent_defaults(options, given)
     return options.model_copy(update=chosen)
+
+
+def with_support(options: Single, atoms: int, built_in: type) -> Single:
+    """Resolve what a distribution of returns needs, or say why it cannot apply."""
+    if not atoms:
+        return options
+    options = options.preferring(normalize_returns=True)
+    if atoms == 1 or not options.normalize_returns or options.reward_scale > 1:
+        raise UsageError(
+            "--atoms should be 0 or at least 2. They span a fixed range of returns, so they need"
+            " --normalize-returns, and a --reward-scale of at most 1."
+        )
+    for name in ("target", "critic_loss"):
+        if getattr(type(options), name) is not getattr(built_in, name):
+            raise UsageError(
+                f"{type(options).__name__} has its own {name}, which a distribution of returns"
+                " does not use. Add --atoms 0."
+            )
+    return options
 
 
 def require_bounded(name: str, spec: Spec) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,8 +12,8 @@ import numpy as np
 import optax
 from pydantic import Field
 
+from covey.algorithms import defaults, returns
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms import returns
 from covey.algorithms.protocol import HUGE, AlgorithmOptions, Metrics, Progress
 from covey.errors import UsageError
 from covey.experience import Action, Array, OnPolicy, Rollout
@@ -28,8 +28,7 @@ from covey.networks.torso import Torso
 from covey.options import Positive
 from covey.spec import ActionSpec, Spec
 
-FOR_PIXELS = {"hidden": (), "gamma": 0.99, "horizon_steps": 0, "entropy_bonus": 0.01}
-
+Recurrent = TypeVar("Recurrent", bound="RecurrentOptions")
 
 _LEAST_SEQUENCE = 8  # steps of gradient through time, below which a recurrent policy is warned of
 
@@ -96,6 +95,11 @@ class OnPolicyOptions(AlgorithmOptions):
 class RecurrentOptions(OnPolicyOptions):
     recurrent: hp.Recurrent = False
     memory_size: hp.HiddenStateSize = None
+    critic_warmup_steps: hp.CriticWarmupSteps = 0
+
+    def with_clone(self, model: "Model", clone: Any) -> "Model":
+        actor = replace(clone.actor, log_std=model.actor.log_std)
+        return replace(model, encoder=clone.encoder, torso=clone.torso, actor=actor)
 
     def data(self) -> OnPolicy:
         return OnPolicy(self.epochs, self.batch_size)
@@ -130,23 +134,26 @@ def chosen_distribution(options: OnPolicyOptions, action: ActionSpec) -> dict[st
     possible = families(action)
     family = possible[0] if options.distribution == "auto" else options.distribution
     if family not in possible:
-        unbounded = family == "beta" and action.continuous
+        unbounded = family in ("beta", "tanh-gaussian") and action.continuous
         raise UsageError(
             f"A {family} policy does not fit this action space"
             + (": it needs finite bounds. Bound the space, or use" if unbounded else ". Use")
             + f" --distribution {possible[0]}."
         )
-    if family != "gaussian" and options.initial_std is not None:
+    if not family.endswith("gaussian") and options.initial_std is not None:
         raise UsageError("--initial-std applies only with --distribution gaussian.")
-    std = (options.initial_std or 0.5) if family == "gaussian" else None
+    std = (options.initial_std or 0.5) if family.endswith("gaussian") else None
     return {"distribution": family, "initial_std": std}
 
 
-def defaults(options: RecurrentOptions, spec: Spec) -> dict[str, Any]:
-    """Values for the shared options that were left out."""
+def resolve_defaults(options: Recurrent, spec: Spec) -> Recurrent:
+    """With values for the hyperparameters that were left out."""
+    options = options.preferring(**defaults.preferred(spec, options))
     hidden_state = {"memory_size": hp.hidden_state_size(options.recurrent, options.memory_size)}
     critic = hp.critic_defaults(options.model_dump())
-    return critic | chosen_distribution(options, spec.action) | hidden_state
+    return options.model_copy(
+        update=critic | chosen_distribution(options, spec.action) | hidden_state
+    )
 
 
 def actor_network(
@@ -173,6 +180,12 @@ def where_valid(action: Action, valid: jax.Array) -> Action:
     return jax.tree.map(lambda leaf: jnp.where(valid[..., None], leaf, 0), action)
 
 
+def as_sequences(x: jax.Array, length: int) -> jax.Array:
+    """[T, B, ...] to [N, length, ...]."""
+    chunks = x.reshape(len(x) // length, length, *x.shape[1:]).swapaxes(1, 2)
+    return jax.lax.collapse(chunks, 0, 2)
+
+
 def scaled_rewards(options: OnPolicyOptions, moments: Moments, rollout: Rollout) -> Rollout:
     if not options.normalize_rewards:
         return rollout
@@ -185,7 +198,7 @@ def standardized(advantage: jax.Array, valid: jax.Array) -> jax.Array:
 
 
 def gradient_step(
-    options: OnPolicyOptions,
+    options: RecurrentOptions,
     state: State,
     loss: Callable[[Model], tuple[jax.Array, Metrics]],
     progress: Progress,
@@ -199,7 +212,7 @@ def gradient_step(
         (model.actor, model.torso),
         (gradient.actor, gradient.torso),
         state.actor_adam,
-        decay * options.learning_rate,
+        decay * options.learning_rate * progress.after(options.critic_warmup_steps),
         options.max_grad_norm,
     )
     critic, critic_adam = optimizer.apply_gradients(

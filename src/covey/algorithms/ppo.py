@@ -24,8 +24,6 @@ LONGEST_SEQUENCE = 32  # steps that a recurrent policy's gradient reaches back
 GaeLambda = Annotated[Fraction, Field(description="λ of the advantage estimate")]
 Clip = Annotated[Positive, Field(description="how far a probability ratio may leave 1")]
 
-FOR_PIXELS = on_policy.FOR_PIXELS | {"batch_size": 256, "epochs": 4, "learning_rate": 4e-4}
-
 
 class Targets(NamedTuple):
     """What PPO's losses compare the networks with."""
@@ -76,9 +74,7 @@ class PPO(PPOLosses, RecurrentOptions):
     """Proximal policy optimisation: on-policy, for any action space; best on a fast simulator."""
 
     def fitted(self, spec: Spec) -> Self:
-        if spec.has_pixels:
-            self = self.preferring(**FOR_PIXELS)
-        return self.model_copy(update=on_policy.defaults(self, spec))
+        return on_policy.resolve_defaults(self, spec)
 
     def data(self) -> OnPolicy:
         longest = min(LONGEST_SEQUENCE, self.batch_size) if self.recurrent else 1
@@ -108,7 +104,8 @@ class PPO(PPOLosses, RecurrentOptions):
             action, log_prob, advantage, jnp.where(valid, advantage + value[:-1], 0), valid
         )
         rows = Rows(without(inputs, rollout.last), rollout.first, hidden_state, targets)
-        return jax.tree.map(lambda x: self._sequences(x[: len(valid)]), rows)
+        length = self.data().sequence
+        return jax.tree.map(lambda x: on_policy.as_sequences(x[: len(valid)], length), rows)
 
     def loss(self, model: Model, rows: Rows) -> tuple[jax.Array, Metrics]:
         if rows.hidden_state is None:
@@ -128,9 +125,3 @@ class PPO(PPOLosses, RecurrentOptions):
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return on_policy.observed(state, rollout, self.gamma)
-
-    def _sequences(self, x: jax.Array) -> jax.Array:
-        """[T, B, ...] to [N, L, ...]."""
-        length = self.data().sequence
-        chunks = x.reshape(len(x) // length, length, *x.shape[1:]).swapaxes(1, 2)
-        return jax.lax.collapse(chunks, 0, 2)

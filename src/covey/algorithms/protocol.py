@@ -30,6 +30,10 @@ class Progress(NamedTuple):
     def decayed(self, start: float, end: float) -> Array:
         return start + (end - start) * self.fraction
 
+    def after(self, steps: int) -> Array:
+        """A factor that is 0 for so many steps, and then 1."""
+        return (self.steps > float(steps)).astype(np.float32) if steps else 1.0
+
 
 class AlgorithmOptions(Options):
     """What an algorithm derives from: a frozen pydantic model, whose fields are its flags.
@@ -39,6 +43,7 @@ class AlgorithmOptions(Options):
 
     multi_agent: ClassVar[bool] = False  # it trains the agents of a PettingZoo environment
     uses_masks: ClassVar[bool] = False  # its head and its losses respect `Inputs.mask`
+    offline: ClassVar[bool] = False  # its rollouts come from `--dataset`, and not from actors
 
     @property
     def reads_state(self) -> bool:
@@ -48,6 +53,10 @@ class AlgorithmOptions(Options):
     def q_values(self, model: Any, observation: Observation, action: Action) -> jax.Array:
         """For `covey.load_q`: [N], in the units of the environment's rewards."""
         raise UsageError("Q-values come from SAC, TD3, DDPG, DQN or Ape-X.")
+
+    def with_clone(self, model: Any, clone: Any) -> Any:
+        """For `init_from` a run of behaviour cloning: a model that acts as that one does."""
+        raise UsageError("A run of bc starts the policy of PPO, IMPALA or SAC.")
 
     def value_limits(self) -> tuple[float, float]:
         """The sizes from which an observation and a reward are refused as they arrive."""
@@ -67,11 +76,14 @@ class Algorithm(Protocol):
 
     multi_agent: ClassVar[bool]
     uses_masks: ClassVar[bool]
+    offline: ClassVar[bool]
 
     @property
     def reads_state(self) -> bool: ...
 
     def q_values(self, model: Any, observation: Observation, action: Action) -> jax.Array: ...
+
+    def with_clone(self, model: Any, clone: Any) -> Any: ...
 
     def value_limits(self) -> tuple[float, float]: ...
 

@@ -20,6 +20,7 @@ BUILT_IN = {
     "apex": "covey.algorithms.apex:ApeX",
     "maddpg": "covey.algorithms.maddpg:MADDPG",
     "mappo": "covey.algorithms.mappo:MAPPO",
+    "bc": "covey.algorithms.bc:BC",
 }
 
 
@@ -65,12 +66,13 @@ def resolve_defaults(algorithm: "Algorithm", spec: Spec) -> "Algorithm":
 
 
 def fitting(spec: Spec) -> list[str]:
-    """The built-in algorithms that can train on these spaces."""
+    """The built-in algorithms that can train on these spaces, from their own experience."""
     names = []
     for name in BUILT_IN:
         try:
             resolve_defaults(find(name)(), spec)
         except UsageError:
             continue
-        names.append(name)
+        if not find(name).offline:
+            names.append(name)
     return names

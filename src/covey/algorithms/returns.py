@@ -60,18 +60,22 @@ def n_step(rollout: Rollout, value: jax.Array, gamma: float, n: int) -> jax.Arra
     return total
 
 
-def discounted_so_far(rollout: Rollout, carried: jax.Array, gamma: float) -> Pair:
-    """Each episode's running sum `gamma * sum + reward`, whose spread gives rewards their scale.
+def discounted_so_far(
+    rollout: Rollout, carried: jax.Array, gamma: float, through_time_limits: bool = False
+) -> Pair:
+    """The running sum `gamma * sum + reward`, whose spread gives rewards their scale.
 
     Takes the sums before row 0, [B]. Gives the sums after the last row, and after each, [T, B].
+    A sum begins anew with each episode, or if asked only after a termination.
     """
 
-    def later(total: jax.Array, row: Pair) -> Pair:
-        reward_t, valid_t = row
-        total = jnp.where(valid_t, gamma * total + reward_t, 0.0)
+    def later(total: jax.Array, row: tuple[jax.Array, ...]) -> Pair:
+        reward_t, valid_t, restarts_t = row
+        total = jnp.where(valid_t, gamma * total + reward_t, jnp.where(restarts_t, 0.0, total))
         return total, total
 
-    return jax.lax.scan(later, carried, (rollout.reward, rollout.valid))
+    restarts = rollout.terminal if through_time_limits else rollout.last
+    return jax.lax.scan(later, carried, (rollout.reward, rollout.valid, restarts[:-1]))
 
 
 def _next_value(rollout: Rollout, value: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 Equations are numbered as in Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications".
 A choice's expectations are taken exactly (Christodoulou 2019). It has a temperature of its own
 (Delalleau et al. 2019), and its entropy stays out of the critics' targets (Asad et al. 2025).
+Categorical critics and normalised networks are those of Palenicek et al. 2025.
 """
 
 import functools
@@ -17,24 +18,26 @@ import numpy as np
 from pydantic import Field
 
 from covey.algorithms import batches, off_policy
-from covey.algorithms.batches import Batch, every
-from covey.algorithms.off_policy import CriticOptions, RecurrentOptions
+from covey.algorithms import hyperparameters as hp
+from covey.algorithms.batches import Batch, RewardStatistics, every
+from covey.algorithms.off_policy import CriticOptions, SingleAgentOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Action, Array, Observation, Rollout, join_action
+from covey.experience import TD_ERROR, Action, Array, Observation, OffPolicy, join_action
 from covey.networks.critics import Critics, Network
 from covey.networks.distributions import Categorical, categorical, normal
 from covey.networks.encoder import Encoder
+from covey.networks.mlp import Linear
+from covey.networks.normalization import calibrated, tracking, with_batch_norm, with_unit_weights
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
-from covey.networks.statistics import Moments
+from covey.networks.support import Support, cross_entropy
 from covey.networks.torso import Torso
 from covey.options import Fraction, Positive, Steps, Whole
 from covey.spec import ActionSpec, Spec
 
 _ENTROPY_STEPS = 500_000
-# The values of two options differ little, so a critic needs long returns and well-scaled inputs.
-FOR_CHOICES = {"batch_size": 128, "warmup_steps": 1000, "gamma": 0.995, "n_step": 5}
+_CLONE_LOG_STD = -1.5
 
 
 class Sample(NamedTuple):
@@ -100,7 +103,7 @@ class SoftHead(eqx.Module):
 
 class Model(eqx.Module):
     encoder: Encoder
-    reward_moments: Moments | None
+    reward_moments: RewardStatistics
     torso: Torso  # the critics alone train it (Yarats et al. 2021)
     actor: Network
     critics: Critics
@@ -114,11 +117,23 @@ class State(eqx.Module):
     actor_adam: OptimizerState
     critic_adam: OptimizerState
     alpha_adam: OptimizerState
+    running_return: Array = None
 
 
-class SAC(RecurrentOptions, CriticOptions):
+class SAC(SingleAgentOptions, CriticOptions):
     """Soft actor-critic: off-policy, for any bounded actions; the choice for a slow simulator."""
 
+    preset: off_policy.Preset = None
+    atoms: off_policy.Atoms = 0
+    batch_norm: Annotated[
+        bool, Field(description="batch normalisation in the critics' hidden layers")
+    ] = False
+    actor_batch_norm: Annotated[bool, Field(description="the same in the actor's")] = False
+    weight_norm: Annotated[
+        bool, Field(description="keep each normalised unit's incoming weights at norm 1")
+    ] = False
+    noise_color: off_policy.NoiseColor = 0.0
+    critic_warmup_steps: hp.CriticWarmupSteps = 0
     actor_objective: Annotated[
         Literal["min", "mean"], Field(description="which of the critics' values the actor raises")
     ] = "min"
@@ -146,12 +161,20 @@ class SAC(RecurrentOptions, CriticOptions):
 
     def fitted(self, spec: Spec) -> Self:
         off_policy.require_bounded(type(self).__name__, spec)
-        preferred: dict[str, Any] = {}
-        if spec.action.choices:
-            preferred = FOR_CHOICES | {"normalize_observations": not spec.has_pixels}
-        preferred |= off_policy.actor_critic_defaults(spec)
-        self = off_policy.resolve_defaults(self, spec, **preferred)
+        self = off_policy.resolve_defaults(self, spec)
+        self = off_policy.with_support(self, self.atoms, SAC)
         return self.model_copy(update=self._temperature_defaults(spec.action))
+
+    def data(self) -> OffPolicy:
+        return super().data()._replace(noise_color=self.noise_color)
+
+    def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        actor = super().make_actor(inputs, outputs, rng)
+        return with_batch_norm(actor) if self.actor_batch_norm else actor
+
+    def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        critic = super().make_critic(inputs, outputs, rng)
+        return with_batch_norm(critic) if self.batch_norm else critic
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         encoder, action = Encoder.create(spec, self.normalize_observations), spec.action
@@ -160,25 +183,22 @@ class SAC(RecurrentOptions, CriticOptions):
             sum(action.choices.counts) if action.choices else 0
         )
         actor = self.make_actor(torso.size, outputs, rng)
+        make, support = functools.partial(self.make_critic, rng=rng), Support(self.atoms)
         critics = Critics.create(
-            self.critics, torso.size, action, functools.partial(self.make_critic, rng=rng)
+            self.critics, torso.size, action, make, support if self.atoms else None
         )
         log_alpha = np.array(math.log(self.alpha), np.float32)
         log_alphas = log_alpha, log_alpha.copy() if action.choices else None
-        moments = Moments.create(1) if self.normalize_rewards else None
+        moments, running = self.first_statistics()
         model = Model(encoder, moments, torso, actor, critics, critics, *log_alphas)
         optimizer = Optimizer(self.make_optimizer())
         trained = optimizer.init(actor), optimizer.init((critics, torso))
-        return State(model, *trained, Optimizer().init(_log_alphas(model)))
+        return State(model, *trained, Optimizer().init(_log_alphas(model)), running)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
         head = SoftHead(model.actor, progress.warming_up, model.critics.action)
         return PolicyNetwork(model.encoder, model.torso, head, records_hidden_state=True)
-
-    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
-        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
-        return batches.encoded(data, state.model.encoder, factor)
 
     def target(self, model: Model, batch: Batch, noise: Any) -> jax.Array:
         """Equation 5's target, with the soft value of equation 3 and the least of the critics."""
@@ -190,6 +210,19 @@ class SAC(RecurrentOptions, CriticOptions):
     def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
         """Equation 5: half the squared Bellman residual, summed over the estimates, [K, N]."""
         return 0.5 * (batch.weight * ((q - target[None]) ** 2).sum(0)).mean()
+
+    def target_distribution(self, model: Model, batch: Batch, noise: Any) -> jax.Array:
+        """As `target`, on the atoms, [N, atoms]. The critic with the least mean gives its own."""
+        features, critics, support = batch.next_features, model.targets, Support(self.atoms)
+        drawn = sample(model.actor(features), critics.action, batch.next_mask, noise)
+        if drawn.choices is None:
+            each = jax.nn.softmax(critics.logits(features, drawn.action))
+        else:
+            each = jax.nn.softmax(critics.logits_of_options(features, drawn.action))
+            each = (drawn.choices.probabilities()[None, ..., None] * each).sum(-2).mean(-2)
+        least = jax.nn.one_hot(support.mean(each).argmin(0), len(each), axis=0)
+        reward = batch.reward - batch.discount * self.alphas(model)[0] * drawn.log_prob
+        return support.backed_up((least[..., None] * each).sum(0), reward, batch.discount)
 
     def actor_loss(self, model: Model, batch: Batch, drawn: Sample) -> jax.Array:
         """Equation 9, for actions drawn from the actor that is being trained."""
@@ -230,19 +263,19 @@ class SAC(RecurrentOptions, CriticOptions):
         model, optimizer = state.model, Optimizer(self.make_optimizer())
         next_noise, noise = _noises(key, rows.weight.size, model.critics.action)
 
-        def loss(trained: tuple[Critics, Torso]) -> tuple[jax.Array, tuple[Batch, Metrics]]:
+        def loss(trained: tuple[Critics, Torso]) -> tuple[jax.Array, Any]:
             batch = batches.batch_of(rows, trained[1])
-            target = self.target(model, jax.lax.stop_gradient(batch), next_noise)
-            q = trained[0](batch.features, batch.action)
-            loss, error = self.critic_loss(q, target, batch), jnp.abs(q - target[None]).mean(0)
-            return loss, (batch, {"q_loss": loss, "q_mean": batch.mean(q.mean(0)), TD_ERROR: error})
+            return self._critic_objective(model, trained[0], batch, next_noise)
 
         trained = model.critics, model.torso
-        gradient, (batch, metrics) = jax.grad(loss, has_aux=True)(trained)
+        gradient, (batch, of_batch, metrics) = jax.grad(loss, has_aux=True)(trained)
         rate = progress.decayed(1.0, self.learning_rate_floor) * self.critic_learning_rate
         (critics, torso), adam = optimizer.apply_gradients(
             trained, gradient, state.critic_adam, rate
         )
+        critics = self._normalized(critics, of_batch)
+        if self.critic_warmup_steps:  # the policy sees through the torso
+            torso = polyak_update(model.torso, torso, progress.after(self.critic_warmup_steps))
         targets, _ = every(
             self.in_updates(self.target_every) if self.target_every else 1,
             optimizer.steps_taken(adam),
@@ -258,28 +291,68 @@ class SAC(RecurrentOptions, CriticOptions):
         )
         return state, metrics | more
 
-    def observe(self, state: State, rollout: Rollout) -> State:
-        return batches.observed(state, rollout)
-
     def q_values(self, model: Model, observation: Observation, action: Action) -> jax.Array:
         q = model.critics(model.torso(model.encoder(observation)), action).min(0)
         return q / batches.reward_factor(model.reward_moments, self.reward_scale)
+
+    def with_clone(self, model: Model, clone: Any) -> Model:
+        """The clone's outputs are logits and then means. Spreads are put beside them."""
+        size, _ = _noise_sizes(model.critics.action)
+
+        def laid_out(x: np.ndarray, log_std: float) -> np.ndarray:
+            logits, mean = np.split(x, [x.shape[-1] - size], axis=-1)
+            return np.concatenate([mean, np.full_like(mean, log_std), logits], axis=-1)
+
+        *hidden, last = clone.actor.mlp.layers
+        last = Linear(laid_out(last.weight, 0), laid_out(last.bias, _CLONE_LOG_STD))
+        actor = replace(clone.actor.mlp, layers=(*hidden, last))
+        return replace(model, encoder=clone.encoder, torso=clone.torso, actor=actor)
+
+    def _critic_objective(
+        self, model: Model, critics: Critics, batch: Batch, noise: Any
+    ) -> tuple[jax.Array, tuple[Batch, Critics, Metrics]]:
+        fixed = jax.lax.stop_gradient(batch)
+        if self.batch_norm:
+            both = _both_sides(model, fixed, noise)
+            critics = critics.calibrated(*both)
+            model = replace(model, targets=model.targets.calibrated(*both))
+        if (support := critics.support) is None:
+            q, target = critics(batch.features, batch.action), self.target(model, fixed, noise)
+            loss = self.critic_loss(q, target, batch)
+        else:
+            logits = critics.logits(batch.features, batch.action)
+            wanted = self.target_distribution(model, fixed, noise)
+            loss = (batch.weight * cross_entropy(logits, wanted).sum(0)).mean()
+            q, target = support.mean(jax.nn.softmax(logits)), support.mean(wanted)
+        metrics = {"q_loss": loss, "q_mean": batch.mean(q.mean(0))}
+        return loss, (batch, critics, metrics | {TD_ERROR: jnp.abs(q - target[None]).mean(0)})
+
+    def _normalized(self, networks: Any, of_batch: Any) -> Any:
+        """After a gradient step that was taken with the statistics `of_batch`."""
+        networks = tracking(networks, of_batch)
+        return with_unit_weights(networks) if self.weight_norm else networks
 
     def _actor_step(
         self, state: State, batch: Batch, noise: Any, progress: Progress
     ) -> tuple[State, Metrics]:
         """The delayed part: the actor, and then the temperatures."""
         model, spec = state.model, state.model.critics.action
-        decay = progress.decayed(1.0, self.learning_rate_floor)
+        decay = progress.decayed(1.0, self.learning_rate_floor) * progress.after(
+            self.critic_warmup_steps
+        )
 
-        def actor_loss(actor: Network) -> tuple[jax.Array, Sample]:
+        def actor_loss(actor: Network) -> tuple[jax.Array, tuple[Sample, Network]]:
+            actor = calibrated(actor, batch.features)
             drawn = sample(actor(batch.features), spec, batch.mask, noise)
-            return self.actor_loss(model, batch, drawn), drawn
+            return self.actor_loss(model, batch, drawn), (drawn, actor)
 
-        (loss, drawn), gradient = jax.value_and_grad(actor_loss, has_aux=True)(model.actor)
+        (loss, (drawn, of_batch)), gradient = jax.value_and_grad(actor_loss, has_aux=True)(
+            model.actor
+        )
         actor, adam = Optimizer(self.make_optimizer()).apply_gradients(
             model.actor, gradient, state.actor_adam, decay * self.learning_rate
         )
+        actor = self._normalized(actor, of_batch)
         state = replace(state, model=replace(model, actor=actor), actor_adam=adam)
         metrics, (alpha, choice_alpha) = {"policy_loss": loss}, self.alphas(model)
         if spec.continuous:
@@ -323,7 +396,7 @@ class SAC(RecurrentOptions, CriticOptions):
             "alpha_learning_rate": self.alpha_learning_rate or self.learning_rate
         }
         if action.continuous and auto:
-            chosen["target_entropy"] = -float(action.continuous.size)
+            chosen["target_entropy"] = -action.continuous.size * (0.5 if self.preset else 1.0)
         if action.continuous and self.entropy_steps is None:
             chosen["entropy_steps"] = _ENTROPY_STEPS if auto else 0
         if action.choices and self.choice_entropy is None:
@@ -338,6 +411,18 @@ def _expected_q(critics: Critics, features: jax.Array, drawn: Sample, over: str)
         return reduce(critics(features, drawn.action), 0)
     q = reduce(critics.of_options(features, drawn.action), 0)
     return (drawn.choices.probabilities() * q).sum(-1).mean(-1)
+
+
+def _both_sides(model: Model, batch: Batch, noise: Any) -> tuple[jax.Array, Action]:
+    """A batch in which every other (s, a) gives way to its (s′, a′).
+
+    Both sides of the Bellman equation must share their statistics (Bhatt et al. 2024).
+    """
+    features = batch.next_features
+    drawn = sample(model.actor(features), model.critics.action, batch.next_mask, noise)
+    later = (np.arange(len(features)) % 2 == 1) & (batch.discount > 0)
+    pairs = (features, drawn.action), (batch.features, batch.action)
+    return jax.tree.map(lambda a, b: jnp.where(later[:, None], a, b), *pairs)
 
 
 def _entropy_per_choice(choices: Categorical) -> jax.Array:

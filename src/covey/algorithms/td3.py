@@ -11,16 +11,15 @@ import numpy as np
 from pydantic import Field
 
 from covey.algorithms import batches, off_policy
-from covey.algorithms.batches import Batch, every
-from covey.algorithms.off_policy import CriticOptions, RecurrentOptions
+from covey.algorithms.batches import Batch, RewardStatistics, every
+from covey.algorithms.off_policy import CriticOptions, SingleAgentOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Observation, Rollout
+from covey.experience import TD_ERROR, Array, Observation, OffPolicy
 from covey.networks.critics import Critics, Network
 from covey.networks.encoder import Encoder
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import DeterministicHead, PolicyNetwork
-from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 from covey.options import NonNegative, Positive
 from covey.spec import Spec
@@ -32,7 +31,7 @@ TargetNoise = Annotated[
 
 class Model(eqx.Module):
     encoder: Encoder
-    reward_moments: Moments | None
+    reward_moments: RewardStatistics
     torso: Torso  # the critics alone train it (Yarats et al. 2021)
     actor: Network
     critics: Critics
@@ -44,12 +43,14 @@ class State(eqx.Module):
     model: Model
     actor_adam: OptimizerState
     critic_adam: OptimizerState
+    running_return: Array = None
 
 
-class TD3(RecurrentOptions, CriticOptions):
+class TD3(SingleAgentOptions, CriticOptions):
     """Twin delayed DDPG: off-policy, for bounded continuous actions."""
 
     exploration_noise: off_policy.ExplorationNoise = 0.25
+    noise_color: off_policy.NoiseColor = 0.0
     target_noise: TargetNoise = 0.2
     target_noise_clip: Annotated[Positive, Field(description="the bound of that noise")] = 0.5
     saturation_penalty: Annotated[
@@ -62,7 +63,10 @@ class TD3(RecurrentOptions, CriticOptions):
             which = "some of these" if spec.action.continuous else "these"
             raise UsageError(f"{name} needs continuous actions, and {which} are discrete.")
         off_policy.require_bounded(name, spec)
-        return off_policy.resolve_defaults(self, spec, **off_policy.actor_critic_defaults(spec))
+        return off_policy.resolve_defaults(self, spec)
+
+    def data(self) -> OffPolicy:
+        return super().data()._replace(noise_color=self.noise_color)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         encoder = Encoder.create(spec, self.normalize_observations)
@@ -71,18 +75,15 @@ class TD3(RecurrentOptions, CriticOptions):
         critics = Critics.create(
             self.critics, torso.size, spec.action, functools.partial(self.make_critic, rng=rng)
         )
-        moments = Moments.create(1) if self.normalize_rewards else None
+        moments, running = self.first_statistics()
         model = Model(encoder, moments, torso, actor, critics, actor, critics)
-        return State(model, *map(Optimizer(self.make_optimizer()).init, (actor, (critics, torso))))
+        init = Optimizer(self.make_optimizer()).init
+        return State(model, init(actor), init((critics, torso)), running)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model, std = state.model, np.float32(self.exploration_noise)
         head = DeterministicHead(model.actor, std, progress.warming_up, model.critics.action.size)
         return PolicyNetwork(model.encoder, model.torso, head, records_hidden_state=True)
-
-    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
-        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
-        return batches.encoded(data, state.model.encoder, factor)
 
     def target(self, model: Model, batch: Batch, noise: jax.Array) -> jax.Array:
         """The least of the critics, at an action smoothed by standard normal noise, [N, A]."""
@@ -130,9 +131,6 @@ class TD3(RecurrentOptions, CriticOptions):
             replace(state, model=replace(model, critics=critics, torso=torso), critic_adam=adam),
         )
         return state, metrics | more
-
-    def observe(self, state: State, rollout: Rollout) -> State:
-        return batches.observed(state, rollout)
 
     def q_values(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
         q = model.critics(model.torso(model.encoder(observation)), action).min(0)

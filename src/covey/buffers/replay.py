@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from covey.buffers import segments, windows
+from covey.buffers.hindsight import Hindsight
 from covey.buffers.priorities import SumTree
 from covey.buffers.protocol import Batches, Upgrade
 from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
@@ -16,6 +17,7 @@ from covey.buffers.segments import Segment
 from covey.experience import (
     HIDDEN_STATE,
     TD_ERROR,
+    Goals,
     OffPolicy,
     Rollout,
     Sequences,
@@ -23,10 +25,11 @@ from covey.experience import (
 )
 from covey.spec import Spec, Status
 from covey.system.memory import free_bytes, refuse_beyond_memory
-from covey.system.storage import Stored
+from covey.system.storage import Stored, writing
 
 PRIORITY_FLOOR = 1e-3  # added to |TD error|, so that every transition can be drawn again
 _MAX_UPDATES, _MAX_BYTES = 64, 64_000_000  # of one compiled call
+_DEMONSTRATIONS = "demonstrations"  # their folder, and their part of a header
 
 
 @dataclass
@@ -40,12 +43,21 @@ class _Counters:
 
 
 class Replay:
-    def __init__(self, wanted: OffPolicy, spec: Spec, envs: int, rollout_length: int) -> None:
-        self._wanted, self._spec = wanted, spec
+    def __init__(
+        self,
+        wanted: OffPolicy,
+        spec: Spec,
+        envs: int,
+        rollout_length: int,
+        goals: Goals | None = None,
+    ) -> None:
+        self._wanted, self._spec, self._goals = wanted, spec, goals
         self._row_bytes, self.row_steps = spec.row_bytes + LINK_BYTES, wanted.sequence
         self._row_bytes += 4 * wanted.hidden_size
         _refuse_too_large(wanted.capacity, self._row_bytes)
         self.ring = Ring(spec, wanted.capacity, wanted.hidden_size)
+        self._hindsight = goals and Hindsight(self.ring, goals, spec.frames)
+        self._demonstrations: Replay | None = None
         self._tree = None if wanted.priority_exponent is None else SumTree(wanted.capacity)
         self._counters = _Counters(tails=[-1] * envs)
         self._drawn = np.zeros(0, np.int64)
@@ -83,33 +95,29 @@ class Replay:
 
     def preload(self, experience: Iterable[Columns]) -> int:
         """Start from stored rows, which count towards the warm-up. Gives their transitions."""
-        self._counters.imported += sum(map(self._append, experience))
+        if self._wanted.demonstration_share:
+            experience = list(experience)
+            self._demonstrations = self._never_evicting(sum(len(e["behind"]) for e in experience))
+        self._counters.imported += sum(map((self._demonstrations or self)._append, experience))
         return self._counters.imported
 
     def as_rollouts(self) -> Iterator[Rollout]:
-        """Every transition, in rollouts of one step and one size. Spare columns are invalid."""
-        ring = self.ring
-        size = max(min(_MAX_BYTES // (2 * self._spec.frames * self._row_bytes), 4096), 1)
-        ids = np.arange(ring.oldest, ring.end)
-        ids = ids[ring.begins_transition(ids)]
-        for start in range(0, len(ids), size):
-            batch = self.transitions(np.resize(ids[start : start + size], size), 1, 1.0)
-            spare, ended, no = (
-                start + np.arange(size) >= len(ids),
-                batch.discount == 0,
-                np.zeros(size, bool),
-            )
-            observations = batch.observation, batch.next_observation
-            yield Rollout(
-                observation=jax.tree.map(lambda *pair: np.stack(pair), *observations),
-                action=jax.tree.map(itemgetter(None), batch.action),
-                reward=batch.reward[None],
-                first=np.stack([no, no]),
-                last=np.stack([spare, ended]),
-                terminal=np.stack([no, ended]),
+        """What was preloaded, episode after episode, in rollouts of one column and one length."""
+        ring = (self._demonstrations or self).ring
+        length = max(min(_MAX_BYTES // (self._spec.frames * self._row_bytes), 4096), 1)
+        order = ring.oldest + np.argsort(ring.earliest(ring.oldest), kind="stable")
+        for start in range(0, len(order) - 1, length):
+            ids = order.take(start + np.arange(length + 1), mode="clip")  # the last row fills it up
+            rollout = Rollout(
+                observation=ring.observation(ids),
+                action=ring.action_before(ids[1:]),
+                reward=ring.take("reward", ids[1:]),
+                first=ring.take("behind", ids) == 0,
+                last=~ring.begins_transition(ids),
+                terminal=ring.take("terminal", ids),
                 extras={},
-                env=np.zeros(size, np.int32),
             )
+            yield jax.tree.map(lambda x: x[:, None], rollout)._replace(env=np.zeros(1, np.int32))
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batches]:
         counters, wanted = self._counters, self._wanted
@@ -117,13 +125,14 @@ class Replay:
         due = (counters.steps - warmup) * wanted.updates_per_step
         while counters.updates + len(self._order) <= due:
             counters.updates += len(self._order)
-            self._drawn, data = self.sample(rng, *self._order.shape)
+            self._drawn, data = self._mixed(rng, *self._order.shape)
             yield Batches(data, self._order)
 
     def feedback(self, td_errors: np.ndarray | None) -> None:
         if td_errors is None or self._tree is None:
             return
-        errors = td_errors.reshape(len(self._drawn), -1)
+        own = len(self._drawn) // len(self._order)  # demonstrations come after them
+        errors = td_errors.reshape(*self._order.shape, -1)[:, :own].reshape(len(self._drawn), -1)
         if self._wanted.hidden_size:  # a sequence's is the largest of its transitions'
             errors = errors * self.ring.window(self._drawn, self.row_steps).valid.T
         self.prioritize(self._drawn, errors.max(1))
@@ -134,15 +143,24 @@ class Replay:
         """Ids and their data for several batches, laid end to end."""
         ring, wanted = self.ring, self._wanted
         if self._tree is None:
-            ids = rng.integers(ring.oldest, ring.end, batches * size)
+            ids = self._random_rows(rng, batches * size)
             while len(again := np.flatnonzero(~ring.begins_transition(ids))):
-                ids[again] = rng.integers(ring.oldest, ring.end, len(again))
-            return ids, self._data(ids, np.ones(len(ids), np.float32))
-        slots = self._tree.find(((np.arange(size) + rng.random((batches, size))) / size).ravel())
-        ids = ring.oldest + (slots - ring.oldest) % ring.capacity
-        priorities = self._tree.get(slots).reshape(batches, size)
-        weight = (priorities.min(axis=1, keepdims=True) / priorities) ** wanted.importance_exponent
-        return ids, self._data(ids, weight.ravel().astype(np.float32))
+                ids[again] = self._random_rows(rng, len(again))
+            weight = np.ones(len(ids))
+        else:
+            slots = self._tree.find(
+                ((np.arange(size) + rng.random((batches, size))) / size).ravel()
+            )
+            ids = ring.oldest + (slots - ring.oldest) % ring.capacity
+            priorities = self._tree.get(slots).reshape(batches, size)
+            weight = (
+                priorities.min(axis=1, keepdims=True) / priorities
+            ) ** wanted.importance_exponent
+        data = self._data(ids, weight.ravel().astype(np.float32))
+        if self._hindsight:
+            assert isinstance(data, Transitions)
+            data = self._hindsight.relabelled(data, ids, wanted.hindsight_share, wanted.gamma, rng)
+        return ids, data
 
     def transitions(self, ids: np.ndarray, n_step: int, gamma: float) -> Transitions:
         ring, window = self.ring, self.ring.window(ids, n_step)
@@ -185,6 +203,10 @@ class Replay:
         ring, counters = self.ring, self._counters
         counters.segments = segments.write_new(directory, ring, counters.segments, self._row_bytes)
         header = asdict(counters) | {"oldest": ring.oldest, "end": ring.end}
+        if self._demonstrations:
+            with writing(directory):
+                directory.mkdir(exist_ok=True)
+            header[_DEMONSTRATIONS] = self._demonstrations.save(directory / _DEMONSTRATIONS).header
         if self._tree is None:
             return Stored({}, header)
         return Stored({"priorities": self._tree.get(self._live_slots())}, header)
@@ -192,12 +214,43 @@ class Replay:
     def restore(self, directory: Path, stored: Stored, upgrade: Upgrade) -> None:
         header = dict(stored.header)
         oldest, _ = header.pop("oldest"), header.pop("end")
+        if kept := header.pop(_DEMONSTRATIONS, None):
+            self._demonstrations = self._never_evicting(kept["end"])
+            self._demonstrations.restore(directory / _DEMONSTRATIONS, Stored({}, kept), upgrade)
         self._counters = _Counters(**header)
         self.ring = Ring(self._spec, self._wanted.capacity, self._wanted.hidden_size, oldest)
         for rows in segments.read(directory, self._counters.segments, oldest, upgrade):
             self.ring.append(rows)
+        self._hindsight = self._goals and Hindsight(self.ring, self._goals, self._spec.frames)
         if self._tree is not None:
             self._tree.set(self._live_slots(), stored.arrays["priorities"])
+
+    def _never_evicting(self, rows: int) -> "Replay":
+        wanted = self._wanted._replace(capacity=rows, priority_exponent=None, recency=0.0)
+        return Replay(wanted, self._spec, 1, 1, self._goals)
+
+    def _mixed(
+        self, rng: np.random.Generator, batches: int, size: int
+    ) -> tuple[np.ndarray, Transitions | Sequences]:
+        """As `sample`, with demonstrations at the end of each batch. They have no ids."""
+        if self._demonstrations is None or size == 1:
+            return self.sample(rng, batches, size)
+        shown = min(max(round(self._wanted.demonstration_share * size), 1), size - 1)
+        ids, own = self.sample(rng, batches, size - shown)
+        _, theirs = self._demonstrations.sample(rng, batches, shown)
+
+        def joined(*parts: np.ndarray) -> np.ndarray:
+            each = [part.reshape(batches, -1, *part.shape[1:]) for part in parts]
+            return np.concatenate(each, axis=1).reshape(-1, *parts[0].shape[1:])
+
+        return ids, jax.tree.map(joined, own, theirs)
+
+    def _random_rows(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        oldest, end, recency = self.ring.oldest, self.ring.end, self._wanted.recency
+        if not recency:
+            return rng.integers(oldest, end, count)
+        place = rng.power(1 + recency, count) * (end - oldest)
+        return np.minimum(oldest + place.astype(np.int64), end - 1)
 
     def _data(self, ids: np.ndarray, weight: np.ndarray) -> Transitions | Sequences:
         wanted = self._wanted
@@ -224,6 +277,8 @@ class Replay:
 
     def _append(self, rows: Columns) -> int:
         before, starts = self.ring.end, self.ring.append(rows)
+        if self._hindsight:
+            self._hindsight.include(before)
         if self._tree is not None:
             self._tree.set(np.arange(before, self.ring.end) % self.ring.capacity, 0.0)
             self._tree.set(starts % self.ring.capacity, self._counters.top_priority)

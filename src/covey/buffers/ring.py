@@ -53,6 +53,15 @@ class Ring:
         has_successor = self._ahead["behind"][ids % self.capacity] > 0
         return has_successor & (self._stacks(ids)[:, 0] >= self.oldest)
 
+    def earliest(self, start: int) -> np.ndarray:
+        """For each row from that id on, the first of those rows that is of its episode."""
+        ids = np.arange(start, self.end)
+        before = ids - self.take("behind", ids)
+        found = np.where(before >= start, before, ids)
+        while ((further := found[found - start]) != found).any():
+            found = further
+        return found
+
     def frayed(self) -> np.ndarray:
         """The ids whose stacks reach back to a row that has been overwritten."""
         reach = (self._frames - 1) * self._longest_link

@@ -13,7 +13,13 @@ from covey.cli.defaults import by_spaces
 from covey.cli.flags import Parser
 from covey.cli.output import Result, table
 from covey.processes.starting import importing_much
-from covey.results.settings import EvalSettings, ExportSettings, InspectSettings, PlaySettings
+from covey.results.settings import (
+    EvalSettings,
+    ExportSettings,
+    InspectSettings,
+    PlaySettings,
+    RecordSettings,
+)
 from covey.runs import yaml_text
 from covey.runs.settings import CHANGEABLE, NEW_RUNS_ONLY, Call, Config
 
@@ -35,7 +41,7 @@ def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, 
     trains = command in ("train", "resume")
     with importing_much():  # finding the algorithm brings JAX
         is_new = "jax" not in sys.modules
-        values = parse(summary.capitalize() + ".", arguments)
+        values = parse(f"{summary[0].upper()}{summary[1:]}.", arguments)
         importlib.import_module("covey.experiments.launch" if trains else "covey.runs.run")
     # Merely starting a GPU takes some of its memory, and fails if it is busy.
     if (
@@ -109,6 +115,13 @@ def _parse_play(summary: str, arguments: list[str]) -> dict[str, Any]:
     return parser.values(arguments)
 
 
+def _parse_record(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("record", "covey record RUN --out DIR [options]", summary, _ENV_FORMS)
+    parser.add_argument("policy", metavar="RUN", help="a run folder")
+    parser.add_options("recording", RecordSettings)
+    return parser.values(arguments)
+
+
 def _parse_export(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("export", "covey export RUN --onnx FILE [options]", summary)
     parser.add_argument("policy", metavar="RUN", help="a run folder")
@@ -139,7 +152,7 @@ def _trained(run: "covey.Run | covey.Runs") -> Result:
     return Result(data | {"steps": run.steps, "seconds": run.seconds, "return": run.eval_return})
 
 
-def _evaluated(result: "covey.Evaluation", video: str | None = None) -> Result:
+def _evaluated(result: "covey.Evaluation", **paths: str | None) -> Result:
     returns = result.returns
     rows = {
         "episodes": str(len(returns)),
@@ -149,7 +162,7 @@ def _evaluated(result: "covey.Evaluation", video: str | None = None) -> Result:
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
     rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
     data = {key: value for key, value in vars(result).items() if key != "agents" or value}
-    written = {"video": video} if video else {}
+    written = {name: path for name, path in paths.items() if path}
     return Result(data | written, table((rows | written).items()))
 
 
@@ -202,7 +215,12 @@ def _inspect(values: dict[str, Any]) -> Result:
         "algorithms": ", ".join(found["algorithms"]),
     }
     verdict = [f"Warning: {each}" for each in found["warnings"]] or ["No fault was found."]
-    return Result(found, "\n\n".join([table(rows.items()), *verdict]))
+    return Result(
+        found,
+        "\n\n".join(
+            [table(rows.items()), *verdict, "{reason}. To train:\n  {recommended}".format(**found)]
+        ),
+    )
 
 
 _Parse = Callable[[str, list[str]], dict[str, Any]]
@@ -210,7 +228,11 @@ _COMMANDS: dict[str, tuple[_Parse, _Execute]] = {
     "train": (_parse_train, lambda values: _trained(covey.train(**values))),
     "resume": (_parse_resume, lambda values: _trained(covey.resume(**values))),
     "eval": (_parse_eval, lambda values: _evaluated(covey.evaluate(**values))),
-    "play": (_parse_play, lambda values: _evaluated(covey.play(**values), values.get("video"))),
+    "play": (
+        _parse_play,
+        lambda values: _evaluated(covey.play(**values), video=values.get("video")),
+    ),
+    "record": (_parse_record, lambda values: _evaluated(covey.record(**values), out=values["out"])),
     "export": (_parse_export, _export),
     "report": (_parse_report, _report),
     "inspect": (_parse_inspect, _inspect),

@@ -4,8 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from covey.algorithms import registry
-from covey.cli.flags import shown
 from covey.errors import UsageError
+from covey.options import shown
 from covey.spec import Choices, Continuous, Field, Group, Image, Spec, Team
 
 _VECTOR = Field((8,), "float32")
@@ -13,7 +13,6 @@ _PIXELS = Field((84, 84), "uint8", image=Image(84, 84, 1, 0, 255))
 _KINDS = {
     "with discrete actions": Spec((_VECTOR,), Choices((4,))),
     "with continuous actions": Spec((_VECTOR,), Continuous(2, bounded=True)),
-    "with over 4 continuous actions": Spec((_VECTOR,), Continuous(8, bounded=True)),
     "from pixels": Spec((_PIXELS,), Choices((4,))),
     "from pixels with continuous actions": Spec((_PIXELS,), Continuous(2, bounded=True)),
 }
@@ -40,10 +39,7 @@ def by_spaces(kind: Any) -> dict[str, str]:
 
 def _briefly(values: dict[str, Any]) -> list[str]:
     """Without a narrower kind that only repeats the broader one before it."""
-    broader = {
-        "with over 4 continuous actions": "with continuous actions",
-        "from pixels with continuous actions": "from pixels",
-    }
+    broader = {"from pixels with continuous actions": "from pixels"}
     return [
         f"{shown(value)} {label}"
         for label, value in values.items()

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, NoReturn
 from pydantic.fields import FieldInfo
 
 from covey.errors import UsageError
-from covey.options import Options, flag, hint
+from covey.options import Options, flag, hint, shown
 from covey.runs import yaml_text
 
 _METAVARS = {
@@ -23,6 +23,7 @@ _METAVARS = {
     "out": "DIR",
     "init_from": "RUN",
     "replay_from": "PATH",
+    "dataset": "PATH",
     "wrapper": "MODULE:NAME",
     "reward": "MODULE:NAME",
     "log_info": "KEY",
@@ -187,9 +188,3 @@ def _help(field: FieldInfo, described: str | None) -> str:
     if field.is_required() or default is None or default is False or default in ((), {}):
         return text
     return f"{text} (default: {shown(default)})"
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " ".join(map(str, value)) or "none"
-    return ("on" if value else "off") if isinstance(value, bool) else str(value)

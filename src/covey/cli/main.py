@@ -16,6 +16,7 @@ COMMANDS = {
     "resume": "continue a run from its latest checkpoint",
     "eval": "play episodes with a run's policy, and report their returns",
     "play": "watch a run's policy in a window, or film it",
+    "record": "write episodes of a run's policy as a Minari dataset",
     "export": "write a run's policy as an ONNX file",
     "report": "compare runs on one HTML page",
     "inspect": "check an environment, and show its spaces, speed and random return",

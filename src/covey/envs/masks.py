@@ -3,7 +3,9 @@
 A mask has a flag for each option of each choice, laid end to end.
 """
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -31,7 +33,7 @@ def checked(
     """As one flat array. `routes` lead to the discrete parts of the action, which order a dict."""
     if _holds_dict(value):
         try:
-            value = [_at(value, route) for route in routes]
+            value = [at(value, route) for route in routes]
         except (KeyError, IndexError, TypeError):
             raise MisfitError(
                 f"The action mask, {name}, is {checks.shown(value)}. It needs a part for each"
@@ -123,10 +125,8 @@ def _holds_dict(value: Any) -> bool:
     return isinstance(value, Mapping)
 
 
-def _at(value: Any, route: tuple[Any, ...]) -> Any:
-    for key in route:
-        value = value[key]
-    return value
+def at(value: Any, route: tuple[Any, ...]) -> Any:
+    return functools.reduce(operator.getitem, route, value)
 
 
 def _arrays(value: Any) -> Iterator[Any]:

@@ -13,7 +13,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 
-from covey.envs import atari, masks
+from covey.envs import atari, goals, masks
 from covey.envs.checked import CheckedEnv, checked_env, episode_limit
 from covey.envs.checks import OLD_INTERFACE, FaultError
 from covey.envs.copies import GENERATORS, Copy, SideEffects, layers
@@ -23,11 +23,13 @@ from covey.envs.position import Restore
 from covey.envs.spaces import Spaces, View
 from covey.envs.team_spaces import TeamSpaces
 from covey.errors import CoveyError, UsageError, user_code
+from covey.experience import Goals
 
 USUAL = View(frames=0)  # as a wish, 0 leaves the frames to the kind of environment
 
 _SEED = 1  # not 0, which `if seed:` ignores
 _STEPS_BEFORE_STATE = 4
+_STEPS_WITH_GOALS, _SECONDS_WITH_GOALS = 50, 1.0
 _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE = 5000, 1.0  # to the episode's end, if that is sooner
 
 
@@ -41,6 +43,7 @@ class Description(NamedTuple):
     warnings: list[str]
     unused_mask: masks.Source | None  # where it offers one that the spaces do not take
     innermost: Any  # the object that was built, to tell whether the next is the same
+    goals: Goals | None = None  # if they were asked for
 
 
 def probe(
@@ -49,10 +52,33 @@ def probe(
     reads_state: bool = False,
     restore: Restore = "auto",
     log_info: Sequence[str] = (),
+    hindsight: bool = False,
 ) -> Description:
     with closing(factory()) as env:
         spaces = spaces_of(env, factory.name, wishes, reads_state)
-        return examine(env, spaces, restore, log_info, wishes.action_mask)
+        if hindsight and (missing := goals.lack(env, spaces)):
+            raise UsageError(f"--hindsight needs {missing}, which {factory.name} lacks.")
+        found = examine(env, spaces, restore, log_info, wishes.action_mask)
+        if not hindsight:
+            return found
+        with refusing_faults(env.name):
+            checked, steps = (
+                checked_env(env, spaces, env.name),
+                _STEPS_WITH_GOALS * (restore != "reset"),
+            )
+            first = spaces.copied(checked.reset(_SEED))
+            taken = _steps(LegalPlay(checked), checked, first, steps, _SECONDS_WITH_GOALS)
+    wanted = goals.goals_of(env, factory.name, spaces, [first, *(given[0] for _, given in taken)])
+    for _, (seen, paid, *_) in taken:
+        (computed,) = wanted.reward(seen[wanted.achieved][None], seen[wanted.desired][None])
+        if not np.isclose(paid, computed, rtol=1e-3, atol=1e-5):
+            found.warnings.append(
+                f"A step of {factory.name} paid {paid:g} where its compute_reward gives"
+                f" {computed:g}. --hindsight takes the difference for a term that does not depend"
+                " on the goal, and keeps it. If a wrapper scales the rewards, remove that."
+            )
+            break
+    return found._replace(goals=wanted)
 
 
 def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) -> Spaces:

@@ -1,7 +1,6 @@
 """Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
 
 import functools
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -150,16 +149,24 @@ class Spaces:
         """As `to_env`, but an array for each leaf of the space, and for JAX's arrays too."""
         return list(map(_ActionPart.scaled, self._parts, self._columns(actions)))
 
-    def from_env(self, action: Any) -> Action:
-        """One of the environment's actions in the policy's space, [A]."""
+    def from_env(self, action: Any, *rows: int) -> Action:
+        """One of the environment's actions in the policy's space, [A], or so many rows of them."""
         choices, continuous = list[np.ndarray](), list[np.ndarray]()
         for route, part in zip(self.action_routes, self._parts, strict=True):
-            value = np.ravel(functools.reduce(operator.getitem, route, action))
-            (choices if part.counts else continuous).append((value - part.offset) / part.scale)
+            value = np.reshape(masks.at(action, route), (*rows, -1)) - part.offset
+            scale = np.where(part.scale > 0, part.scale, 1)  # a Box's bounds may be equal
+            (choices if part.counts else continuous).append(value / scale)
         return join_action(
-            np.concatenate(choices).astype(np.int32) if choices else None,
-            np.concatenate(continuous).astype(np.float32) if continuous else None,
+            np.concatenate(choices, -1).astype(np.int32) if choices else None,
+            np.concatenate(continuous, -1).astype(np.float32) if continuous else None,
         )
+
+    def assembled(self, arrays: Sequence[Any]) -> Any:
+        """The inverse of `split`."""
+        return _assemble(self.observation, iter(arrays))
+
+    def assembled_action(self, arrays: Sequence[Any]) -> Any:
+        return _assemble(self.action, iter(arrays))
 
     def by_choice(self, probabilities: np.ndarray) -> Any:
         """From [C, max(counts)]: an array for a lone choice, or else a list with one for each."""

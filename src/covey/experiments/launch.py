@@ -27,7 +27,7 @@ from covey.training.clock import Clock
 from covey.training.monitor import Callback, Session
 from covey.training.setup import Setup, set_up
 from covey.training.signals import Interruptions
-from covey.training.warm_start import initial_state, make_buffer
+from covey.training.warm_start import initial_state, make_buffer, with_source_defaults
 
 log = logging.getLogger("covey")
 
@@ -56,7 +56,7 @@ def train(
             if call.out is not None:
                 RunFolder(call.out).refuse_overwriting()
             cluster = _cluster(call, config, stack)
-            setup = set_up(config, call, cluster=cluster, seeds=call.seeds)
+            setup = set_up(with_source_defaults(config), call, cluster=cluster, seeds=call.seeds)
             state = initial_state(setup)
         session = Session(call, callback, clock, interruptions)
         label = f"{imports.name_of(env).rpartition(':')[2]}-{registry.name_of(config.algorithm)}"
@@ -119,7 +119,7 @@ def resume_numbered(
             setup = _set_up_again(folder, config, call, cluster, first_index=first_index)
             state = _latest_state(folder, setup)
             _refuse_fewer_steps(folder, before, config, state.counters.steps)
-            if edits.review(state.settings, edits.recorded(setup.config), given):
+            if edits.review(state.settings, setup.recorded, given):
                 state = replace(state, best=None)
                 state = state.with_counters(best_score=None, eval_return=None, eval_score=None)
             _note_other_machine(folder, setup)
@@ -200,7 +200,7 @@ def _latest_state(folder: RunFolder, setup: Setup) -> TrainState:
             raise UsageError(f"The run does not fit this environment any more: {difference}.")
         edits.refuse_other_hyperparameters(then, now)
         expected = now._replace(signature=then.signature)
-        return TrainState.from_stored(stored, expected, make_buffer(now), folder.replay)
+        return TrainState.from_stored(stored, expected, make_buffer(setup), folder.replay)
 
     try:
         return checkpoints.latest(folder, restored) or initial_state(setup)

@@ -1,6 +1,7 @@
 """Action-value networks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,8 @@ import numpy as np
 
 from covey.experience import Action, split_action
 from covey.networks.distributions import by_choice
+from covey.networks.normalization import calibrated
+from covey.networks.support import Support
 from covey.spec import ActionSpec
 
 Network = Callable[[jax.Array], jax.Array]  # an Equinox module, [..., inputs] to [..., outputs]
@@ -21,59 +24,100 @@ class Critics(eqx.Module):
     A continuous action is an input. A choice is not: there is an output for each of its options.
     With C choices a critic runs C times, for each given the others, as in COMA (Foerster et al.
     2018). So it can learn how they interact, without an output for every combination.
+
+    With a `support`, an output is the logits of a distribution of returns, and Q is its mean.
     """
 
     members: tuple[Network, ...]
     action: ActionSpec = eqx.field(static=True)
+    support: Support | None = eqx.field(static=True, default=None)
 
     @classmethod
     def create(
-        cls, count: int, features: int, action: ActionSpec, make: Callable[[int, int], Any]
+        cls,
+        count: int,
+        features: int,
+        action: ActionSpec,
+        make: Callable[[int, int], Any],
+        support: Support | None = None,
     ) -> "Critics":
         """`make(inputs, outputs)` builds one member."""
         inputs, outputs = features + (action.continuous.size if action.continuous else 0), 1
         if action.choices:
             outputs = sum(action.choices.counts)
             inputs += outputs if action.choices.size > 1 else 0
-        return cls(tuple(make(inputs, outputs) for _ in range(count)), action)
+        outputs *= support.atoms if support else 1
+        return cls(tuple(make(inputs, outputs) for _ in range(count)), action, support)
 
     def __call__(self, features: jax.Array, action: Action) -> jax.Array:
         """Every estimate of these actions' values: [K, N], or with C choices [K × C, N]."""
-        choices, continuous = split_action(self.action, action)
-        if choices is None:
-            x = jnp.concatenate([features, continuous], axis=-1)
-            return jnp.stack([member(x)[:, 0] for member in self.members])
-        q = self.of_options(features, action)
-        chosen = (q * jax.nn.one_hot(choices, q.shape[-1])[None]).sum(-1)
-        return chosen.swapaxes(1, 2).reshape(-1, len(features))
+        return _values(self.logits(features, action), self.support)
 
     def of_options(self, features: jax.Array, action: Action) -> jax.Array:
         """Each option's value if the rest of the action stays, [K, N, C, max(counts)]."""
-        assert self.action.choices is not None
-        counts, (choices, continuous) = (
-            self.action.choices.counts,
+        return _values(self.logits_of_options(features, action), self.support)
+
+    def logits(self, features: jax.Array, action: Action) -> jax.Array:
+        """As a call, with a last axis of atoms. Without a support, that holds only the value."""
+        if self.action.choices is None:
+            x = self._inputs(features, action)
+            return jnp.stack([member(x) for member in self.members])
+        each, (choices, _) = (
+            self.logits_of_options(features, action),
             split_action(self.action, action),
         )
+        chosen = (each * jax.nn.one_hot(choices, each.shape[-2])[None, ..., None]).sum(-2)
+        return jax.lax.collapse(chosen.swapaxes(1, 2), 0, 2)
+
+    def logits_of_options(self, features: jax.Array, action: Action) -> jax.Array:
+        """As `of_options`, with that last axis."""
+        assert self.action.choices is not None
+        counts, x = self.action.choices.counts, self._inputs(features, action)
+        outputs = [member(x).reshape(*x.shape[:-1], -1, sum(counts)) for member in self.members]
+        if len(counts) > 1:
+            outputs = [(each * _own(counts)[:, None, None]).sum(0) for each in outputs]
+        return jnp.moveaxis(by_choice(jnp.stack(outputs), counts, fill=0), 2, -1)
+
+    def calibrated(self, features: jax.Array, action: Action) -> "Critics":
+        """With the statistics of this batch in any batch normalisation."""
+        x = self._inputs(features, action)
+        return replace(self, members=tuple(calibrated(member, x) for member in self.members))
+
+    def _inputs(self, features: jax.Array, action: Action) -> jax.Array:
+        """[N, inputs], or with several choices [C, N, inputs]."""
+        choices, continuous = split_action(self.action, action)
         x = features if continuous is None else jnp.concatenate([features, continuous], axis=-1)
-        if len(counts) == 1:
-            return jnp.stack([member(x)[:, None] for member in self.members])
+        if self.action.choices is None or len(counts := self.action.choices.counts) == 1:
+            return x
         owner, option = np.repeat(range(len(counts)), counts), np.hstack(list(map(range, counts)))
-        own = (owner == np.arange(len(counts))[:, None])[:, None]  # [C, 1, options]
-        others = (choices[:, owner] == option[None])[None] & ~own
-        x = jnp.concatenate([jnp.broadcast_to(x, (len(counts), *x.shape)), others], axis=-1)
-        q = jnp.stack([(member(x) * own).sum(0) for member in self.members])
-        return by_choice(q, counts, fill=0)
+        others = (choices[:, owner] == option[None])[None] & ~_own(counts)[:, None]
+        return jnp.concatenate([jnp.broadcast_to(x, (len(counts), *x.shape)), others], axis=-1)
 
 
 class QNetwork(eqx.Module):
     """Q(s, a) for each of a few actions, [..., F] to [..., actions]."""
 
-    mlp: Network  # with a dueling head, its first output is the state's value
+    mlp: Network  # with a dueling head, its first outputs are those of the state's value
     dueling: bool = eqx.field(static=True)
+    support: Support | None = eqx.field(static=True, default=None)
 
     def __call__(self, features: jax.Array) -> jax.Array:
+        return _values(self.logits(features), self.support)
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        """[..., actions, atoms]. Without a support, the last axis holds only the value."""
         output = self.mlp(features)
+        output = output.reshape(*output.shape[:-1], -1, self.support.atoms if self.support else 1)
         if not self.dueling:
             return output
-        value, advantage = output[..., :1], output[..., 1:]  # Wang et al. 2016, equation 9
-        return value + advantage - advantage.mean(-1, keepdims=True)
+        value, advantage = output[..., :1, :], output[..., 1:, :]  # Wang et al. 2016, equation 9
+        return value + advantage - advantage.mean(-2, keepdims=True)
+
+
+def _values(logits: jax.Array, support: Support | None) -> jax.Array:
+    return logits[..., 0] if support is None else support.mean(jax.nn.softmax(logits))
+
+
+def _own(counts: tuple[int, ...]) -> np.ndarray:
+    """[C, options]: which options belong to each choice."""
+    return np.repeat(range(len(counts)), counts) == np.arange(len(counts))[:, None]

@@ -14,13 +14,12 @@ import numpy as np
 from covey.experience import Array
 from covey.spec import ActionSpec
 
-Family = Literal["beta", "gaussian", "categorical", "bernoulli"]
+Family = Literal["beta", "gaussian", "tanh-gaussian", "categorical", "bernoulli"]
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _EDGE = 1e-6  # how near a Beta sample may lie to a bound, where its density is zero
-_IMPOSSIBLE = (
-    -1e9
-)  # the logit of an illegal option. With -inf, its share of the entropy would be NaN.
+# The logit of an illegal option. With -inf, its share of the entropy would be NaN.
+_IMPOSSIBLE = -1e9
 _TRIES = 4  # each accepts at least 95% of the time, so all fail under 7 times in a million
 
 
@@ -146,7 +145,7 @@ Distribution = Gaussian | Beta | Categorical | Bernoulli | Product
 def families(action: ActionSpec) -> tuple[Family, ...]:
     """Those that can describe an action, or a mixed one's continuous part. The usual is first."""
     if action.continuous:
-        return ("beta", "gaussian") if action.continuous.bounded else ("gaussian",)
+        return ("beta", "gaussian", "tanh-gaussian") if action.continuous.bounded else ("gaussian",)
     assert action.choices is not None
     return ("bernoulli", "categorical") if action.choices.binary else ("categorical",)
 

@@ -52,12 +52,31 @@ class Linear(eqx.Module):
         return y + jnp.broadcast_to(self.bias, y.shape)
 
 
+class BatchNorm(eqx.Module):
+    """Ioffe and Szegedy 2015. `networks/normalization.py` sets its statistics."""
+
+    scale: Array
+    bias: Array
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def create(cls, size: int) -> Self:
+        return cls(*(np.full(size, value, np.float32) for value in (1, 0, 0, 1)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        factor = self.scale * jax.lax.rsqrt(self.variance + 1e-3)
+        shift = self.bias - self.mean * factor
+        return x * jnp.broadcast_to(factor, x.shape) + jnp.broadcast_to(shift, x.shape)
+
+
 class MLP(eqx.Module):
     """A multilayer perceptron, [..., inputs] to [..., outputs], with orthogonal first weights."""
 
     layers: tuple[Linear, ...]
     activation: Activation = eqx.field(static=True)
     layer_norm: bool = eqx.field(static=True)
+    norms: tuple[BatchNorm, ...] = ()  # one for each hidden layer, or none
 
     @classmethod
     def create(
@@ -83,10 +102,12 @@ class MLP(eqx.Module):
         return self.layers[-1].bias.shape[-1]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for layer in self.layers[:-1]:
-            x = layer(x)
-            if self.layer_norm:
-                x = x - x.mean(-1, keepdims=True)
-                x = x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-5)
-            x = _ACTIVATIONS[self.activation](x)
+        for index, layer in enumerate(self.layers[:-1]):
+            x = self.activated(self.norms[index](layer(x)) if self.norms else layer(x))
         return self.layers[-1](x)
+
+    def activated(self, x: jax.Array) -> jax.Array:
+        if self.layer_norm:
+            x = x - x.mean(-1, keepdims=True)
+            x = x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-5)
+        return _ACTIVATIONS[self.activation](x)

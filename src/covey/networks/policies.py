@@ -165,7 +165,8 @@ class DistributionNetwork(eqx.Module):
 
     def _continuous(self, output: jax.Array) -> distributions.Gaussian | distributions.Beta:
         if self.log_std is not None:
-            return distributions.Gaussian(output, jnp.broadcast_to(self.log_std, output.shape))
+            mean = jnp.tanh(output) if self.family == "tanh-gaussian" else output
+            return distributions.Gaussian(mean, jnp.broadcast_to(self.log_std, output.shape))
         return distributions.Beta(*jnp.split(1 + jax.nn.softplus(output), 2, axis=-1))
 
 

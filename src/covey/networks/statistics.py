@@ -48,3 +48,23 @@ class Moments(eqx.Module):
             self.mean + share * shift,
             (1 - share) * (self.variance + share * shift * shift) + share * variance,
         )
+
+
+class ReturnScale(eqx.Module):
+    """What rewards are divided by so that returns fit a `Support` (Lee et al. 2025, "SimbaV2")."""
+
+    moments: Moments  # of the running discounted return
+    largest: Array  # its size so far
+
+    @classmethod
+    def create(cls) -> Self:
+        return cls(Moments.create(1), np.zeros((), np.float32))
+
+    def divisor(self, limit: float) -> jax.Array:
+        """The return's spread, or more if that would leave the largest beyond the limit."""
+        size = jnp.maximum(jnp.sqrt(self.moments.variance[0]), self.largest / limit)
+        return jnp.where(size > 0, size, 1)
+
+    def including(self, returns: jax.Array, valid: jax.Array) -> "ReturnScale":
+        largest = jnp.maximum(self.largest, jnp.where(valid, jnp.abs(returns), 0).max())
+        return ReturnScale(self.moments.including(returns[..., None], valid), largest)

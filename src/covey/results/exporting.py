@@ -10,11 +10,12 @@ import numpy as np
 
 from covey.acting.policy import Policy
 from covey.errors import UsageError
-from covey.results.output import require, whole
+from covey.results.output import whole
 from covey.results.settings import ExportSettings
 from covey.results.signature import Port, Signature, signature
 from covey.runs.run import loaded
 from covey.system import storage
+from covey.system.imports import require
 
 _OPSET = 21
 _CHECKED_ROWS = 16

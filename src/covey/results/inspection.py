@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
 from covey.algorithms import registry
-from covey.envs import keys, probe
+from covey.envs import goals, keys, probe
 from covey.envs.checked import CheckedEnv, checked_env
 from covey.envs.copies import Copy
 from covey.envs.episodes import Episode
@@ -20,6 +20,7 @@ from covey.envs.ranges import Ranges
 from covey.envs.spaces import Spaces, View
 from covey.errors import CoveyError, RunError, UsageError
 from covey.processes.children import in_process
+from covey.results import advice
 from covey.results.settings import InspectSettings
 from covey.spec import Field
 
@@ -51,6 +52,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
                 env, View(0, settings.image_channels, action_mask=settings.action_mask)
             )
             found = probe.examine(env, spaces, settings.restore, (), settings.action_mask)
+            has_goals = goals.lack(env, spaces) is None
             factory = replace(factory, side_effects=found.side_effects)
             play = _RandomPlay(checked_env(env, spaces, env.name), settings.action_mask == "auto")
             flaw = None if settings.restore == "reset" else _difference(play.calls, play.env)
@@ -73,6 +75,10 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
             " it keeps something from one episode to the next, give it get_state and set_state."
         )
     episodes, returns = play.episodes, [episode.total_reward for episode in play.episodes]
+    fitting, unused = registry.fitting(spaces.spec), play.unused_mask
+    command, reason = advice.recommended(
+        factory.name, settings, spaces.spec, fitting, 1 / play.rate, has_goals, unused
+    )
     return {
         "env": factory.name,
         **({"agents": spaces.spec.agents} if spaces.spec.agents else {}),
@@ -88,8 +94,10 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         "random_length": float(np.mean([e.length for e in episodes])) if episodes else None,
         "repeatable": None if settings.restore == "reset" else flaw is None,
         "restore": found.restore,
-        "algorithms": registry.fitting(spaces.spec),
+        "algorithms": fitting,
         "warnings": warnings,
+        "recommended": command,
+        "reason": reason,
     }
 
 
@@ -101,7 +109,7 @@ class _RandomPlay:
         self._ranges, self._strays = Ranges(env.spaces), dict[str, str]()
         space = env.env.action_space
         space.seed(0)
-        legal = self._legal = probe.LegalPlay(env, seeks_mask)
+        legal = probe.LegalPlay(env, seeks_mask)
         self._began, self._stepping, steps, last = time.perf_counter(), 0.0, 0, True
         while len(self.episodes) < EPISODES:
             if steps and time.perf_counter() - self._began > SECONDS * (1 if self.episodes else 5):
@@ -113,12 +121,12 @@ class _RandomPlay:
             last, steps = self._call(None, action), steps + 1
             if last:
                 self.episodes.append(env.episode)
-        self.rate = steps / self._stepping
+        self.rate, self.unused_mask = steps / self._stepping, legal.unused
 
     def warnings(self) -> list[str]:
         ranges = () if self.env.spaces.view.screen_size else self._ranges.warnings()
         obeyed = (
-            ["The random return here is that of legal actions only."] if self._legal.unused else []
+            ["The random return here is that of legal actions only."] if self.unused_mask else []
         )
         return [*obeyed, *ranges, *self._strays.values(), *sorted(self.env.notices)]
 

@@ -1,17 +1,12 @@
 """Output files that are either whole or absent."""
 
-import importlib.util
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from covey.errors import UsageError, missing_extra
-
-
-def require(what: str, extra: str, *modules: str) -> None:
-    if not all(map(importlib.util.find_spec, modules)):
-        raise missing_extra(what, extra)
+from covey.errors import UsageError
 
 
 @contextmanager
@@ -33,3 +28,23 @@ def whole(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Pat
         partial.replace(partial.with_name(path.name))
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(name: str | os.PathLike[str]) -> Iterator[Path]:
+    """As `whole`, for a folder that is new or empty."""
+    path = Path(name).expanduser().resolve()
+    partial = path.parent / f".covey-{os.getpid()}"
+    try:
+        if path.exists() and (path.is_file() or any(path.iterdir())):
+            raise UsageError(f"{name} exists already. Name a new folder.")
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write {name}: {error.strerror}.") from None
+    try:
+        yield partial
+        if path.exists():
+            path.rmdir()
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

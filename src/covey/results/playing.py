@@ -17,9 +17,10 @@ from covey.envs.factory import EnvFactory
 from covey.errors import CoveyError, UsageError, missing_extra, user_code
 from covey.processes.children import in_process
 from covey.results.evaluation import Evaluation, Trial
-from covey.results.output import require, whole
+from covey.results.output import whole
 from covey.results.screens import Gif, Mp4, Screen, Window
 from covey.results.settings import PlaySettings
+from covey.system.imports import require
 
 MOST_FRAMES = 50  # a second; a faster environment shows every second or third step
 

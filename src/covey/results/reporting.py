@@ -8,9 +8,10 @@ import numpy as np
 from covey.errors import UsageError
 from covey.results import groups as grouping
 from covey.results.groups import Group
-from covey.results.output import require, whole
+from covey.results.output import whole
 from covey.results.statistics import bootstrap_interval, interquartile_mean
 from covey.system import storage
+from covey.system.imports import require
 
 
 def report(

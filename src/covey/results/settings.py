@@ -48,6 +48,10 @@ class PlaySettings(EvalSettings):
     episodes: Episodes = 1
 
 
+class RecordSettings(EvalSettings):
+    out: Annotated[PathText, Field(description="the dataset's new folder")]
+
+
 class ExportSettings(Options):
     onnx: Annotated[PathText, Field(description="the file to write")]
     checkpoint: Checkpoint = None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.algorithms import registry
 from covey.spec import Spec
 from covey.system.storage import Arrays, Stored
 
@@ -16,14 +17,34 @@ from covey.system.storage import Arrays, Stored
 _ALWAYS_STORED = {"decay_steps", "learner_threads", "image_channels", "frozen", "ship", "log_every"}
 
 _SETTINGS_AFTER_1 = {"env_index": None, "env_copies": None, "restore": "replay"}
-_SETTINGS_AFTER_1 |= {"action_mask": "none"}
-_HYPERPARAMETERS_AFTER_1 = {"recurrent": False, "memory_size": None, "sequence_length": None}
-_HYPERPARAMETERS_AFTER_1 |= {"choice_entropy": None}
+_SETTINGS_AFTER_1 |= {"action_mask": "none", "dataset": None}
+_HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
+    "recurrent": False,
+    "memory_size": None,
+    "sequence_length": None,
+    "choice_entropy": None,
+    "preset": None,
+    "critic_warmup_steps": 0,
+    "atoms": 0,
+    "normalize_returns": False,
+    "weight_norm": False,
+    "batch_norm": False,
+    "actor_batch_norm": False,
+    "munchausen": 0.0,
+    "munchausen_temperature": 0.03,
+    "noise_color": 0.0,
+    "recency": 0.0,
+    "demonstration_share": None,
+    "hindsight": False,
+    "hindsight_share": None,
+}
 
 
 def settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a settings file. One that Covey did not store gets today's defaults."""
-    return (_SETTINGS_AFTER_1 if values.keys() >= _ALWAYS_STORED else {}) | dict(values)
+    if not values.keys() >= _ALWAYS_STORED:
+        return dict(values)
+    return _SETTINGS_AFTER_1 | hyperparameters(registry.find(values.get("algorithm")), values)
 
 
 def hyperparameters(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:

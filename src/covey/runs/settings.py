@@ -170,7 +170,14 @@ class Config(Options):
         Field(description="start from this run's networks and statistics, with a new optimiser"),
     ] = None
     replay_from: Annotated[
-        PathText | None, Field(description="fill the replay buffer from a run or a PARL .npz file")
+        PathText | None,
+        Field(
+            description="fill the replay buffer from a run, a Minari dataset or a PARL .npz file"
+        ),
+    ] = None
+    dataset: Annotated[
+        PathText | None,
+        Field(description="the Minari dataset that bc imitates: a folder or a local id"),
     ] = None
     ship: Ship = ()
     actors: Annotated[
@@ -239,5 +246,6 @@ CHANGEABLE = {
     "env": "the same environment, if it can no longer be found",
     "wrapper": "likewise the wrappers; repeatable",
     "reward": "likewise the reward function",
+    "dataset": "the same dataset, if it has moved",
     "ship": "replaces the run's patterns; repeatable",
 } | dict.fromkeys(["env_timeout", "env_index", "env_copies", "restore"], "replaces the run's")

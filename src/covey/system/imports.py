@@ -58,6 +58,11 @@ def keep(reference: Reference) -> str:
     return name
 
 
+def require(what: str, extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise missing_extra(what, extra)
+
+
 def import_module(name: str) -> ModuleType:
     """Import a module, looking in the working directory too, or a `.py` file by its path."""
     if not name.endswith(".py") and not all(part.isidentifier() for part in name.split(".")):

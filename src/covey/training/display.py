@@ -14,6 +14,7 @@ from rich.text import Text
 
 from covey.envs.masks import PASSED_IN, PLACES
 from covey.envs.vector import Replaying
+from covey.options import shown
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
 from covey.runs.train_state import Counters
@@ -59,14 +60,23 @@ class Display:
         envs, workers, cluster = setup.worker_config.envs, setup.workers, setup.cluster
         hosts, steps = f"{workers} worker{'s' * (workers > 1)}", self._first_step
         hosts = f"on up to {hosts} of {cluster}" if cluster else f"on {hosts}"
+        hosts = hosts if workers else "in this process"
+        source = (
+            f"{envs} environment{'s' * (envs > 1)}"
+            if envs
+            else f"from {setup.config.dataset}, evaluating"
+        )
         self.say(
             f"{f'Resuming at step {steps:,}' if steps else 'Training'}: {setup.label},"
-            f" {envs} environment{'s' * (envs > 1)} {hosts if workers else 'in this process'},"
+            f" {source} {hosts},"
             f" learning on the {setup.processor.device.platform.upper()}, into {folder.path}"
         )
-        if (source := setup.metadata.spaces.view.action_mask) != "none":
-            self._arguments += ", mask=mask" if source in PASSED_IN else ""
-            self.say(f"Only the actions that {PLACES[source]} allows are taken.")
+        if setup.chosen:
+            chosen = ", ".join(f"{name} {shown(value)}" for name, value in setup.chosen.items())
+            self.say(f"Defaults chosen for this run: {chosen}. config.yaml has every setting.")
+        if (mask := setup.metadata.spaces.view.action_mask) != "none":
+            self._arguments += ", mask=mask" if mask in PASSED_IN else ""
+            self.say(f"Only the actions that {PLACES[mask]} allows are taken.")
         if cluster:
             self.say(f"Shipped {cluster.shipment}.")
 

@@ -68,8 +68,16 @@ def examined(config: Config, first_index: int) -> Environments:
         replace(env_factory(config, evaluation=each).portable(), first_index=first_index)
         for each in (False, True)
     )
+    hindsight = bool(algorithm.model_dump().get("hindsight"))
+    if hindsight and (config.reward or config.clip_rewards):
+        raise UsageError(
+            "--hindsight takes rewards from the environment's compute_reward, so --reward and"
+            " --clip-rewards cannot apply. Change that method in a --wrapper."
+        )
     with in_process(building=True):
-        found = probe.probe(train, view, algorithm.reads_state, config.restore, config.log_info)
+        found = probe.probe(
+            train, view, algorithm.reads_state, config.restore, config.log_info, hindsight
+        )
         if config.eval_env_arg:
             other = probe.probe(
                 evaluation, view, restore="reset" if found.restore == "reset" else "replay"

@@ -16,7 +16,6 @@ from covey.envs.episodes import tally
 from covey.errors import UsageError
 from covey.experience import Rollout
 from covey.processes.pool import LocalPool, WorkerPool
-from covey.runs import edits
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import MetricsLog
 from covey.runs.run import Run
@@ -25,6 +24,7 @@ from covey.seeds import Purpose
 from covey.training.evaluator import Evaluator
 from covey.training.learner import Learner
 from covey.training.monitor import TIME_IS_UP, Monitor, OutOfTimeError, Session
+from covey.training.offline import DatasetCollector
 from covey.training.setup import Setup
 
 log = logging.getLogger("covey")
@@ -35,11 +35,9 @@ def run(folder: RunFolder, setup: Setup, state: TrainState, session: Session) ->
     with ExitStack() as stack:
         metrics = stack.enter_context(closing(MetricsLog(folder, state.counters.logged_step)))
         monitor = Monitor(setup, session, folder, metrics, state.counters)
-        pool, order = (
-            _worker_pool(setup, folder, stack),
-            setup.config.algorithm.data().arrival_order,
+        loop = Loop(
+            setup, state, _collector(setup, state, _worker_pool(setup, folder, stack)), monitor
         )
-        loop = Loop(setup, state, WorkerCollector(setup.worker_config, pool, order), monitor)
         reason = loop.train()
         monitor.display.conclude(reason, folder, loop.state.counters)
     return monitor.run(loop.state)
@@ -132,7 +130,7 @@ class Loop:
 
     @contextmanager
     def _checkpointing(self) -> Iterator[None]:
-        monitor, earlier, now = self._monitor, self.state.settings, edits.recorded(self._config)
+        monitor, earlier, now = self._monitor, self.state.settings, self._setup.recorded
         self.state = replace(self.state, settings=now)
         if not self.state.counters.rounds or earlier not in ({}, now):
             self.state = monitor.checkpointed(self.state)
@@ -166,6 +164,15 @@ class Loop:
 
 class NothingLearnedError(UsageError):
     """A mistake that showed before the first round, so that a new run's folder can go again."""
+
+
+def _collector(setup: Setup, state: TrainState, pool: WorkerPool) -> Collector:
+    config = setup.config
+    workers = WorkerCollector(setup.worker_config, pool, config.algorithm.data().arrival_order)
+    if setup.dataset is None:
+        return workers
+    like = setup.metadata.example(state.policies[0])
+    return DatasetCollector(setup.dataset, like, setup.worker_config.frames, config.seed, workers)
 
 
 def _worker_pool(setup: Setup, folder: RunFolder, stack: ExitStack) -> WorkerPool:

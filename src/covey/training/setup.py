@@ -1,7 +1,7 @@
 """Every check and default that comes before a run's folder is touched."""
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from covey.acting.actor import WorkerConfig
 from covey.acting.opponents import Opponents
@@ -9,13 +9,14 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
 from covey.cluster.pool import Cluster
 from covey.cluster.shipping import within_project
-from covey.envs import space_json, watchdog
+from covey.envs import datasets, space_json, watchdog
 from covey.envs.factory import is_instance
 from covey.envs.reward import RewardFunction
 from covey.errors import UsageError
-from covey.experience import OffPolicy, OnPolicy
+from covey.experience import Goals, OffPolicy, OnPolicy
 from covey.processes.packing import pack
 from covey.processes.starting import cpus, end_head_start
+from covey.runs import edits
 from covey.runs.config import Call, Config
 from covey.runs.metadata import Metadata
 from covey.runs.run import opponents_named
@@ -23,6 +24,7 @@ from covey.spec import Spec
 from covey.system import imports
 from covey.system.memory import refuse_beyond_memory
 from covey.training import environments, resources
+from covey.training.offline import Dataset
 
 log = logging.getLogger("covey")
 
@@ -37,6 +39,15 @@ class Setup(NamedTuple):
     workers: int
     processor: resources.Processor
     cluster: Cluster | None
+    goals: Goals | None  # for hindsight replay
+    dataset: Dataset | None  # of an offline algorithm
+    chosen: dict[str, Any]  # the hyperparameters that were left out and differ from the usual
+
+    @property
+    def recorded(self) -> dict[str, str]:
+        """What a checkpoint notes of the settings, to tell a later change."""
+        data = {"dataset": self.dataset.description} if self.dataset else {}
+        return edits.recorded(self.config) | data
 
     @property
     def label(self) -> str:
@@ -60,6 +71,12 @@ def set_up(
         imports.refuse_unnamed(name, getattr(config, name))
     if call.target_return is not None and config.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
+    if given.offline != (config.dataset is not None):
+        raise UsageError(
+            f"{type(given).__name__} learns from a Minari dataset. Name one with --dataset PATH."
+            if given.offline
+            else "--dataset is for bc. To learn from it and from new steps, use --replay-from."
+        )
     config = environments.for_one_object(config, call, seeds)
     threads = 1 if seeds else resources.start_jax(config.learner_threads)
     processor = resources.processor(call.device, config.learner_threads or threads)
@@ -72,12 +89,16 @@ def set_up(
     if config.reward is not None:
         RewardFunction(config.reward)
     algorithm = _with_defaults(given, spaces.spec)
-    if fewer := environments.within_limit(given, algorithm, config.env_copies):
+    if not given.offline and (
+        fewer := environments.within_limit(given, algorithm, config.env_copies)
+    ):
         algorithm = _with_defaults(fewer, spaces.spec)
     _refuse_too_large(algorithm, spaces.spec)
     for warning in algorithm.config_warnings():
         log.warning("%s", warning)
-    environments.refuse_one_object_for_many(examined, algorithm.envs, config.eval_episodes != 0)
+    dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
+    envs = 0 if dataset else algorithm.envs  # that are stepped in training
+    environments.refuse_one_object_for_many(examined, envs, config.eval_episodes != 0)
     opponents = opponents or opponents_named(config.opponent, spaces)
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
@@ -105,6 +126,9 @@ def set_up(
         "clip_rewards": is_atari if config.clip_rewards is None else config.clip_rewards,
         "eval_episodes": _eval_episodes(config.eval_episodes, episode_limit),
         "actors": actors,
+        "dataset": config.dataset and datasets.located(config.dataset),
+        # A dataset's steps cost nothing, so they say nothing of how many evaluations are worth it.
+        "eval_every": config.eval_every or (max(decay_steps // 4, 1) if dataset else None),
         "learner_threads": config.learner_threads or threads,
         "log_every": config.log_every or min(max(decay_steps // 200, 100), 50_000),
     }
@@ -117,7 +141,7 @@ def set_up(
         bool(config.clip_rewards),
         config.log_info,
         config.seed,
-        algorithm.envs,
+        envs,
         actors,
         algorithm.rollout_length,
         opponents,
@@ -125,11 +149,33 @@ def set_up(
         found.restore,
         found.restores_exactly,
         algorithm.value_limits(),
+        wanted.noise_color if isinstance(wanted := algorithm.data(), OffPolicy) else 0.0,
     )
     if workers:
         pack(worker_config)
     metadata = Metadata(algorithm, spaces, opponents)
-    return Setup(config, metadata, worker_config, episode_limit, workers, processor, cluster)
+    return Setup(
+        config,
+        metadata,
+        worker_config,
+        episode_limit,
+        workers,
+        processor,
+        cluster,
+        found.goals,
+        dataset,
+        _chosen(given, algorithm),
+    )
+
+
+def _chosen(given: Any, resolved: Algorithm) -> dict[str, Any]:
+    """Without those whose defaults only stand for another's value."""
+    fields = type(given).model_fields
+    return {
+        name: value
+        for name, value in resolved.model_dump().items()
+        if name not in given.model_fields_set and fields[name].default not in (None, value)
+    }
 
 
 def for_workers(config: Config, cluster: Cluster | None) -> Config:

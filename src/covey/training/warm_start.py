@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,64 +13,101 @@ import numpy as np
 
 from covey import seeds
 from covey.algorithms import registry
+from covey.algorithms.bc import BC
 from covey.algorithms.protocol import Algorithm, Progress
 from covey.buffers import parl, segments
 from covey.buffers.protocol import Buffer
 from covey.buffers.queue import Queue
 from covey.buffers.replay import Replay
-from covey.buffers.ring import Columns
+from covey.buffers.ring import Columns, rows_of
+from covey.envs import datasets
 from covey.errors import UsageError
-from covey.experience import HIDDEN_STATE, OnPolicy
-from covey.runs import edits, migrations
+from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy
+from covey.runs import migrations
 from covey.runs.folder import RunFolder, step_files
 from covey.runs.metadata import Metadata
 from covey.runs.run import latest_checkpoint, stored_policy
+from covey.runs.settings import Config
 from covey.runs.train_state import TrainState
 from covey.seeds import Purpose
 from covey.system import storage
 from covey.training.setup import Setup
 
+_DEMONSTRATION_SHARE = 0.5  # Ball et al. 2023
+
 log = logging.getLogger("covey")
+
+
+def with_source_defaults(config: Config) -> Config:
+    """With the defaults for what a new run starts from. A resume does not need those to exist."""
+    algorithm: Any = config.algorithm
+    has_share = "demonstration_share" in type(algorithm).model_fields
+    if has_share and config.replay_from is not None and datasets.is_dataset(config.replay_from):
+        algorithm = algorithm.preferring(demonstration_share=_DEMONSTRATION_SHARE)
+    if config.init_from is not None:
+        theirs = Metadata.from_header(_source(config.init_from).header)
+        if isinstance(theirs.algorithm, BC):
+            algorithm = theirs.algorithm.following(algorithm, theirs.spaces.spec)
+    return config.model_copy(update={"algorithm": algorithm})
 
 
 def initial_state(setup: Setup) -> TrainState:
     algorithm, config = setup.config.algorithm, setup.config
     rng = seeds.generator(config.seed, Purpose.NETWORKS)
-    state = algorithm.init(setup.metadata.spaces.spec, rng)
+    state, buffer, wanted = (
+        algorithm.init(setup.metadata.spaces.spec, rng),
+        make_buffer(setup),
+        algorithm.data(),
+    )
     if config.init_from is not None:
         state = replace(state, model=_inherited(state, config.init_from, setup.metadata))
-    buffer = make_buffer(setup.metadata, config.replay_from)
     if config.replay_from is not None:
-        assert isinstance(buffer, Replay)
-        state = _having_seen(buffer, algorithm, state, config.replay_from)
-    policy = algorithm.policy(
-        state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
-    )
-    policies, recorded = [policy] * (algorithm.data().lag + 1), edits.recorded(setup.config)
-    return TrainState(state, policies, [None] * algorithm.envs, buffer, settings=recorded)
-
-
-def make_buffer(metadata: Metadata, replay_from: str | None = None) -> Buffer:
-    algorithm, spec = metadata.algorithm, metadata.spaces.spec
-    wanted = algorithm.data()
-    if isinstance(wanted, OnPolicy):
-        if replay_from is not None:
+        if not isinstance(buffer, Replay):
             raise UsageError(
                 "--replay-from needs an algorithm that learns from replay, such as sac."
             )
+        _preload(buffer, config.replay_from, setup.metadata)
+        state = _having_seen(buffer, algorithm, state, config.replay_from)
+    elif isinstance(wanted, OffPolicy) and wanted.demonstration_share:
+        raise UsageError("--demonstration-share applies only with --replay-from.")
+    policy = algorithm.policy(
+        state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
+    )
+    policies = [policy] * (wanted.lag + 1)
+    return TrainState(state, policies, [None] * algorithm.envs, buffer, settings=setup.recorded)
+
+
+def make_buffer(setup: Setup) -> Buffer:
+    algorithm, spec = setup.metadata.algorithm, setup.metadata.spaces.spec
+    wanted = algorithm.data()
+    if isinstance(wanted, OnPolicy):
         return Queue(wanted)
-    replay = Replay(wanted, spec, algorithm.envs, algorithm.rollout_length)
-    if replay_from is not None:
-        path = Path(replay_from).expanduser()
-        if not path.exists():
-            raise UsageError(f"--replay-from {path} does not exist.")
-        if path.is_dir():
-            replay.preload(_rows_of_run(RunFolder.existing(path), metadata, wanted.capacity))
-        else:
-            replay.preload(parl.read(path, spec, wanted.capacity))
-        if replay.ring.end >= wanted.capacity:
-            log.warning("%s fills --replay-capacity, so only its newest rows are kept.", path)
-    return replay
+    return Replay(wanted, spec, algorithm.envs, algorithm.rollout_length, setup.goals)
+
+
+def _preload(replay: Replay, source: str, ours: Metadata) -> None:
+    path, wanted = Path(source).expanduser(), ours.algorithm.data()
+    assert isinstance(wanted, OffPolicy)
+    capacity = sys.maxsize if wanted.demonstration_share else wanted.capacity
+    if datasets.is_dataset(source):
+        rows = _rows_of_dataset(source, ours, capacity)
+    elif not path.exists():
+        raise UsageError(f"--replay-from {path} does not exist.")
+    elif path.is_dir():
+        rows = _rows_of_run(RunFolder.existing(path), ours, capacity)
+    else:
+        rows = parl.read(path, ours.spaces.spec, capacity)
+    if not replay.preload(rows) and wanted.demonstration_share:
+        raise UsageError(f"--replay-from {path} holds no transitions.")
+    if replay.ring.end >= wanted.capacity:
+        log.warning("%s fills --replay-capacity, so only its newest rows are kept.", path)
+
+
+def _rows_of_dataset(name: str, ours: Metadata, capacity: int) -> Iterator[Columns]:
+    for episode in datasets.episodes(name, ours.spaces):
+        rows = rows_of(episode, episode.last, None)
+        for start in range(0, len(episode.last), capacity):
+            yield {key: column[start : start + capacity] for key, column in rows.items()}
 
 
 def _rows_of_run(folder: RunFolder, ours: Metadata, capacity: int) -> Iterator[Columns]:
@@ -114,7 +152,9 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
     if difference := theirs.spaces.mismatch(ours.spaces):
         raise UsageError(f"--init-from {run} does not fit this environment: {difference}.")
     template = theirs.algorithm.init(ours.spaces.spec, np.random.default_rng(0)).model
-    if _outline(template) != _outline(model):
+    is_clone = isinstance(theirs.algorithm, BC) and not isinstance(ours.algorithm, BC)
+    given = ours.algorithm.with_clone(model, template) if is_clone else template
+    if _outline(given) != _outline(model):
         old, new = (
             {"algorithm": registry.name_of(each.algorithm)} | each.algorithm.model_dump()
             for each in (theirs, ours)
@@ -123,6 +163,11 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
         raise UsageError(
             f"--init-from {run} has other networks. Its settings differ in: {'; '.join(differing)}."
         )
+    if is_clone:  # its policy is its whole model
+        network = storage.filled("policy", theirs.templates()[1], stored.arrays)
+        head: Any = network.head
+        clone = replace(template, encoder=network.encoder, torso=network.torso, actor=head.actor)
+        return ours.algorithm.with_clone(model, clone)
     policy = ours._replace(signature=theirs.signature).policy_of(state)
     if "ledger" in stored.header:
         return storage.filled("state/model", model, stored.arrays)

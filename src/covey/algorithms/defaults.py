@@ -1,0 +1,97 @@
+"""Every default that depends on the spaces or on a preset, in one table.
+
+A rule may look at the kind of an observation or an action, and never at its size: a size tells the
+benchmarks apart, and says little of the next problem. Pixels are the exception, for their cost.
+"""
+
+from typing import Any, NamedTuple
+
+from covey.options import Options
+from covey.spec import Spec
+
+SAMPLE_EFFICIENT = "sample-efficient"
+
+
+class Rule(NamedTuple):
+    algorithms: str  # by their modules; Ape-X derives from DQN, and DDPG from TD3
+    when: str  # traits, all of which must hold
+    values: dict[str, Any]
+
+
+def _rule(algorithms: str, when: str, **values: Any) -> Rule:
+    return Rule(algorithms, when, values)
+
+
+# Of the rules that apply, the first to name an option gives its value.
+RULES = (
+    # A critic that knows nothing would undo a cloned policy, and so would large or random steps.
+    _rule("ppo impala", "cloned", critic_warmup_steps=20_000, horizon_steps=0),
+    _rule("ppo impala", "cloned", learning_rate=5e-5, critic_learning_rate=1e-3),
+    _rule("ppo impala", "cloned continuous", initial_std=0.15),
+    _rule("sac", "cloned", critic_warmup_steps=5000, warmup_steps=0, actor_batch_norm=False),
+    _rule("sac", "cloned", learning_rate=1e-4, critic_learning_rate=1e-3, alpha=0.01),
+    _rule("sac", "cloned continuous", entropy_steps=0),
+    # Convolutions take most of an update, and their features need no more layers.
+    _rule("ppo impala bc", "pixels", hidden=()),
+    _rule("ppo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
+    _rule("ppo", "pixels", batch_size=256, epochs=4, learning_rate=4e-4),
+    _rule("impala", "pixels", epochs=1, learning_rate=6e-4),
+    _rule("apex", "pixels", batch_size=128, learning_rate=2.5e-4),
+    _rule("dqn", "pixels", hidden=(), batch_size=32, learning_rate=1e-4, gamma=0.99, n_step=3),
+    _rule("dqn", "pixels", learning_rate_floor=0.3, warmup_steps=10_000, target_every=4000),
+    _rule("sac td3", "pixels", batch_size=64, learning_rate=3e-4),
+    # Nothing clips the update, so a policy soon moves too far from the one that acted. Standardised
+    # advantages add to that, by blowing up the noise of a policy that has little left to gain.
+    _rule("impala", "vectors discrete", normalize_advantages=False, entropy_bonus=0.001),
+    _rule("impala", "discrete", learning_rate=5e-4, critic_learning_rate=3e-3),
+    _rule("impala", "continuous", learning_rate=3e-4, critic_learning_rate=1e-3),
+    # Ten epochs of larger steps narrow a continuous policy around the first thing that works.
+    _rule("ppo", "continuous", learning_rate=3e-4, critic_learning_rate=1e-3),
+    # Noise that is drawn anew at each step cancels out, and leaves a heavy system where it was.
+    _rule("sac td3", "continuous", noise_color=1.0),
+    # Most goals in replay lie a few steps ahead, and differ little from the state.
+    _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
+    _rule("sac td3 dqn", "hindsight vectors", normalize_observations=True),
+    # Two options' values differ little, so a critic needs long returns and well-scaled inputs.
+    _rule("sac", "choices", batch_size=128, warmup_steps=1000, gamma=0.995, n_step=5),
+    _rule("sac", "vectors choices", normalize_observations=True),
+    _rule("sac dqn", SAMPLE_EFFICIENT, updates_per_step=1.0, normalize_returns=True),
+    _rule("sac dqn", f"{SAMPLE_EFFICIENT} vectors", normalize_observations=True),
+    _rule("sac", SAMPLE_EFFICIENT, atoms=101, batch_norm=True, actor_batch_norm=True),
+    _rule("sac", SAMPLE_EFFICIENT, layer_norm=False, weight_norm=True),
+    _rule("sac", SAMPLE_EFFICIENT, hidden=(128, 128), critic_hidden=(256, 256), batch_size=128),
+    _rule("sac", SAMPLE_EFFICIENT, policy_delay=3, tau=0.01, alpha=0.01, n_step=1, lag=0),
+    _rule("sac", SAMPLE_EFFICIENT, learning_rate_floor=0.1, recency=1.0),
+    _rule("sac", f"{SAMPLE_EFFICIENT} continuous", entropy_steps=0),
+)
+
+
+def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, Any]:
+    """The table's values for the options that were left out. A subclass has its parent's rules.
+
+    If the policy is `cloned`, it gives only what is particular to that.
+    """
+    names = {kind.__module__.removeprefix(f"{__package__}.") for kind in type(options).__mro__}
+    traits = {
+        "cloned": cloned,
+        "hindsight": dict(options).get("hindsight"),
+        "pixels": spec.has_pixels,
+        "vectors": not spec.has_pixels,
+        "choices": spec.action.choices,
+        "continuous": spec.action.continuous,
+        "discrete": not spec.action.continuous,  # choices alone
+        SAMPLE_EFFICIENT: dict(options).get("preset") == SAMPLE_EFFICIENT,
+    }
+    chosen: dict[str, Any] = {}
+    for rule in RULES:
+        when = rule.when.split()
+        applies = ("cloned" in when) == cloned and all(traits[trait] for trait in when)
+        if applies and not names.isdisjoint(rule.algorithms.split()):
+            taken = options.model_fields_set | chosen.keys()
+            # Where the actor's value has been set, the critic's follows that.
+            chosen |= {
+                name: value
+                for name, value in rule.values.items()
+                if taken.isdisjoint([name, name.removeprefix("critic_")])
+            }
+    return chosen

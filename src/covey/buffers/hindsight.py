@@ -1,0 +1,85 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017), with its "future" strategy."""
+
+import numpy as np
+
+from covey.buffers.ring import Ring
+from covey.errors import RunError
+from covey.experience import Goals, Observation, Transitions
+
+
+class Hindsight:
+    """Knows each live row's episode. That follows from the ring's links, so it is never stored."""
+
+    def __init__(self, ring: Ring, goals: Goals, frames: int) -> None:
+        self._ring, self._goals, self._frames = ring, goals, frames
+        self._episode = np.zeros(ring.capacity, np.int64)  # by slot: the id of its first row
+        self._newest: dict[int, int] = {}  # each episode's row
+        self.include(ring.oldest)
+
+    def include(self, start: int) -> None:
+        """The rows that have been appended from that id on."""
+        ring = self._ring
+        ids = np.arange(max(start, ring.oldest), ring.end)
+        if not len(ids):
+            return
+        first = ring.earliest(ids[0])
+        before = first - ring.take("behind", first)
+        goes_on = (before < first) & (before >= ring.oldest)
+        episode = np.where(goes_on, self._episode[before % ring.capacity], first)
+        self._episode[ids % ring.capacity] = episode
+        self._newest.update(zip(episode.tolist(), ids.tolist(), strict=True))
+        if len(self._newest) > 2 * ring.capacity:
+            self._newest = {key: row for key, row in self._newest.items() if row >= ring.oldest}
+
+    def later(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each of these rows, one of the later ones of its episode, all alike likely."""
+        capacity = self._ring.capacity
+        episode = self._episode[ids % capacity]
+        newest = np.array([self._newest[each] for each in episode.tolist()], np.int64)
+        found, again = np.empty_like(ids), np.arange(len(ids))
+        while len(again):  # other environments' rows lie between
+            found[again] = rng.integers(ids[again] + 1, newest[again] + 1)
+            again = again[self._episode[found[again] % capacity] != episode[again]]
+        return found
+
+    def relabelled(
+        self,
+        batch: Transitions,
+        ids: np.ndarray,
+        share: float,
+        gamma: float,
+        rng: np.random.Generator,
+    ) -> Transitions:
+        """The single steps from these rows, of which that share now aim at a later achievement."""
+        goals, (rows,) = self._goals, np.nonzero(rng.random(len(ids)) < share)
+        if not len(rows):
+            return batch
+        goal = self._ring.take("observation", self.later(ids[rows], rng))[goals.achieved]
+        latest = (rows, -1) if self._frames > 1 else rows
+        achieved, before = (
+            batch.next_observation[i][latest] for i in (goals.achieved, goals.desired)
+        )
+        goal = goal.astype(before.dtype)
+        # What the step paid beyond its goal's reward, such as a collision's penalty, stays.
+        reward, discount = batch.reward.copy(), batch.discount.copy()
+        reward[rows] += goals.reward(achieved, goal) - goals.reward(achieved, before)
+        if not np.isfinite(reward).all():
+            raise RunError("compute_reward gave a NaN or infinite value for a goal of --hindsight.")
+        if goals.terminated is not None:
+            ended_otherwise = (discount[rows] == 0) & (goals.terminated(achieved, before) == 0)
+            discount[rows] = np.where(
+                ended_otherwise | (goals.terminated(achieved, goal) != 0), 0, gamma
+            )
+
+        def aiming(observation: Observation) -> Observation:
+            leaves = list(observation)
+            leaves[goals.desired] = leaves[goals.desired].copy()
+            leaves[goals.desired][rows] = goal[:, None] if self._frames > 1 else goal
+            return Observation(observation.names, leaves)
+
+        return batch._replace(
+            observation=aiming(batch.observation),
+            next_observation=aiming(batch.next_observation),
+            reward=reward,
+            discount=discount,
+        )

@@ -1,0 +1,72 @@
+"""An environment's goals for hindsight replay, in the convention of Gymnasium-Robotics."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from covey.envs.spaces import Spaces
+from covey.errors import CoveyError, UsageError, user_code
+from covey.experience import GoalFunction, Goals
+
+KEYS = ("achieved_goal", "desired_goal")
+
+
+def lack(env: gym.Env, spaces: Spaces) -> str | None:
+    """What hindsight replay misses in this environment, if anything."""
+    fields = {field.name: field for field in spaces.spec.observation}
+    missing = [f"an array {key!r} in a Dict observation" for key in KEYS if key not in fields]
+    if not missing and len({fields[key].shape for key in KEYS}) > 1:
+        missing.append("the same shape for 'achieved_goal' and 'desired_goal'")
+    if not env.has_wrapper_attr("compute_reward"):
+        missing.append("a method compute_reward(achieved_goal, desired_goal, info)")
+    return " and ".join(missing) or None
+
+
+def goals_of(
+    env: gym.Env, name: str, spaces: Spaces, reached: list[tuple[np.ndarray, ...]]
+) -> Goals:
+    """From a closed copy, so that it counts as none that is alive, and some observations of it."""
+    achieved, desired = map(spaces.spec.names.index, KEYS)
+    trial = [np.stack([each[i] for each in reached]) for i in (achieved, desired)]
+
+    def function(method: str) -> GoalFunction:
+        return _on_batches(env.get_wrapper_attr(method), f"{method} of {name}", *trial)
+
+    try:
+        reward = function("compute_reward")
+    except CoveyError as error:
+        raise UsageError(
+            f"{error}\n--hindsight calls it with an empty info, on a copy that has been closed. It"
+            " should give one number, from the two goals alone."
+        ) from None
+    terminated = None
+    with suppress(AttributeError, CoveyError):  # many leave it abstract
+        terminated = function("compute_terminated")
+    return Goals(achieved, desired, reward, terminated)
+
+
+def _on_batches(
+    method: Callable[..., Any], name: str, achieved: np.ndarray, desired: np.ndarray
+) -> GoalFunction:
+    """The method itself if a trial shows that it takes batches, and otherwise a loop over it."""
+
+    def one_by_one(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        with user_code(name):
+            pairs = zip(achieved, desired, strict=True)
+            return np.array([np.asarray(method(a, d, {}), np.float32).item() for a, d in pairs])
+
+    def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        with user_code(name):
+            infos = np.full(len(achieved), {})
+            return np.asarray(method(achieved, desired, infos), np.float32).reshape(len(achieved))
+
+    # Goals that are reached and others that are not, so that one answer cannot do for all.
+    trial = np.concatenate([achieved, achieved]), np.concatenate([desired, achieved])
+    each = one_by_one(*trial)
+    with suppress(CoveyError):
+        if np.allclose(at_once(*trial), each):
+            return at_once
+    return one_by_one

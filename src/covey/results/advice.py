@@ -1,0 +1,53 @@
+"""The command that `covey inspect` recommends, from the spaces and the cost of a step."""
+
+import json
+import shlex
+from collections.abc import Sequence
+
+from covey.envs.masks import Source
+from covey.options import flag
+from covey.results.settings import InspectSettings
+from covey.spec import Spec
+from covey.system.imports import name_of
+
+# The seconds of learning that each spends on a step, roughly, on a CPU. An algorithm that needs
+# fewer samples pays once a step of the environment costs about as much as its update.
+_OFF_POLICY, _SAMPLE_EFFICIENT = 0.5e-3, 4e-3
+
+
+def recommended(
+    env: str,
+    settings: InspectSettings,
+    spec: Spec,
+    fitting: Sequence[str],
+    step_seconds: float,
+    has_goals: bool,
+    unused_mask: Source | None,
+) -> tuple[str, str]:
+    """A command for a POSIX shell, and its reason."""
+    dear = step_seconds / (10 if spec.has_pixels else 1)  # convolutions make each update dearer
+    off_policy = next((name for name in ("dqn", "sac", "maddpg") if name in fitting), None)
+    on_policy, flags = "mappo" if spec.agents else "ppo", []
+    reason = f"A step takes {step_seconds * 1e3:,.3g} ms"
+    if off_policy and (has_goals or dear > _OFF_POLICY):
+        algorithm = off_policy
+        flags += ["--hindsight"] * has_goals
+        reason += (
+            ", and there are goals to relabel" if has_goals else ", so steps are worth replaying"
+        )
+        if dear > _SAMPLE_EFFICIENT and not spec.agents:
+            flags += ["--preset", "sample-efficient", "--steps", "1e5"]
+    else:
+        algorithm = on_policy
+        reason += ", so many are cheap" if off_policy else ", but replay needs bounded actions"
+    if unused_mask:
+        settings = settings.model_copy(update={"action_mask": unused_mask})
+    for name, value in settings:
+        if name == "env_arg":
+            for key, each in value.items():
+                flags += [flag(name), f"{key}={json.dumps(each, ensure_ascii=False, default=str)}"]
+        elif name == "wrapper":
+            flags += [word for each in value for word in (flag(name), name_of(each))]
+        elif value != InspectSettings.model_fields[name].default:
+            flags += [flag(name), str(value)]
+    return shlex.join(["covey", "train", algorithm, env, *flags]), reason

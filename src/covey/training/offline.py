@@ -1,0 +1,81 @@
+"""A collector whose rounds come from a dataset. Its workers only evaluate."""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+import numpy as np
+
+from covey import seeds
+from covey.acting.collector import Collector, Round
+from covey.envs.episodes import Episode
+from covey.envs.position import Position
+from covey.envs.vector import Replaying
+from covey.experience import Rollout
+from covey.networks.policies import PolicyNetwork
+from covey.seeds import Purpose
+
+
+class Dataset:
+    """Episodes laid end to end in a circle. Each array has a row for each observation."""
+
+    def __init__(self, episodes: Iterable[Rollout]) -> None:
+        def rows(episode: Rollout) -> Rollout:
+            acted = episode.action, episode.reward
+            action, reward = jax.tree.map(
+                lambda x: np.concatenate([x, np.zeros_like(x[:1])]), acted
+            )
+            return episode._replace(action=action, reward=reward, env=None)
+
+        self._rows = jax.tree.map(lambda *x: np.concatenate(x)[:, 0], *map(rows, episodes))
+        self.size = len(self._rows.first)
+        self._starts = np.maximum.accumulate(np.arange(self.size) * self._rows.first)
+        checksum = 0
+        for leaf in jax.tree.leaves(self._rows):
+            checksum = zlib.crc32(np.ascontiguousarray(leaf).data, checksum)
+        self.description = f"{(~self._rows.last).sum():,} steps with the checksum {checksum:08x}"
+
+    def rollout(self, starts: np.ndarray, length: int, frames: int) -> Rollout:
+        """With a column from each of these rows on, and its frames stacked."""
+        ids = (starts[None] + np.arange(length + 1)[:, None]) % self.size
+        stacks = np.maximum(ids[..., None] + np.arange(1 - frames, 1), self._starts[ids, None])
+        seen = self._rows.observation.map(lambda x: x[stacks if frames > 1 else ids])
+        rest = jax.tree.map(lambda x: x[ids], self._rows._replace(observation=None))
+        action, reward = jax.tree.map(lambda x: x[:-1], (rest.action, rest.reward))
+        env = np.arange(len(starts), dtype=np.int32)
+        return rest._replace(observation=seen, action=action, reward=reward, env=env)
+
+
+class DatasetCollector:
+    """Each column begins at a random row, and goes on from round to round."""
+
+    def __init__(
+        self, dataset: Dataset, like: Rollout, frames: int, seed: int, evaluating: Collector
+    ) -> None:
+        """Its rollouts have the shapes of the one that they are `like`."""
+        self._dataset, self._like, self._frames = dataset, like, frames
+        self._starts = seeds.generator(seed, Purpose.DATASET).integers(
+            dataset.size, size=len(like.env)
+        )
+        self._evaluating, self._round = evaluating, 0
+
+    def restore(
+        self, positions: Sequence[Position | None], on_replay: Callable[[Replaying], None]
+    ) -> None:
+        """The number of a round says where it begins."""
+
+    def request(self, round_: int, policies: list[PolicyNetwork]) -> None:
+        self._round = round_
+
+    def collect(self) -> Round:
+        length = len(self._like.reward)
+        rollout = self._dataset.rollout(self._starts + self._round * length, length, self._frames)
+        return Round(rollout._replace(memory=self._like.memory), [], True, 0.0, 0.0, set())
+
+    def state(self) -> list[Position | None]:
+        return [None] * len(self._starts)
+
+    def evaluate(
+        self, network: PolicyNetwork, seeds: Sequence[int], at_random: Sequence[str], seconds: float
+    ) -> list[Episode] | None:
+        return self._evaluating.evaluate(network, seeds, at_random, seconds)

@@ -1,0 +1,93 @@
+"""The sample-efficient presets, and the table of defaults that holds them."""
+
+import numpy as np
+import pytest
+
+import covey
+from covey.algorithms import defaults, registry
+from covey.algorithms.batches import reward_factor
+from covey.runs import yaml_text
+from covey.spec import Choices, Continuous, Field, Spec
+
+import harness
+import probes
+
+BOXED = Spec((Field((1,), "float32"),), Continuous(1, bounded=True))
+PRESET = {"preset": "sample-efficient"}
+
+
+def test_every_rule_sets_options_that_its_algorithms_have():
+    for rule in defaults.RULES:
+        for name in rule.algorithms.split():
+            registry.find(name)(**rule.values)
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala", "sac", "td3", "ddpg"])
+def test_no_default_depends_on_how_large_the_spaces_are(name):
+    larger = Spec((Field((300,), "float32"),), Continuous(17, bounded=True))
+    one, other = (registry.find(name)().fitted(spec).model_dump() for spec in (BOXED, larger))
+    assert {key for key in one if one[key] != other[key]} <= {"target_entropy"}
+
+
+def test_other_options_override_the_preset():
+    usual = covey.SAC(**PRESET).fitted(BOXED)
+    changed = covey.SAC(**PRESET, atoms=0, hidden=[7]).fitted(BOXED)
+    assert (usual.atoms, usual.batch_norm, usual.critic_hidden) == (101, True, (256, 256))
+    assert (changed.atoms, changed.batch_norm, changed.critic_hidden) == (0, True, (7,))
+
+
+def test_a_loss_that_atoms_would_ignore_is_refused():
+    class Own(covey.SAC):
+        def critic_loss(self, q, target, batch):
+            return abs(q - target).mean()
+
+    with pytest.raises(covey.UsageError, match="its own critic_loss.*--atoms 0"):
+        Own(**PRESET).fitted(BOXED)
+    with pytest.raises(covey.UsageError, match="--normalize-returns"):
+        covey.DQN(atoms=51, normalize_returns=False).fitted(Spec(BOXED.observation, Choices((2,))))
+
+
+@pytest.mark.parametrize(("end", "largest"), [("last", 19), ("terminal", 18)])
+def test_the_largest_return_fits_the_atoms_and_runs_on_through_a_time_limit(end, largest):
+    sac = covey.SAC(atoms=11, gamma=0.5, envs=1).fitted(BOXED)
+    rewards = [0] * 40 + [4, 1e30, 12, 12]
+    state = sac.observe(
+        sac.init(BOXED, np.random.default_rng(0)), harness.rollout_of(rewards, **{end: [41]})
+    )
+    assert reward_factor(state.model.reward_moments, 1) * largest == pytest.approx(5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "continuous"), [("sac", True), ("dqn", False)])
+def test_atoms_learn_a_known_value(name, continuous):
+    options = {"env_arg": {"continuous": continuous, "reward": 3.0}, "gamma": 0.5, "n_step": 1}
+    options |= {
+        "atoms": 21,
+        "reward_scale": 0.5,
+        "tau": 0.2,
+        "target_every": 1,
+        "learning_rate": 0.02,
+    }
+    options |= {"alpha": 1e-4, "learn_alpha": False} if continuous else {}
+    run = harness.train(probes.Constant, "run", name, steps=2500, eval_episodes=0, **options)
+    action = probes.vector(0.3) if continuous else 1
+    assert covey.load_q(run)([probes.vector(0)], [action]) == pytest.approx([6], rel=0.03)
+
+
+@pytest.mark.slow
+def test_the_preset_learns_and_a_resume_on_other_workers_keeps_every_statistic(capfd):
+    options = PRESET | {"hidden": [32], "batch_size": 32, "decay_steps": 1500, "quiet": False}
+    options |= {"warmup_steps": 500, "replay_capacity": 3000, "eval_episodes": 0}
+    whole = harness.train(probes.Boiler, "whole", "sac", steps=1500, **options)
+    assert "Defaults chosen for this run: " in capfd.readouterr().err
+    assert covey.evaluate(whole, episodes=20, checkpoint="latest").mean > 0.85
+    harness.train(probes.Boiler, "cut", "sac", steps=700, **options)
+    assert harness.weights(harness.resume("cut", steps=1500, workers=2)) == harness.weights(whole)
+
+    model, policy = harness.state(whole).model, covey.load(whole, "latest")._network
+    assert not np.allclose(model.actor.norms[0].variance, 1, rtol=0.1)
+    np.testing.assert_array_equal(
+        policy.head.actor.norms[0].variance, model.actor.norms[0].variance
+    )
+    stored = yaml_text.read_settings(whole.path / "config.yaml")
+    assert (stored["preset"], stored["atoms"], stored["hidden"]) == ("sample-efficient", 101, [32])
