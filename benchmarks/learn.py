@@ -21,7 +21,8 @@ import measuring
 
 RUNS = measuring.HERE / "runs"
 EXAMPLES = measuring.HERE.parent / "examples"
-INSTALLING = threading.Lock()
+DEMONSTRATIONS = "hopper-demonstrations"  # in RUNS
+PREPARING = threading.RLock()
 FINAL = "--checkpoint latest"
 PRESET = "--preset sample-efficient"
 
@@ -60,6 +61,14 @@ def sample_efficient(env: str, bar: float, steps: str = "1e5", seeds: int = 2) -
     return Task(flags, bar, seeds, evaluation=FINAL)
 
 
+def soonest(flags: str, bar: float) -> Task:
+    return Task(f"{flags} --eval-every 1e4", bar, target=bar)
+
+
+def unseen(flags: str, bar: float) -> Task:
+    return Task(flags, bar, seeds=1, evaluation=FINAL)
+
+
 def fetch(task: str, flags: str, bar: float, seeds: int) -> Task:
     """Its Fetch tasks fail to build with MuJoCo 4."""
     flags = f"sac gymnasium_robotics:Fetch{task}-v4 --hindsight --log-info is_success {flags}"
@@ -73,7 +82,7 @@ TASKS = {
     "ppo-lunarlander": Task("ppo LunarLander-v3 --steps 1e6", 240),
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
-    "sac-hopper": Task("sac Hopper-v5 --steps 4e5", 3000, target=3200),
+    "sac-hopper": Task("sac Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
     "sac-hopper-long": Task("sac Hopper-v5 --steps 1e6", 3300, seeds=1, target=3350),
     "sac-halfcheetah": Task("sac HalfCheetah-v5 --steps 1e6", 9000, seeds=1, target=9100),
     "td3-hopper": Task("td3 Hopper-v5 --steps 1e6", 3100, seeds=1, target=3200),
@@ -141,7 +150,22 @@ TASKS = {
         "ppo BipedalWalker-v3 --steps 1e6 --eval-every 2.5e5", 250, evaluation=FINAL
     ),
     "hindsight-reach": fetch("Reach", "--steps 2e4", 0.95, seeds=3),
-    "hindsight-push": fetch("Push", "--steps 4e5 --eval-every 2e4", 0.8, seeds=1),
+    "hindsight-push": fetch("Push", f"{PRESET} --steps 2e5 --eval-every 2e4", 0.8, seeds=1),
+    "dqn-lunarlander-soonest": soonest("dqn LunarLander-v3 --steps 3e5 --eval-episodes 10", 200),
+    "preset-lunarlander": soonest(
+        f"dqn LunarLander-v3 --steps 3e5 --eval-episodes 10 {PRESET}", 200
+    ),
+    "bc-hopper": Task(f"bc Hopper-v5 --dataset {DEMONSTRATIONS}", 2400, evaluation=FINAL),
+    "sac-hopper-shown": soonest(f"sac Hopper-v5 --steps 4e5 --replay-from {DEMONSTRATIONS}", 3000),
+    # No default was chosen on these. The bars are Gymnasium's, where it has one.
+    "unseen-ppo-walker2d": unseen("ppo Walker2d-v5 --steps 5e5", 0),
+    "unseen-ppo-pendulums": unseen("ppo InvertedDoublePendulum-v5 --steps 2e5", 9100),
+    "unseen-ppo-reacher": unseen("ppo Reacher-v5 --steps 3e5", -3.75),
+    "unseen-ppo-lander": unseen("ppo LunarLanderContinuous-v3 --steps 3e5", 200),
+    "unseen-sac-pendulums": unseen("sac InvertedDoublePendulum-v5 --steps 5e4", 9100),
+    "unseen-sac-reacher": unseen("sac Reacher-v5 --steps 5e4", -3.75),
+    "unseen-sac-lander": unseen("sac LunarLanderContinuous-v3 --steps 5e4", 200),
+    "unseen-preset-acrobot": unseen(f"dqn Acrobot-v1 --steps 2e4 {PRESET}", -100),
     "sac-grid": grid("sac"),
     "ddpg-grid": grid("ddpg"),
 }
@@ -153,7 +177,7 @@ def environment_with(packages: tuple[str, ...]) -> list[str]:
     if not packages:
         return []
     folder = RUNS / "-".join(packages)
-    with INSTALLING:
+    with PREPARING:
         if not folder.exists():
             install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
             subprocess.run([*install, folder, *packages], check=True)
@@ -161,8 +185,19 @@ def environment_with(packages: tuple[str, ...]) -> list[str]:
     return ["env", f"PYTHONPATH={os.pathsep.join(paths)}"]
 
 
+def record_demonstrations() -> None:
+    """20 episodes of the first policy of SAC's on Hopper that passed its target."""
+    with PREPARING:
+        if not (RUNS / DEMONSTRATIONS).exists():
+            line = f"record {train('sac-hopper', 0).name} --episodes 20 --seed 1000"
+            measuring.covey(f"{line} --out {DEMONSTRATIONS}", cwd=RUNS)
+
+
 def train(name: str, seed: int) -> Path:
     task, run = TASKS[name], RUNS / f"{name}-{seed}"
+    if DEMONSTRATIONS in task.flags:
+        record_demonstrations()
+        task = task._replace(directory=RUNS)
     out = shlex.quote(str(run))
     line = f"train {task.flags} --seed {seed} --actors 2 --learner-threads 1 --out {out}"
     line = f"resume {out}" if (run / "config.yaml").exists() else line
@@ -188,6 +223,7 @@ def learn(name: str, seed: int) -> dict[str, Any]:
     return (
         {"seed": seed, "steps": last["step"], "minutes": round(last["time"] / 60, 1)}
         | {k: round(v, 2 if abs(v) < 10 else 1) for k, v in scores.items()}
+        | {"reached": next((step for step, score in points if score >= task.bar), None)}
         | {"curve": points}
     )
 

@@ -24,6 +24,7 @@ WITH_CODE = [n for n in NAMES if "```" in (ROOT / n).read_text() and n != "docs/
 # Added to a page's commands that begin so, which would otherwise take minutes.
 SHORTER = {
     "README.md": {"covey train": "--steps 100"},
+    "docs/fewer-steps.md": {"covey train": "--max-episode-steps 20 --eval-episodes 1 --hidden 8"},
     "docs/results.md": {"covey play": "--max-episode-steps 9"},
     "examples/pong/README.md": {
         "covey train": "--steps 80 --envs 2 --max-episode-steps 70 --eval-episodes 1"

@@ -21,6 +21,7 @@ from covey.experience import (
 from covey.networks.critics import Critics, QNetwork
 from covey.networks.encoder import Encoder, Inputs
 from covey.networks.mlp import MLP
+from covey.networks.normalization import calibrated, tracking, with_batch_norm, with_unit_weights
 from covey.networks.optimizer import Optimizer, Tree, polyak_update
 from covey.networks.policies import (
     DeterministicHead,
@@ -32,6 +33,7 @@ from covey.networks.policies import (
     best_action,
 )
 from covey.networks.statistics import Moments, masked_mean
+from covey.networks.support import Support
 from covey.networks.team import PerAgent, TeamEncoder, TeamPolicy
 from covey.networks.torso import Torso
 from covey.spec import Choices, Continuous, Mixed, Spec
@@ -90,6 +92,7 @@ __all__ = [
     "SamplingHead",
     "Sequences",
     "Spec",
+    "Support",
     "TeamEncoder",
     "TeamPolicy",
     "Torso",
@@ -97,6 +100,7 @@ __all__ = [
     "adam_state",
     "batch_of",
     "best_action",
+    "calibrated",
     "descend",
     "encoded",
     "every",
@@ -104,5 +108,8 @@ __all__ = [
     "masked_mean",
     "polyak_update",
     "reward_factor",
+    "tracking",
     "vtrace",
+    "with_batch_norm",
+    "with_unit_weights",
 ]

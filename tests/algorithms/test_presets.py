@@ -76,7 +76,13 @@ def test_atoms_learn_a_known_value(name, continuous):
 
 @pytest.mark.slow
 def test_the_preset_learns_and_a_resume_on_other_workers_keeps_every_statistic(capfd):
-    options = PRESET | {"hidden": [32], "batch_size": 32, "decay_steps": 1500, "quiet": False}
+    options = PRESET | {
+        "hidden": [32, 32],
+        "learning_rate": 5e-3,
+        "batch_size": 32,
+        "decay_steps": 1500,
+        "quiet": False,
+    }
     options |= {"warmup_steps": 500, "replay_capacity": 3000, "eval_episodes": 0}
     whole = harness.train(probes.Boiler, "whole", "sac", steps=1500, **options)
     assert "Defaults chosen for this run: " in capfd.readouterr().err
@@ -85,9 +91,13 @@ def test_the_preset_learns_and_a_resume_on_other_workers_keeps_every_statistic(c
     assert harness.weights(harness.resume("cut", steps=1500, workers=2)) == harness.weights(whole)
 
     model, policy = harness.state(whole).model, covey.load(whole, "latest")._network
-    assert not np.allclose(model.actor.norms[0].variance, 1, rtol=0.1)
+    assert not np.allclose(model.actor.norms[1].variance, 1, rtol=0.1)
     np.testing.assert_array_equal(
-        policy.head.actor.norms[0].variance, model.actor.norms[0].variance
+        policy.head.actor.norms[1].variance, model.actor.norms[1].variance
     )
     stored = yaml_text.read_settings(whole.path / "config.yaml")
-    assert (stored["preset"], stored["atoms"], stored["hidden"]) == ("sample-efficient", 101, [32])
+    assert (stored["preset"], stored["atoms"], stored["hidden"]) == (
+        "sample-efficient",
+        101,
+        [32, 32],
+    )

@@ -4,8 +4,10 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import covey
-from covey.results import inspection
+from covey.algorithms import registry
+from covey.results import advice, inspection
 from covey.results.settings import InspectSettings
+from covey.spec import Continuous, Field, Spec
 
 import harness
 import probes
@@ -115,3 +117,39 @@ def test_inspect_and_train_give_the_same_warning(env, wrapper, warning, caplog):
 def test_a_value_outside_its_bounds_is_only_a_warning():
     (warning,) = inspect(lambda: Scripted(observation=[0, 7]))["warnings"]
     assert "observation[1] was 7, outside its bounds of 0.0 to 1.0" in warning
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "command"),
+    [
+        ("probes:Bits", {"env_arg": {"size": 3}}, "dqn probes:Bits --hindsight --env-arg size=3"),
+        (
+            "masked:Doors",
+            {"env_arg": {"offers": "info"}},
+            "ppo masked:Doors --env-arg 'offers=\"info\"' --action-mask info",
+        ),
+    ],
+)
+def test_the_command_that_it_recommends_has_what_the_environment_needs(
+    env, options, command, monkeypatch
+):
+    monkeypatch.setattr(advice, "_OFF_POLICY", 1)  # however busy this machine is
+    monkeypatch.setattr(advice, "_SAMPLE_EFFICIENT", 1)
+    assert inspection.inspect(env, InspectSettings(**options))["recommended"] == f"covey train {command}"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "bounded", "command"),
+    [
+        (1e-4, True, "ppo Env"),
+        (1e-3, True, "sac Env"),
+        (0.1, True, "sac Env --preset sample-efficient --steps 1e5"),
+        (0.1, False, "ppo Env"),
+    ],
+)
+def test_the_dearer_a_step_the_more_computation_is_recommended(seconds, bounded, command):
+    spec = Spec((Field((3,), "float32"),), Continuous(2, bounded))
+    found, _ = advice.recommended(
+        "Env", InspectSettings(), spec, registry.fitting(spec), seconds, False, None
+    )
+    assert found == f"covey train {command}"

@@ -17,6 +17,8 @@ RUNS = sorted(path.parent for path in harness.TESTS.glob("stored/format-*/*/conf
 
 @pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_stored_run_acts_as_it_did_and_resumes(stored):
+    if (stored / "dataset").exists():
+        pytest.importorskip("minari")
     shutil.copytree(stored, "run")
     then = json.loads((stored / "then.json").read_text())
     assert covey.evaluate("run", episodes=2).returns == pytest.approx(then["returns"], rel=1e-3)

@@ -184,7 +184,7 @@ def test_a_clone_imitates_resumes_exactly_and_starts_other_algorithms(capfd, cap
     assert main(["record", "clone", "--episodes", "2", "--out", "other", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["out"] == "other"
     harness.resume("cut", dataset="other")
-    assert "dataset was 30 steps with the checksum" in caplog.text
+    assert "The dataset had 30 steps with the checksum" in caplog.text
 
 
 @pytest.mark.slow

@@ -47,22 +47,27 @@ RULES = (
     _rule("impala", "continuous", learning_rate=3e-4, critic_learning_rate=1e-3),
     # Ten epochs of larger steps narrow a continuous policy around the first thing that works.
     _rule("ppo", "continuous", learning_rate=3e-4, critic_learning_rate=1e-3),
-    # Noise that is drawn anew at each step cancels out, and leaves a heavy system where it was.
-    _rule("sac td3", "continuous", noise_color=1.0),
     # Most goals in replay lie a few steps ahead, and differ little from the state.
     _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
     _rule("sac td3 dqn", "hindsight vectors", normalize_observations=True),
     # Two options' values differ little, so a critic needs long returns and well-scaled inputs.
     _rule("sac", "choices", batch_size=128, warmup_steps=1000, gamma=0.995, n_step=5),
     _rule("sac", "vectors choices", normalize_observations=True),
+    # A softmax that narrows before the critics know the best option does not widen again.
+    _rule("sac", f"{SAMPLE_EFFICIENT} choices", alpha=0.2, alpha_learning_rate=5e-3),
     _rule("sac dqn", SAMPLE_EFFICIENT, updates_per_step=1.0, normalize_returns=True),
     _rule("sac dqn", f"{SAMPLE_EFFICIENT} vectors", normalize_observations=True),
     _rule("sac", SAMPLE_EFFICIENT, atoms=101, batch_norm=True, actor_batch_norm=True),
     _rule("sac", SAMPLE_EFFICIENT, layer_norm=False, weight_norm=True),
     _rule("sac", SAMPLE_EFFICIENT, hidden=(128, 128), critic_hidden=(256, 256), batch_size=128),
     _rule("sac", SAMPLE_EFFICIENT, policy_delay=3, tau=0.01, alpha=0.01, n_step=1, lag=0),
-    _rule("sac", SAMPLE_EFFICIENT, learning_rate_floor=0.1, recency=1.0),
+    _rule("sac", SAMPLE_EFFICIENT, learning_rate_floor=0.1),
     _rule("sac", f"{SAMPLE_EFFICIENT} continuous", entropy_steps=0),
+    # Noise that is drawn anew at each step cancels out, and leaves a heavy system where it was.
+    _rule("sac td3", "continuous", noise_color=1.0),
+    _rule("sac", f"{SAMPLE_EFFICIENT} uniform", recency=1.0),
+    _rule("sac td3", "continuous uniform", recency=1.0),
+    _rule("sac td3", "continuous", hidden=(256, 256), batch_size=128, n_step=2),
 )
 
 
@@ -75,6 +80,7 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
     traits = {
         "cloned": cloned,
         "hindsight": dict(options).get("hindsight"),
+        "uniform": not dict(options).get("prioritized"),
         "pixels": spec.has_pixels,
         "vectors": not spec.has_pixels,
         "choices": spec.action.choices,

@@ -9,34 +9,29 @@ Categorical critics and normalised networks are those of Palenicek et al. 2025.
 import functools
 import math
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field
 
 from covey.algorithms import batches, off_policy
-from covey.algorithms import hyperparameters as hp
 from covey.algorithms.batches import Batch, RewardStatistics, every
-from covey.algorithms.off_policy import CriticOptions, SingleAgentOptions
 from covey.algorithms.protocol import Metrics, Progress
-from covey.errors import UsageError
-from covey.experience import TD_ERROR, Action, Array, Observation, OffPolicy, join_action
+from covey.algorithms.sac_options import SACOptions
+from covey.experience import TD_ERROR, Action, Array, Observation, join_action
 from covey.networks.critics import Critics, Network
 from covey.networks.distributions import Categorical, categorical, normal
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import Linear
-from covey.networks.normalization import calibrated, tracking, with_batch_norm, with_unit_weights
+from covey.networks.normalization import calibrated, tracking, with_unit_weights
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.support import Support, cross_entropy
 from covey.networks.torso import Torso
-from covey.options import Fraction, Positive, Steps, Whole
 from covey.spec import ActionSpec, Spec
 
-_ENTROPY_STEPS = 500_000
 _CLONE_LOG_STD = -1.5
 
 
@@ -120,61 +115,12 @@ class State(eqx.Module):
     running_return: Array = None
 
 
-class SAC(SingleAgentOptions, CriticOptions):
+class SAC(SACOptions):
     """Soft actor-critic: off-policy, for any bounded actions; the choice for a slow simulator."""
 
-    preset: off_policy.Preset = None
-    atoms: off_policy.Atoms = 0
-    batch_norm: Annotated[
-        bool, Field(description="batch normalisation in the critics' hidden layers")
-    ] = False
-    actor_batch_norm: Annotated[bool, Field(description="the same in the actor's")] = False
-    weight_norm: Annotated[
-        bool, Field(description="keep each normalised unit's incoming weights at norm 1")
-    ] = False
-    noise_color: off_policy.NoiseColor = 0.0
-    critic_warmup_steps: hp.CriticWarmupSteps = 0
-    actor_objective: Annotated[
-        Literal["min", "mean"], Field(description="which of the critics' values the actor raises")
-    ] = "min"
-    target_every: Annotated[
-        Steps | None,
-        Field(description="environment steps between target moves; by default every gradient step"),
-    ] = None
-    alpha: Annotated[Positive, Field(description="the temperature, or its first value")] = 0.05
-    learn_alpha: Annotated[bool, Field(description="tune α toward --target-entropy")] = True
-    alpha_learning_rate: Annotated[
-        Positive | None, Field(description="that of log α; by default as --learning-rate")
-    ] = None
-    target_entropy: Annotated[
-        float | Literal["auto"],
-        Field(description="of continuous actions; auto is minus their size"),
-    ] = "auto"
-    entropy_steps: Annotated[
-        Annotated[Whole, Field(ge=0)] | None,
-        Field(description="steps over which the target moves there from 0; with auto, 500,000"),
-    ] = None
-    choice_entropy: Annotated[
-        Fraction | None,
-        Field(description="target for discrete actions, as a share of the most; by default 0.3"),
-    ] = None
-
     def fitted(self, spec: Spec) -> Self:
-        off_policy.require_bounded(type(self).__name__, spec)
-        self = off_policy.resolve_defaults(self, spec)
-        self = off_policy.with_support(self, self.atoms, SAC)
-        return self.model_copy(update=self._temperature_defaults(spec.action))
-
-    def data(self) -> OffPolicy:
-        return super().data()._replace(noise_color=self.noise_color)
-
-    def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
-        actor = super().make_actor(inputs, outputs, rng)
-        return with_batch_norm(actor) if self.actor_batch_norm else actor
-
-    def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
-        critic = super().make_critic(inputs, outputs, rng)
-        return with_batch_norm(critic) if self.batch_norm else critic
+        self = super().fitted(spec)
+        return off_policy.with_support(self, self.atoms, SAC)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         encoder, action = Encoder.create(spec, self.normalize_observations), spec.action
@@ -375,33 +321,6 @@ class SAC(SingleAgentOptions, CriticOptions):
         first, second = log_alphas if spec.choices else (log_alphas, None)
         model = replace(state.model, log_alpha=first, choice_log_alpha=second)
         return replace(state, model=model, alpha_adam=adam), metrics | {"alpha_loss": loss}
-
-    def _temperature_defaults(self, action: ActionSpec) -> dict[str, Any]:
-        auto = self.target_entropy == "auto"
-        if not action.continuous and (self.entropy_steps or not auto):
-            raise UsageError(
-                "--target-entropy and --entropy-steps apply to continuous actions. For discrete"
-                " ones, use --choice-entropy."
-            )
-        if not action.choices and self.choice_entropy is not None:
-            raise UsageError("--choice-entropy applies to discrete actions. Use --target-entropy.")
-        if not self.learn_alpha:
-            if self.alpha_learning_rate or self.entropy_steps or self.choice_entropy or not auto:
-                raise UsageError(
-                    "--alpha-learning-rate, --target-entropy, --choice-entropy and --entropy-steps"
-                    " do not apply with --no-learn-alpha."
-                )
-            return {}
-        chosen: dict[str, Any] = {
-            "alpha_learning_rate": self.alpha_learning_rate or self.learning_rate
-        }
-        if action.continuous and auto:
-            chosen["target_entropy"] = -action.continuous.size * (0.5 if self.preset else 1.0)
-        if action.continuous and self.entropy_steps is None:
-            chosen["entropy_steps"] = _ENTROPY_STEPS if auto else 0
-        if action.choices and self.choice_entropy is None:
-            chosen["choice_entropy"] = 0.3
-        return chosen
 
 
 def _expected_q(critics: Critics, features: jax.Array, drawn: Sample, over: str) -> jax.Array:

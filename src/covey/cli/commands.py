@@ -69,11 +69,12 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
     early, _ = parser.parse_known_intermixed_args(
         [a for a in arguments if a not in ("-h", "--help")]
     )
-    in_file = {}
+    in_file, is_stored = {}, False
     if "config" in early:
         from covey.runs import migrations  # it brings JAX, which a plain --help does without
 
         in_file = migrations.settings(yaml_text.read_settings(Path(early.config)))
+        is_stored = migrations.is_stored(in_file)
     named = vars(early).get("algorithm") if arguments and arguments[0][:1] != "-" else None
     named = named or next((a for a in arguments if a.lower() in registry.BUILT_IN), None)
     if name := named or in_file.get("algorithm"):
@@ -85,6 +86,8 @@ def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
     for key, value in typed.items():
         if isinstance(value, dict) and isinstance(in_file.get(key), dict):
             typed[key] = in_file[key] | value
+    if is_stored and typed.get("preset") not in (None, in_file.get("preset")):
+        parser.error("A run's config.yaml sets every hyperparameter, so --preset would change none")
     values = in_file | typed
     if values.get("algorithm") is None or values.get("env") is None:
         parser.error("Name an algorithm and an environment, as in `covey train ppo CartPole-v1`")

@@ -48,6 +48,12 @@ def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[st
         for name, old in then.items()
         if old != now[name] and not (name in given and _may_be_same(old, now[name]))
     }
+    if "dataset" in then and then["dataset"] != now["dataset"]:
+        changed.pop("dataset", None)
+        log.warning(
+            "The dataset had %s, and now has %s. Training goes on with this one.",
+            *(then["dataset"], now["dataset"]),
+        )
     _refuse({name: changed[name] for name in _FIXED if name in changed})
     is_new_task = not changed.keys().isdisjoint(_TASK)
     if changed:

@@ -40,9 +40,13 @@ _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
 }
 
 
+def is_stored(values: Mapping[str, Any]) -> bool:
+    return values.keys() >= _ALWAYS_STORED
+
+
 def settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a settings file. One that Covey did not store gets today's defaults."""
-    if not values.keys() >= _ALWAYS_STORED:
+    if not is_stored(values):
         return dict(values)
     return _SETTINGS_AFTER_1 | hyperparameters(registry.find(values.get("algorithm")), values)
 

@@ -137,14 +137,15 @@ class Loop:
         try:
             yield
         except BaseException as error:
-            if self._is_whole:
-                counters = monitor.checkpointed(self.state).counters
-                if not isinstance(error, Exception):
-                    monitor.display.conclude("Interrupted", monitor.folder, counters)
-                elif counters.rounds or not isinstance(error, UsageError):
-                    monitor.display.say_saved(monitor.folder, counters)
-            if isinstance(error, UsageError) and self._is_whole and not self.state.counters.rounds:
+            if not self._is_whole:
+                raise
+            counters = monitor.checkpointed(self.state).counters
+            if isinstance(error, UsageError) and not counters.rounds:
                 raise NothingLearnedError(str(error)) from error
+            if isinstance(error, Exception):
+                monitor.display.say_saved(monitor.folder, counters)
+            else:
+                monitor.display.conclude("Interrupted", monitor.folder, counters)
             raise
         self.state = monitor.checkpointed(self.state)
 
