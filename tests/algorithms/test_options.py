@@ -87,7 +87,6 @@ CHANGES = {
     "weight_norm": True,
     "normalize_returns": True,
     "critic_warmup_steps": 7,
-    "munchausen": 0.5,
     "recency": 3,
     "noise_color": 0.5,
 }

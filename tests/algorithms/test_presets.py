@@ -7,7 +7,9 @@ import covey
 from covey.algorithms import defaults, registry
 from covey.algorithms.batches import reward_factor
 from covey.runs import yaml_text
-from covey.spec import Choices, Continuous, Field, Spec
+from covey.runs.config import parse_config
+from covey.spec import Continuous, Field, Spec
+from covey.training.warm_start import with_source_defaults
 
 import harness
 import probes
@@ -44,7 +46,7 @@ def test_a_loss_that_atoms_would_ignore_is_refused():
     with pytest.raises(covey.UsageError, match="its own critic_loss.*--atoms 0"):
         Own(**PRESET).fitted(BOXED)
     with pytest.raises(covey.UsageError, match="--normalize-returns"):
-        covey.DQN(atoms=51, normalize_returns=False).fitted(Spec(BOXED.observation, Choices((2,))))
+        covey.SAC(atoms=51, normalize_returns=False).fitted(BOXED)
 
 
 @pytest.mark.parametrize(("end", "largest"), [("last", 19), ("terminal", 18)])
@@ -58,9 +60,8 @@ def test_the_largest_return_fits_the_atoms_and_runs_on_through_a_time_limit(end,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "continuous"), [("sac", True), ("dqn", False)])
-def test_atoms_learn_a_known_value(name, continuous):
-    options = {"env_arg": {"continuous": continuous, "reward": 3.0}, "gamma": 0.5, "n_step": 1}
+def test_atoms_learn_a_known_value():
+    options = {"env_arg": {"continuous": True, "reward": 3.0}, "gamma": 0.5, "n_step": 1}
     options |= {
         "atoms": 21,
         "reward_scale": 0.5,
@@ -68,9 +69,9 @@ def test_atoms_learn_a_known_value(name, continuous):
         "target_every": 1,
         "learning_rate": 0.02,
     }
-    options |= {"alpha": 1e-4, "learn_alpha": False} if continuous else {}
-    run = harness.train(probes.Constant, "run", name, steps=2500, eval_episodes=0, **options)
-    action = probes.vector(0.3) if continuous else 1
+    options |= {"alpha": 1e-4, "learn_alpha": False}
+    run = harness.train(probes.Constant, "run", "sac", steps=2500, eval_episodes=0, **options)
+    action = probes.vector(0.3)
     assert covey.load_q(run)([probes.vector(0)], [action]) == pytest.approx([6], rel=0.03)
 
 
@@ -101,3 +102,25 @@ def test_the_preset_learns_and_a_resume_on_other_workers_keeps_every_statistic(c
         101,
         [32, 32],
     )
+
+
+def test_a_subclass_keeps_the_defaults_that_it_declares():
+    class Careful(covey.PPO):
+        learning_rate: float = 1e-5
+
+    fitted = Careful().fitted(BOXED)
+    assert (fitted.learning_rate, fitted.critic_learning_rate) == (1e-5, 1e-5)
+
+
+def test_a_start_from_an_earlier_releases_run_takes_its_networks():
+    stored = harness.TESTS / "stored/format-1/sac"
+    then = yaml_text.read_settings(stored / "config.yaml")
+    values = {"algorithm": "sac", "env": then["env"], "init_from": stored}
+    algorithm = with_source_defaults(parse_config(values)).algorithm
+    assert (algorithm.hidden, algorithm.critic_hidden) == ((8,), (8,))
+
+
+def test_with_hindsight_the_atoms_have_room_for_a_success_at_every_step():
+    sac = covey.SAC(atoms=11, gamma=0.9, envs=1, hindsight=True).fitted(BOXED)
+    state = sac.observe(sac.init(BOXED, np.random.default_rng(0)), harness.rollout_of([0, 0, 3, 0]))
+    assert reward_factor(state.model.reward_moments, 1) * 3 / (1 - 0.9) == pytest.approx(5)

@@ -84,6 +84,16 @@ def test_reaching_the_new_goal_ends_the_return_if_the_environment_says_so():
     assert set(zip(batch.reward, batch.discount, strict=True)) == {(-0.25, 0), (-1.25, 0.5)}
 
 
+def test_the_placeholder_of_a_termination_is_no_goal():
+    replay, rollout = replay_of(1), next(stream(0, 1, 4, ending=0))
+    rollout.last[-1] = rollout.terminal[-1] = True
+    for leaf in rollout.observation:
+        leaf[-1] = 0
+    replay.add(rollout)
+    _, batch = replay.sample(np.random.default_rng(0), 1, 200)
+    assert set(batch.observation[1][:, 1]) == {-1, 1, 2, 3}
+
+
 def test_a_restored_buffer_draws_the_same_goals():
     replay, again, rollouts = replay_of(2, capacity=25), replay_of(2, capacity=25), stream(1, 2, 4)
     for _ in range(7):
@@ -104,6 +114,11 @@ class Unpaid(probes.Bits):
         return self.reset()[0], -1.0, False, False, {"distance": 1}
 
 
+class Unended(probes.Bits):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return info["is_success"]
+
+
 def without_compute_reward():
     return type(
         "Goals", (probes.Constant,), {"observation_space": probes.Bits().observation_space}
@@ -116,6 +131,7 @@ def without_compute_reward():
         ("CartPole-v1", {}, "'achieved_goal'.*'desired_goal'.*compute_reward"),
         (without_compute_reward, {}, r"^--hindsight needs a method compute_reward\("),
         (Unpaid, {}, "(?s)KeyError: 'distance'.*empty info"),
+        (Unended, {}, "KeyError: 'is_success'"),
         (probes.Bits, {"n_step": 3}, "--n-step 1"),
         (probes.Bits, {"recurrent": True}, "no --recurrent"),
         (probes.Bits, {"reward": probes.doubled}, "--reward"),

@@ -135,7 +135,10 @@ def test_the_command_that_it_recommends_has_what_the_environment_needs(
 ):
     monkeypatch.setattr(advice, "_OFF_POLICY", 1)  # however busy this machine is
     monkeypatch.setattr(advice, "_SAMPLE_EFFICIENT", 1)
-    assert inspection.inspect(env, InspectSettings(**options))["recommended"] == f"covey train {command}"
+    assert (
+        inspection.inspect(env, InspectSettings(**options))["recommended"]
+        == f"covey train {command}"
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import jax
+import masked
 import numpy as np
 import pytest
 
@@ -153,6 +154,22 @@ def test_a_run_with_demonstrations_and_hindsight_resumes_exactly_without_the_dat
     assert harness.stored(whole).header["hyperparameters"]["demonstration_share"] == 0.5
 
 
+def test_pictures_of_another_range_are_refused():
+    def scaled():
+        space = gym.spaces.Box(0, 1, (8, 8))
+        return gym.wrappers.TransformObservation(probes.Spot(), lambda x: x / 255, space)
+
+    covey.record(lambda _: 0, scaled, episodes=1, out="data")
+    with pytest.raises(covey.UsageError, match="float32.*uint8"):
+        harness.started(probes.Spot, "dqn", replay_from="data")
+
+
+def test_clipping_applies_to_demonstrations_too():
+    pendulum()
+    _, state = harness.started("Pendulum-v1", "sac", replay_from="data", clip_rewards=True)
+    assert next(state.buffer.as_rollouts()).reward.min() == -1
+
+
 CLONING = {"envs": 8, "rollout_length": 16, "batch_size": 32, "hidden": [16], "learning_rate": 0.01}
 CLONING |= {"workers": 0, "quiet": True, "eval_episodes": 1}
 
@@ -201,3 +218,19 @@ def test_a_clone_remembers_a_cue(memory):
         "bc", probes.Cue, env_arg={"delay": 3}, dataset="data", steps=3000, **CLONING | memory
     )
     assert covey.evaluate(run, episodes=20, checkpoint="latest").mean == 1
+
+
+@pytest.mark.slow
+def test_a_start_from_a_clone_has_its_frames_and_obeys_a_mask_that_it_never_saw():
+    env = masked.Doors(offers="info")
+    covey.record(lambda _: int(env.mask().nonzero()[0].max()) - 1, env, episodes=3, out="data")
+    options = {"env_arg": {"offers": "info"}, "dataset": "data", "frame_stack": 2, "steps": 1}
+    options |= CLONING | {"eval_episodes": 0}
+    covey.train("bc", masked.Doors, out="clone", **options)
+    covey.train("bc", masked.Doors, out="masked", action_mask="info", **options)
+    options = {"env_arg": {"offers": "info"}, "hidden": [16], "steps": 64}
+    harness.train(masked.Doors, "run", init_from="clone", action_mask="info", **options)
+    view = harness.started(masked.Doors, init_from="masked", **options)[0].metadata.spaces.view
+    assert (view.frames, view.action_mask) == (2, "info")
+    with pytest.raises(covey.UsageError, match="needs --frame-stack 2"):
+        harness.started(masked.Doors, init_from="masked", frame_stack=1, **options)

@@ -83,7 +83,7 @@ def observed(state: Any, rollout: Rollout, gamma: float) -> Any:
         carried = jnp.asarray(state.running_return)
         running, each = discounted_so_far(rollout, carried[rollout.env], gamma, True)
         state = replace(state, running_return=carried.at[rollout.env].set(running))
-        moments = moments.including(each, rollout.valid)
+        moments = moments.including(each, rollout.reward, rollout.valid)
     elif moments is not None:
         moments = moments.including(rollout.reward[..., None], rollout.valid)
     encoder = state.model.encoder.including(rollout)

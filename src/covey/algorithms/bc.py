@@ -12,6 +12,7 @@ from pydantic import Field
 from covey.algorithms import defaults, on_policy
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms.protocol import AlgorithmOptions, Metrics, Progress
+from covey.errors import UsageError
 from covey.experience import Action, OnPolicy, Rollout
 from covey.networks.distributions import Family
 from covey.networks.encoder import Encoder, Inputs
@@ -21,9 +22,6 @@ from covey.networks.statistics import masked_mean
 from covey.networks.torso import HiddenState, Torso
 from covey.options import Whole
 from covey.spec import ActionSpec, Spec
-
-# What the policy's weights depend on, so that a run which starts from them must have the same.
-SHAPING = ("hidden", "activation", "normalize_observations", "recurrent", "memory_size")
 
 
 class Model(eqx.Module):
@@ -139,12 +137,14 @@ class BC(AlgorithmOptions):
         return replace(state, model=replace(model, encoder=model.encoder.including(rollout)))
 
     def following(self, algorithm: Any, spec: Spec) -> Any:
-        """That algorithm, with the defaults for a start from this one's policy."""
-        shared = {option: getattr(self, option) for option in SHAPING}
-        shared |= {"distribution": distribution_for(spec.action)}
-        shared |= defaults.preferred(spec, algorithm, cloned=True)
-        fields = type(algorithm).model_fields
-        return algorithm.preferring(**{k: v for k, v in shared.items() if k in fields})
+        """That algorithm, with the other defaults for a start from this one's policy."""
+        family = distribution_for(spec.action)
+        if dict(algorithm).get("distribution", family) not in ("auto", family):
+            raise UsageError(f"The cloned policy needs --distribution {family}.")
+        chosen = defaults.preferred(spec, algorithm, cloned=True) | {"distribution": family}
+        return algorithm.preferring(
+            **{k: v for k, v in chosen.items() if k in type(algorithm).model_fields}
+        )
 
 
 def distribution_for(action: ActionSpec) -> Family:

@@ -4,6 +4,7 @@ A rule may look at the kind of an observation or an action, and never at its siz
 benchmarks apart, and says little of the next problem. Pixels are the exception, for their cost.
 """
 
+import inspect
 from typing import Any, NamedTuple
 
 from covey.options import Options
@@ -31,6 +32,8 @@ RULES = (
     _rule("sac", "cloned", critic_warmup_steps=5000, warmup_steps=0, actor_batch_norm=False),
     _rule("sac", "cloned", learning_rate=1e-4, critic_learning_rate=1e-3, alpha=0.01),
     _rule("sac", "cloned continuous", entropy_steps=0),
+    _rule("sac", "cloned", critic_hidden=(256, 256)),
+    _rule("ppo impala", "cloned vectors", critic_hidden=(64, 64)),
     # Convolutions take most of an update, and their features need no more layers.
     _rule("ppo impala bc", "pixels", hidden=()),
     _rule("ppo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
@@ -55,10 +58,12 @@ RULES = (
     _rule("sac", "vectors choices", normalize_observations=True),
     # A softmax that narrows before the critics know the best option does not widen again.
     _rule("sac", f"{SAMPLE_EFFICIENT} choices", alpha=0.2, alpha_learning_rate=5e-3),
-    _rule("sac dqn", SAMPLE_EFFICIENT, updates_per_step=1.0, normalize_returns=True),
+    _rule("sac dqn", SAMPLE_EFFICIENT, updates_per_step=1.0),
     _rule("sac dqn", f"{SAMPLE_EFFICIENT} vectors", normalize_observations=True),
+    _rule("dqn", SAMPLE_EFFICIENT, hidden=(256, 256), learning_rate=5e-4, target_every=200),
+    _rule("dqn", SAMPLE_EFFICIENT, exploration_fraction=0.02),
     _rule("sac", SAMPLE_EFFICIENT, atoms=101, batch_norm=True, actor_batch_norm=True),
-    _rule("sac", SAMPLE_EFFICIENT, layer_norm=False, weight_norm=True),
+    _rule("sac", SAMPLE_EFFICIENT, layer_norm=False, weight_norm=True, normalize_returns=True),
     _rule("sac", SAMPLE_EFFICIENT, hidden=(128, 128), critic_hidden=(256, 256), batch_size=128),
     _rule("sac", SAMPLE_EFFICIENT, policy_delay=3, tau=0.01, alpha=0.01, n_step=1, lag=0),
     _rule("sac", SAMPLE_EFFICIENT, learning_rate_floor=0.1),
@@ -76,7 +81,13 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
 
     If the policy is `cloned`, it gives only what is particular to that.
     """
-    names = {kind.__module__.removeprefix(f"{__package__}.") for kind in type(options).__mro__}
+    names, declared = set[str](), set(options.model_fields_set)
+    for kind in type(options).__mro__:
+        package, _, module = kind.__module__.rpartition(".")
+        if package == __package__:
+            names.add(module)
+        else:  # the defaults that a user's class declares hold
+            declared |= inspect.get_annotations(kind).keys()
     traits = {
         "cloned": cloned,
         "hindsight": dict(options).get("hindsight"),
@@ -93,7 +104,7 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
         when = rule.when.split()
         applies = ("cloned" in when) == cloned and all(traits[trait] for trait in when)
         if applies and not names.isdisjoint(rule.algorithms.split()):
-            taken = options.model_fields_set | chosen.keys()
+            taken = declared | chosen.keys()
             # Where the actor's value has been set, the critic's follows that.
             chosen |= {
                 name: value

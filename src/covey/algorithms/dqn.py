@@ -18,11 +18,9 @@ from covey.algorithms.protocol import Metrics, Progress
 from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array, Observation
 from covey.networks.critics import QNetwork
-from covey.networks.distributions import masked
 from covey.networks.encoder import Encoder
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
-from covey.networks.support import Support, cross_entropy
 from covey.networks.torso import Torso
 from covey.options import Fraction, Positive
 from covey.spec import Spec
@@ -63,11 +61,6 @@ class QLearning(SingleAgentOptions):
     max_grad_norm: hp.MaxGradNorm = 10.0
     tau: off_policy.Tau = 1.0
     target_every: off_policy.TargetEvery = 500
-    atoms: off_policy.Atoms = 0
-    munchausen: Annotated[
-        Fraction, Field(description="α: the weight of the policy's log-probability in the reward")
-    ] = 0.0
-    munchausen_temperature: Annotated[Positive, Field(description="τ of that policy")] = 0.03
 
     def fitted(self, spec: Spec) -> Self:
         name = type(self).__name__
@@ -76,47 +69,22 @@ class QLearning(SingleAgentOptions):
             raise UsageError(f"{name} needs a discrete action, and {which} are continuous.")
         if (size := spec.action.size) > 1:
             raise UsageError(f"{name} makes one choice a step, and this space has {size}.")
-        self = off_policy.resolve_defaults(self, spec)
-        return off_policy.with_support(self, self.atoms, QLearning)
+        return off_policy.resolve_defaults(self, spec)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         assert spec.action.choices is not None
         encoder = Encoder.create(spec, self.normalize_observations)
         torso = Torso.create(encoder, rng, self.memory_size)
-        outputs = (spec.action.choices.counts[0] + self.dueling) * (self.atoms or 1)
-        critic = self.make_critic(torso.size, outputs, rng)
-        network = Network(
-            torso, QNetwork(critic, self.dueling, Support(self.atoms) if self.atoms else None)
-        )
+        critic = self.make_critic(torso.size, spec.action.choices.counts[0] + self.dueling, rng)
+        network = Network(torso, QNetwork(critic, self.dueling))
         moments, running = self.first_statistics()
         model = Model(encoder, moments, network, network)
         return State(model, Optimizer(self.make_optimizer()).init(network), running)
 
     def target(self, batch: Batch, q_next: jax.Array, q_next_online: jax.Array) -> jax.Array:
         """From the target and the online network's values of the next state, [N, actions]."""
-        policy = self.next_policy(batch, q_next, q_next_online)
-        return batch.reward + batch.discount * (policy * q_next).sum(-1)
-
-    def next_policy(self, batch: Batch, q_next: jax.Array, q_next_online: jax.Array) -> jax.Array:
-        if self.munchausen:
-            return jnp.exp(self._log_policy(q_next, batch.next_mask))
         best = best_action(q_next_online if self.double else q_next, batch.next_mask)
-        return jax.nn.one_hot(best, q_next.shape[-1])
-
-    def with_bonus(self, batch: Batch, q_now: jax.Array, q_next: jax.Array) -> Batch:
-        log_now = self.munchausen_temperature * at(
-            self._log_policy(q_now, batch.mask), batch.action[:, 0]
-        )
-        log_next = self._log_policy(q_next, batch.next_mask)
-        entropy = -self.munchausen_temperature * (jnp.exp(log_next) * log_next).sum(-1)
-        return batch._replace(
-            reward=batch.reward
-            + self.munchausen * jnp.clip(log_now, -1, 0)
-            + batch.discount * entropy
-        )
-
-    def _log_policy(self, q: jax.Array, mask: Array) -> jax.Array:
-        return jax.nn.log_softmax(masked(q / self.munchausen_temperature, mask))
+        return batch.reward + batch.discount * at(q_next, best)
 
     def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
         """For the values of the actions that were taken, [N]."""
@@ -127,31 +95,14 @@ class QLearning(SingleAgentOptions):
         self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
-        seen = batches.batch_of(rows, model.target.torso)
-        q_next = model.target.q(seen.next_features)
+        q_next = model.target.q(batches.batch_of(rows, model.target.torso).next_features)
 
         def loss(online: Network) -> tuple[jax.Array, Metrics]:
             batch = batches.batch_of(rows, online.torso)
             fixed = jax.lax.stop_gradient(batch)
-            if self.munchausen:
-                fixed = self.with_bonus(fixed, model.target.q(seen.features), q_next)
-            q_next_online = model.online.q(fixed.next_features)
-            if (support := online.q.support) is None:
-                target = self.target(fixed, q_next, q_next_online)
-                q = at(online.q(batch.features), batch.action[:, 0])
-                loss = self.critic_loss(q, target, batch)
-            else:
-                policy = self.next_policy(fixed, q_next, q_next_online)
-                later = jax.nn.softmax(model.target.q.logits(seen.next_features))
-                wanted = support.backed_up(
-                    (policy[..., None] * later).sum(1), fixed.reward, fixed.discount
-                )
-                each = online.q.logits(batch.features)
-                logits = (each * jax.nn.one_hot(batch.action[:, 0], each.shape[1])[..., None]).sum(
-                    1
-                )
-                loss = (batch.weight * cross_entropy(logits, wanted)).mean()
-                q, target = support.mean(jax.nn.softmax(logits)), support.mean(wanted)
+            target = self.target(fixed, q_next, model.online.q(fixed.next_features))
+            q = at(online.q(batch.features), batch.action[:, 0])
+            loss = self.critic_loss(q, target, batch)
             return loss, {"q_loss": loss, "q_mean": batch.mean(q), TD_ERROR: jnp.abs(q - target)}
 
         optimizer = Optimizer(self.make_optimizer())

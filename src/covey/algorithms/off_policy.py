@@ -20,7 +20,6 @@ from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
 from covey.spec import Spec
 
 Options = TypeVar("Options", bound="OffPolicyOptions")
-Single = TypeVar("Single", bound="SingleAgentOptions")
 
 _DEFAULT_ROWS, _DEFAULT_BYTES = 1_000_000, 4_000_000_000
 _SEQUENCE_LENGTH = 32
@@ -51,10 +50,6 @@ PolicyDelay = Annotated[
 Preset = Annotated[
     Literal["sample-efficient"] | None,
     Field(description="defaults that spend computation to save steps; other flags override it"),
-]
-Atoms = Annotated[
-    Whole,
-    Field(ge=0, le=1001, description="learn a distribution of returns on so many; 0 for its mean"),
 ]
 NoiseColor = Annotated[
     NonNegative,
@@ -187,7 +182,8 @@ class SingleAgentOptions(OffPolicyOptions):
     def first_statistics(self) -> tuple[batches.RewardStatistics, Array]:
         """The first `reward_moments` and `running_return`."""
         if self.normalize_returns:
-            return ReturnScale.create(), np.zeros(self.envs, np.float32)
+            horizon = 1 / max(1 - self.gamma, 1e-3) if self.hindsight else 0.0
+            return ReturnScale.create(horizon), np.zeros(self.envs, np.float32)
         return Moments.create(1) if self.normalize_rewards else None, None
 
 
@@ -255,25 +251,6 @@ def resolve_defaults(options: Options, spec: Spec) -> Options:
     if isinstance(options, SingleAgentOptions):
         chosen |= _replay_defaults(options, given) | _recurrent_defaults(options, given)
     return options.model_copy(update=chosen)
-
-
-def with_support(options: Single, atoms: int, built_in: type) -> Single:
-    """Resolve what a distribution of returns needs, or say why it cannot apply."""
-    if not atoms:
-        return options
-    options = options.preferring(normalize_returns=True)
-    if atoms == 1 or not options.normalize_returns or options.reward_scale > 1:
-        raise UsageError(
-            "--atoms should be 0 or at least 2. They span a fixed range of returns, so they need"
-            " --normalize-returns, and a --reward-scale of at most 1."
-        )
-    for name in ("target", "critic_loss"):
-        if getattr(type(options), name) is not getattr(built_in, name):
-            raise UsageError(
-                f"{type(options).__name__} has its own {name}, which a distribution of returns"
-                " does not use. Add --atoms 0."
-            )
-    return options
 
 
 def require_bounded(name: str, spec: Spec) -> None:

@@ -16,10 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.algorithms import batches, off_policy
+from covey.algorithms import batches
 from covey.algorithms.batches import Batch, RewardStatistics, every
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.sac_options import SACOptions
+from covey.errors import UsageError
 from covey.experience import TD_ERROR, Action, Array, Observation, join_action
 from covey.networks.critics import Critics, Network
 from covey.networks.distributions import Categorical, categorical, normal
@@ -120,7 +121,13 @@ class SAC(SACOptions):
 
     def fitted(self, spec: Spec) -> Self:
         self = super().fitted(spec)
-        return off_policy.with_support(self, self.atoms, SAC)
+        for name in ("target", "critic_loss"):
+            if self.atoms and getattr(type(self), name) is not getattr(SAC, name):
+                raise UsageError(
+                    f"{type(self).__name__} has its own {name}, which categorical critics do not"
+                    " use. Add --atoms 0."
+                )
+        return self
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         encoder, action = Encoder.create(spec, self.normalize_observations), spec.action

@@ -12,7 +12,7 @@ from covey.errors import UsageError
 from covey.experience import OffPolicy
 from covey.networks.critics import Network
 from covey.networks.normalization import with_batch_norm
-from covey.options import Fraction, Positive, Steps, Whole
+from covey.options import Fraction, Positive, Steps, Whole, flag
 from covey.spec import ActionSpec, Spec
 
 _ENTROPY_STEPS = 500_000
@@ -20,7 +20,10 @@ _ENTROPY_STEPS = 500_000
 
 class SACOptions(SingleAgentOptions, CriticOptions):
     preset: off_policy.Preset = None
-    atoms: off_policy.Atoms = 0
+    atoms: Annotated[
+        Whole,
+        Field(ge=0, le=1001, description="critics learn a distribution on so many; 0 for its mean"),
+    ] = 0
     batch_norm: Annotated[
         bool, Field(description="batch normalisation in the critics' hidden layers")
     ] = False
@@ -60,6 +63,13 @@ class SACOptions(SingleAgentOptions, CriticOptions):
     def fitted(self, spec: Spec) -> Self:
         off_policy.require_bounded(type(self).__name__, spec)
         self = off_policy.resolve_defaults(self, spec)
+        if self.atoms:
+            self = self.preferring(normalize_returns=True)
+        if self.atoms and (self.atoms == 1 or not self.normalize_returns or self.reward_scale > 1):
+            raise UsageError(
+                "--atoms should be 0 or at least 2. They span a fixed range of returns, and need"
+                " --normalize-returns, and a --reward-scale of at most 1."
+            )
         if self.weight_norm and not (self.batch_norm or self.actor_batch_norm or self.layer_norm):
             raise UsageError(
                 "--weight-norm needs --batch-norm or --layer-norm. Add --no-weight-norm."
@@ -76,6 +86,18 @@ class SACOptions(SingleAgentOptions, CriticOptions):
     def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
         critic = super().make_critic(inputs, outputs, rng)
         return with_batch_norm(critic) if self.batch_norm else critic
+
+    def config_warnings(self) -> list[str]:
+        return [
+            f"{type(self).__name__} has its own {factory}, so {flag(option)} applies only if that"
+            " calls the usual one, or covey.parts.with_batch_norm."
+            for option, factory in [
+                ("batch_norm", "make_critic"),
+                ("actor_batch_norm", "make_actor"),
+            ]
+            if getattr(self, option)
+            and getattr(type(self), factory) is not getattr(SACOptions, factory)
+        ]
 
     def _temperature_defaults(self, action: ActionSpec) -> dict[str, Any]:
         auto = self.target_entropy == "auto"

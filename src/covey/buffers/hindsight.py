@@ -52,9 +52,15 @@ class Hindsight:
     ) -> Transitions:
         """The single steps from these rows, of which that share now aim at a later achievement."""
         goals, (rows,) = self._goals, np.nonzero(rng.random(len(ids)) < share)
+        later = self.later(ids[rows], rng)
+        seen = self._ring.take("observation", later)
+        # An environment may end on None, which is stored as zeros and was never achieved.
+        is_real = ~self._ring.take("terminal", later)
+        for leaf in seen:
+            is_real |= leaf.any(tuple(range(1, leaf.ndim)))
+        rows, goal = rows[is_real], seen[goals.achieved][is_real]
         if not len(rows):
             return batch
-        goal = self._ring.take("observation", self.later(ids[rows], rng))[goals.achieved]
         latest = (rows, -1) if self._frames > 1 else rows
         achieved, before = (
             batch.next_observation[i][latest] for i in (goals.achieved, goals.desired)

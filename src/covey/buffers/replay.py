@@ -233,7 +233,7 @@ class Replay:
         self, rng: np.random.Generator, batches: int, size: int
     ) -> tuple[np.ndarray, Transitions | Sequences]:
         """As `sample`, with demonstrations at the end of each batch. They have no ids."""
-        if self._demonstrations is None or size == 1:
+        if self._demonstrations is None:
             return self.sample(rng, batches, size)
         shown = min(max(round(self._wanted.demonstration_share * size), 1), size - 1)
         ids, own = self.sample(rng, batches, size - shown)

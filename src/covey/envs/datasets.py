@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from covey.envs import masks
 from covey.envs.checks import MisfitError
@@ -52,7 +52,7 @@ def episodes(name: str, spaces: Spaces) -> Iterator[Rollout]:
         folder = _data_folder(Path(name).expanduser()) or _local(name)
         # Minari would otherwise build the environment that the file names, to get its spaces.
         metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
-        if not {"observation_space", "action_space"} <= metadata.keys():
+        if not all(key in metadata for key in ("observation_space", "action_space")):
             raise UsageError(f"The dataset {name} does not record its spaces.")
         dataset = minari.MinariDataset(folder)
         if difference := _mismatch(dataset, spaces):
@@ -79,6 +79,12 @@ class Writer:
     def __init__(self, folder: Path, name: str, spaces: Spaces, spec: EnvSpec | None) -> None:
         import minari
 
+        for role, space in {"observation": spaces.observation, "action": spaces.action}.items():
+            if odd := [key for key in _keys(space) if not isinstance(key, str) or "/" in key]:
+                raise UsageError(
+                    f"Minari cannot store the {role}'s key {odd[0]!r}, as it needs text without a"
+                    " slash. Rename it in a --wrapper."
+                )
         self._storage = minari.dataset.minari_storage.MinariStorage.new(
             folder / "data", spaces.observation, spaces.action, spec, jpeg_encoding=False
         )
@@ -90,6 +96,14 @@ class Writer:
         from minari.data_collector import EpisodeBuffer
 
         self._storage.update_episodes([EpisodeBuffer(seed=seed, **steps)])
+
+
+def _keys(space: Space) -> Iterator[Any]:
+    if isinstance(space, Dict):
+        yield from space.keys()
+    if isinstance(space, Dict | Tuple):
+        for part in space.values() if isinstance(space, Dict) else space:
+            yield from _keys(part)
 
 
 def _data_folder(path: Path) -> Path | None:
@@ -128,7 +142,7 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _mismatch(dataset: Any, spaces: Spaces) -> str | None:
-    """A dataset may hold more of an observation than the environment gives, and other bounds."""
+    """A dataset may hold more of an observation than the environment gives."""
     for role, ours, theirs, routes in [
         ("observation", spaces.observation, dataset.observation_space, spaces.routes),
         ("action", spaces.action, dataset.action_space, spaces.action_routes),
@@ -146,6 +160,11 @@ def _mismatch(dataset: Any, spaces: Spaces) -> str | None:
 
 def _alike(one: Space, other: Space, bounds: bool) -> bool:
     if isinstance(one, Box) and isinstance(other, Box) and one.shape == other.shape:
+        if (one.dtype == np.uint8) != (
+            other.dtype == np.uint8
+        ):  # as pictures from 0 to 1 and to 255
+            return False
+        bounds |= np.dtype(one.dtype).kind != np.dtype(other.dtype).kind or len(one.shape) > 1
         return not bounds or np.allclose([one.low, one.high], [other.low, other.high])
     if isinstance(one, Discrete) and isinstance(other, Discrete):
         return (one.n, one.start) == (other.n, other.start)

@@ -36,16 +36,26 @@ def goals_of(
         return _on_batches(env.get_wrapper_attr(method), f"{method} of {name}", *trial)
 
     try:
-        reward = function("compute_reward")
+        has_end = _is_written(env, "compute_terminated", *(each[0] for each in trial))
+        terminated = function("compute_terminated") if has_end else None
+        return Goals(achieved, desired, function("compute_reward"), terminated)
     except CoveyError as error:
         raise UsageError(
             f"{error}\n--hindsight calls it with an empty info, on a copy that has been closed. It"
-            " should give one number, from the two goals alone."
+            " should give one value, from the two goals alone."
         ) from None
-    terminated = None
-    with suppress(AttributeError, CoveyError):  # many leave it abstract
-        terminated = function("compute_terminated")
-    return Goals(achieved, desired, reward, terminated)
+
+
+def _is_written(env: gym.Env, method: str, achieved: np.ndarray, desired: np.ndarray) -> bool:
+    """Many environments inherit an abstract one."""
+    if not env.has_wrapper_attr(method):
+        return False
+    with suppress(Exception):  # any other fault is reported by its trial
+        try:
+            return env.get_wrapper_attr(method)(achieved, desired, {}) is not None
+        except NotImplementedError:
+            return False
+    return True
 
 
 def _on_batches(

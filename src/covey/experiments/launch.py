@@ -25,7 +25,7 @@ from covey.system import imports, storage
 from covey.training import loop
 from covey.training.clock import Clock
 from covey.training.monitor import Callback, Session
-from covey.training.setup import Setup, set_up
+from covey.training.setup import Setup, choices, set_up
 from covey.training.signals import Interruptions
 from covey.training.warm_start import initial_state, make_buffer, with_source_defaults
 
@@ -57,6 +57,7 @@ def train(
                 RunFolder(call.out).refuse_overwriting()
             cluster = _cluster(call, config, stack)
             setup = set_up(with_source_defaults(config), call, cluster=cluster, seeds=call.seeds)
+            setup = setup._replace(choices=choices(config.algorithm, setup.config.algorithm))
             state = initial_state(setup)
         session = Session(call, callback, clock, interruptions)
         label = f"{imports.name_of(env).rpartition(':')[2]}-{registry.name_of(config.algorithm)}"

@@ -43,6 +43,8 @@ class SweepDisplay:
         cluster = setup.cluster
         where = f"on {cluster}" if cluster else f"{at_once} at a time"
         self._say(f"Training {len(self._runs)} seeds: {setup.label}, {where}, into {parent.path}")
+        if setup.choices:
+            self._say(setup.choices)
         if cluster:
             self._say(f"Shipped {cluster.shipment}.")
 

@@ -97,21 +97,15 @@ class Critics(eqx.Module):
 class QNetwork(eqx.Module):
     """Q(s, a) for each of a few actions, [..., F] to [..., actions]."""
 
-    mlp: Network  # with a dueling head, its first outputs are those of the state's value
+    mlp: Network  # with a dueling head, its first output is the state's value
     dueling: bool = eqx.field(static=True)
-    support: Support | None = eqx.field(static=True, default=None)
 
     def __call__(self, features: jax.Array) -> jax.Array:
-        return _values(self.logits(features), self.support)
-
-    def logits(self, features: jax.Array) -> jax.Array:
-        """[..., actions, atoms]. Without a support, the last axis holds only the value."""
         output = self.mlp(features)
-        output = output.reshape(*output.shape[:-1], -1, self.support.atoms if self.support else 1)
         if not self.dueling:
             return output
-        value, advantage = output[..., :1, :], output[..., 1:, :]  # Wang et al. 2016, equation 9
-        return value + advantage - advantage.mean(-2, keepdims=True)
+        value, advantage = output[..., :1], output[..., 1:]  # Wang et al. 2016, equation 9
+        return value + advantage - advantage.mean(-1, keepdims=True)
 
 
 def _values(logits: jax.Array, support: Support | None) -> jax.Array:

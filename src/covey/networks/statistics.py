@@ -55,16 +55,19 @@ class ReturnScale(eqx.Module):
 
     moments: Moments  # of the running discounted return
     largest: Array  # its size so far
+    # Relabelled goals can pay at every step what real ones seldom do. Then this is 1 / (1 − γ).
+    horizon: float = eqx.field(static=True)
 
     @classmethod
-    def create(cls) -> Self:
-        return cls(Moments.create(1), np.zeros((), np.float32))
+    def create(cls, horizon: float = 0.0) -> Self:
+        return cls(Moments.create(1), np.array(horizon, np.float32), horizon)
 
     def divisor(self, limit: float) -> jax.Array:
         """The return's spread, or more if that would leave the largest beyond the limit."""
         size = jnp.maximum(jnp.sqrt(self.moments.variance[0]), self.largest / limit)
         return jnp.where(size > 0, size, 1)
 
-    def including(self, returns: jax.Array, valid: jax.Array) -> "ReturnScale":
-        largest = jnp.maximum(self.largest, jnp.where(valid, jnp.abs(returns), 0).max())
-        return ReturnScale(self.moments.including(returns[..., None], valid), largest)
+    def including(self, returns: jax.Array, reward: jax.Array, valid: jax.Array) -> "ReturnScale":
+        size = jnp.maximum(jnp.abs(returns), self.horizon * jnp.abs(reward))
+        largest = jnp.maximum(self.largest, jnp.where(valid, size, 0).max())
+        return ReturnScale(self.moments.including(returns[..., None], valid), largest, self.horizon)

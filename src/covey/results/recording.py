@@ -25,6 +25,8 @@ def record(
     policy: Policy | Callable[[Any], Any] | str | os.PathLike[str], env: Any = None, **options: Any
 ) -> Evaluation:
     """As `evaluate`, and write the episodes to the new folder `out` as a Minari dataset."""
+    if "out" not in options:
+        raise UsageError("Name the dataset's folder, as in record(run, out='data/expert-v0').")
     settings = RecordSettings(env=env, **options)
     require("Recording", "minari", "minari", "h5py", "PIL")
     trial = Trial.of(policy, settings)

@@ -30,8 +30,6 @@ _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "weight_norm": False,
     "batch_norm": False,
     "actor_batch_norm": False,
-    "munchausen": 0.0,
-    "munchausen_temperature": 0.03,
     "noise_color": 0.0,
     "recency": 0.0,
     "demonstration_share": None,

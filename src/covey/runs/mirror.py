@@ -17,6 +17,8 @@ class Difference(NamedTuple):
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise RunError(f"A worker sent a file from outside the run folder: {name}.")
         for name, content in self.written.items():
+            with storage.writing(folder.path):
+                (folder.root / name).parent.mkdir(parents=True, exist_ok=True)
             storage.write_atomically(folder.root / name, content)
         for name in self.removed:
             (folder.root / name).unlink(missing_ok=True)

@@ -14,7 +14,6 @@ from rich.text import Text
 
 from covey.envs.masks import PASSED_IN, PLACES
 from covey.envs.vector import Replaying
-from covey.options import shown
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
 from covey.runs.train_state import Counters
@@ -71,9 +70,8 @@ class Display:
             f" {source} {hosts},"
             f" learning on the {setup.processor.device.platform.upper()}, into {folder.path}"
         )
-        if setup.chosen:
-            chosen = ", ".join(f"{name} {shown(value)}" for name, value in setup.chosen.items())
-            self.say(f"Defaults chosen for this run: {chosen}. config.yaml has every setting.")
+        if setup.choices:
+            self.say(setup.choices)
         if (mask := setup.metadata.spaces.view.action_mask) != "none":
             self._arguments += ", mask=mask" if mask in PASSED_IN else ""
             self.say(f"Only the actions that {PLACES[mask]} allows are taken.")

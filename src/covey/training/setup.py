@@ -14,6 +14,7 @@ from covey.envs.factory import is_instance
 from covey.envs.reward import RewardFunction
 from covey.errors import UsageError
 from covey.experience import Goals, OffPolicy, OnPolicy
+from covey.options import shown
 from covey.processes.packing import pack
 from covey.processes.starting import cpus, end_head_start
 from covey.runs import edits
@@ -41,7 +42,7 @@ class Setup(NamedTuple):
     cluster: Cluster | None
     goals: Goals | None  # for hindsight replay
     dataset: Dataset | None  # of an offline algorithm
-    chosen: dict[str, Any]  # the hyperparameters that were left out and differ from the usual
+    choices: str = ""  # for the user: what the hyperparameters that were left out became
 
     @property
     def recorded(self) -> dict[str, str]:
@@ -164,18 +165,20 @@ def set_up(
         cluster,
         found.goals,
         dataset,
-        _chosen(given, algorithm),
     )
 
 
-def _chosen(given: Any, resolved: Algorithm) -> dict[str, Any]:
-    """Without those whose defaults only stand for another's value."""
-    fields = type(given).model_fields
-    return {
-        name: value
-        for name, value in resolved.model_dump().items()
-        if name not in given.model_fields_set and fields[name].default not in (None, value)
-    }
+def choices(given: Any, resolved: Algorithm) -> str:
+    """Without the values that are as declared, or that only repeat the actor's."""
+    fields, values = type(given).model_fields, resolved.model_dump()
+    listed = ", ".join(
+        f"{name} {shown(value)}"
+        for name, value in values.items()
+        if name not in given.model_fields_set
+        and value != fields[name].default
+        and not (name.startswith("critic_") and value == values.get(name.removeprefix("critic_")))
+    )
+    return listed and f"Defaults chosen for this run: {listed}. config.yaml has every setting."
 
 
 def for_workers(config: Config, cluster: Cluster | None) -> Config:

@@ -21,8 +21,10 @@ from covey.buffers.queue import Queue
 from covey.buffers.replay import Replay
 from covey.buffers.ring import Columns, rows_of
 from covey.envs import datasets
+from covey.envs.spaces import View
 from covey.errors import UsageError
 from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy
+from covey.options import flag
 from covey.runs import migrations
 from covey.runs.folder import RunFolder, step_files
 from covey.runs.metadata import Metadata
@@ -34,6 +36,17 @@ from covey.system import storage
 from covey.training.setup import Setup
 
 _DEMONSTRATION_SHARE = 0.5  # Ball et al. 2023
+# The options that a model's arrays depend on.
+_SHAPING: tuple[str, ...] = (
+    "preset",
+    "hidden",
+    "critic_hidden",
+    "activation",
+    "critics",
+    "dueling",
+)
+_SHAPING += ("atoms", "layer_norm", "batch_norm", "actor_batch_norm", "recurrent", "memory_size")
+_SHAPING += ("normalize_observations", "normalize_rewards", "normalize_returns", "distribution")
 
 log = logging.getLogger("covey")
 
@@ -41,14 +54,31 @@ log = logging.getLogger("covey")
 def with_source_defaults(config: Config) -> Config:
     """With the defaults for what a new run starts from. A resume does not need those to exist."""
     algorithm: Any = config.algorithm
-    has_share = "demonstration_share" in type(algorithm).model_fields
-    if has_share and config.replay_from is not None and datasets.is_dataset(config.replay_from):
-        algorithm = algorithm.preferring(demonstration_share=_DEMONSTRATION_SHARE)
+    is_open = dict(algorithm).get("demonstration_share", 0) is None
+    if is_open and config.replay_from is not None and datasets.is_dataset(config.replay_from):
+        algorithm = algorithm.model_copy(update={"demonstration_share": _DEMONSTRATION_SHARE})
     if config.init_from is not None:
         theirs = Metadata.from_header(_source(config.init_from).header)
         if isinstance(theirs.algorithm, BC):
             algorithm = theirs.algorithm.following(algorithm, theirs.spaces.spec)
+            config = config.preferring(**_settings_of(theirs.spaces.view))
+        if isinstance(theirs.algorithm, BC | type(algorithm)):
+            algorithm = _shaped_like(algorithm, theirs.algorithm.model_dump())
     return config.model_copy(update={"algorithm": algorithm})
+
+
+def _settings_of(view: View) -> dict[str, Any]:
+    found = {"frame_stack": view.frames, "image_channels": view.channels, "network": view.network}
+    return found if view.action_mask == "none" else found | {"action_mask": view.action_mask}
+
+
+def _shaped_like(algorithm: Any, theirs: dict[str, Any]) -> Any:
+    """With their networks, unless others were asked for, which `_inherited` then refuses."""
+    ours = algorithm.model_dump()
+    shared = {name: theirs[name] for name in _SHAPING if name in theirs and name in ours}
+    if any(ours[name] != shared[name] for name in shared.keys() & algorithm.model_fields_set):
+        return algorithm
+    return algorithm.preferring(**shared)
 
 
 def initial_state(setup: Setup) -> TrainState:
@@ -66,7 +96,7 @@ def initial_state(setup: Setup) -> TrainState:
             raise UsageError(
                 "--replay-from needs an algorithm that learns from replay, such as sac."
             )
-        _preload(buffer, config.replay_from, setup.metadata)
+        _preload(buffer, config.replay_from, setup)
         state = _having_seen(buffer, algorithm, state, config.replay_from)
     elif isinstance(wanted, OffPolicy) and wanted.demonstration_share:
         raise UsageError("--demonstration-share applies only with --replay-from.")
@@ -85,12 +115,17 @@ def make_buffer(setup: Setup) -> Buffer:
     return Replay(wanted, spec, algorithm.envs, algorithm.rollout_length, setup.goals)
 
 
-def _preload(replay: Replay, source: str, ours: Metadata) -> None:
+def _preload(replay: Replay, source: str, setup: Setup) -> None:
+    ours = setup.metadata
     path, wanted = Path(source).expanduser(), ours.algorithm.data()
     assert isinstance(wanted, OffPolicy)
+    if wanted.demonstration_share and wanted.batch_size < 2 * wanted.sequence:
+        raise UsageError(
+            f"To share with demonstrations, --batch-size must be at least {2 * wanted.sequence}."
+        )
     capacity = sys.maxsize if wanted.demonstration_share else wanted.capacity
     if datasets.is_dataset(source):
-        rows = _rows_of_dataset(source, ours, capacity)
+        rows = _rows_of_dataset(source, setup, capacity)
     elif not path.exists():
         raise UsageError(f"--replay-from {path} does not exist.")
     elif path.is_dir():
@@ -103,8 +138,16 @@ def _preload(replay: Replay, source: str, ours: Metadata) -> None:
         log.warning("%s fills --replay-capacity, so only its newest rows are kept.", path)
 
 
-def _rows_of_dataset(name: str, ours: Metadata, capacity: int) -> Iterator[Columns]:
-    for episode in datasets.episodes(name, ours.spaces):
+def _rows_of_dataset(name: str, setup: Setup, capacity: int) -> Iterator[Columns]:
+    if setup.config.reward is not None:
+        log.warning(
+            "--reward does not apply to %s, whose rewards are learned from as they were recorded."
+            " To change them, record it again with a --wrapper.",
+            name,
+        )
+    for episode in datasets.episodes(name, setup.metadata.spaces):
+        if setup.config.clip_rewards:
+            episode = episode._replace(reward=episode.reward.clip(-1, 1))
         rows = rows_of(episode, episode.last, None)
         for start in range(0, len(episode.last), capacity):
             yield {key: column[start : start + capacity] for key, column in rows.items()}
@@ -164,7 +207,15 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
             f"--init-from {run} has other networks. Its settings differ in: {'; '.join(differing)}."
         )
     if is_clone:  # its policy is its whole model
-        network = storage.filled("policy", theirs.templates()[1], stored.arrays)
+        views = [
+            _settings_of(each.spaces.view._replace(action_mask="none")) for each in (theirs, ours)
+        ]
+        if needed := [
+            f"{flag(k)} {v}" for k, v in views[0].items() if k != "network" and v != views[1][k]
+        ]:
+            raise UsageError(f"--init-from {run} needs {' '.join(needed)}.")
+        like = theirs._replace(spaces=ours.spaces).templates()[1]  # with this run's action mask
+        network = storage.filled("policy", like, stored.arrays)
         head: Any = network.head
         clone = replace(template, encoder=network.encoder, torso=network.torso, actor=head.actor)
         return ours.algorithm.with_clone(model, clone)
