@@ -11,10 +11,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from statistics import mean, median, stdev
 from typing import Any, NamedTuple
 
+from covey.runs import yaml_text
 from covey.runs.multi_seed import half_width
 
 import measuring
@@ -150,7 +153,7 @@ TASKS = {
         "ppo BipedalWalker-v3 --steps 1e6 --eval-every 2.5e5", 250, evaluation=FINAL
     ),
     "hindsight-reach": fetch("Reach", "--steps 2e4", 0.95, seeds=3),
-    "hindsight-push": fetch("Push", f"{PRESET} --steps 2e5 --eval-every 2e4", 0.8, seeds=1),
+    "hindsight-push": fetch("Push", "--steps 4e5 --eval-every 2e4", 0.8, seeds=1),
     "dqn-lunarlander-soonest": soonest("dqn LunarLander-v3 --steps 3e5 --eval-episodes 10", 200),
     "preset-lunarlander": soonest(
         f"dqn LunarLander-v3 --steps 3e5 --eval-episodes 10 {PRESET}", 200
@@ -193,6 +196,11 @@ def record_demonstrations() -> None:
             measuring.covey(f"{line} --out {DEMONSTRATIONS}", cwd=RUNS)
 
 
+def is_finished(run: Path) -> bool:
+    steps = [record["step"] for record in measuring.records(run)]
+    return bool(steps) and steps[-1] >= yaml_text.read_settings(run / "config.yaml")["steps"]
+
+
 def train(name: str, seed: int) -> Path:
     task, run = TASKS[name], RUNS / f"{name}-{seed}"
     if DEMONSTRATIONS in task.flags:
@@ -203,7 +211,7 @@ def train(name: str, seed: int) -> Path:
     line = f"resume {out}" if (run / "config.yaml").exists() else line
     line += "" if task.target is None else f" --target-return {task.target}"
     reached = [p for p in measuring.curve(run) if task.target and p["return"] >= task.target]
-    if not reached:
+    if not (reached or is_finished(run)):
         measuring.covey(
             f"{line} --workers 0 --quiet", environment_with(task.packages), task.directory
         )
@@ -239,17 +247,31 @@ def summary(scores: list[float]) -> str:
     return f"median {median(scores)} of {scores}, mean {mean(scores):.2f} ± {half:.2f}"
 
 
+def stored_runs(name: str, but: list[int]) -> list[dict[str, Any]]:
+    with suppress(FileNotFoundError):
+        if (before := measuring.stored(f"learn-{name}"))["flags"] == TASKS[name].flags:
+            return [run for run in before["runs"] if run["seed"] not in but]
+    return []
+
+
 def main() -> None:
     parser = measuring.parser_for(__doc__, TASKS)
     parser.add_argument("--jobs", type=int, default=len(measuring.cores()))
+    advice = "run only these, and keep the stored results of the others"
+    parser.add_argument("--seeds", type=int, nargs="+", help=advice)
     arguments = parser.parse_args()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         started = {
-            name: [pool.submit(learn, name, seed) for seed in range(TASKS[name].seeds)]
+            name: [
+                pool.submit(learn, name, seed)
+                for seed in arguments.seeds or range(TASKS[name].seeds)
+            ]
             for name in arguments.only
         }
         for name, futures in started.items():
             task, runs = TASKS[name], [future.result() for future in futures]
+            if arguments.seeds:
+                runs = sorted([*runs, *stored_runs(name, arguments.seeds)], key=itemgetter("seed"))
             scores = {key: [run[key] for run in runs] for key in task.rivals or ["score"]}
             medians = {key: median(each) for key, each in scores.items()}
             result = {"flags": task.flags, "median": medians.get("score", medians), "runs": runs}

@@ -94,6 +94,15 @@ def test_the_placeholder_of_a_termination_is_no_goal():
     assert set(batch.observation[1][:, 1]) == {-1, 1, 2, 3}
 
 
+def test_goals_that_were_achieved_before_the_step_give_way_to_others():
+    replay, rollout = replay_of(8), next(stream(0, 8, 4, ending=0))
+    rollout.observation[0][:, 1:, 1] = 0  # only the first environment moves
+    replay.add(rollout)
+    _, batch = replay.sample(np.random.default_rng(0), 4, 1000)
+    moved = (batch.observation[0] != batch.observation[1]).any(1).reshape(4, -1)
+    assert moved.mean(1) == pytest.approx([0.5] * 4, abs=0.05)
+
+
 def test_a_restored_buffer_draws_the_same_goals():
     replay, again, rollouts = replay_of(2, capacity=25), replay_of(2, capacity=25), stream(1, 2, 4)
     for _ in range(7):

@@ -1,10 +1,14 @@
 """Hindsight experience replay (Andrychowicz et al. 2017), with its "future" strategy."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from covey.buffers.ring import Ring
 from covey.errors import RunError
 from covey.experience import Goals, Observation, Transitions
+
+_TRIES = 10  # for each pair that should be replaced
 
 
 class Hindsight:
@@ -42,17 +46,36 @@ class Hindsight:
             again = again[self._episode[found[again] % capacity] != episode[again]]
         return found
 
-    def relabelled(
+    def paired(
         self,
-        batch: Transitions,
         ids: np.ndarray,
         share: float,
-        gamma: float,
         rng: np.random.Generator,
-    ) -> Transitions:
-        """The single steps from these rows, of which that share now aim at a later achievement."""
-        goals, (rows,) = self._goals, np.nonzero(rng.random(len(ids)) < share)
-        later = self.later(ids[rows], rng)
+        draw: Callable[[int], np.ndarray] | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """These rows, and for that share of them a later one that gives the new goal; else -1.
+
+        While an agent has not touched an object, every later goal is achieved already, and such
+        pairs teach it to keep away. Where they are over half, it tries to `draw` others for them.
+        """
+        (rows,) = np.nonzero(rng.random(len(ids)) < share)
+        ids, later = ids.copy(), np.full(len(ids), -1)
+        later[rows] = self.later(ids[rows], rng)
+        if draw is None or not len(rows):
+            return ids, later
+        trivial = rows[self._is_achieved(ids[rows], later[rows])]
+        if (excess := len(trivial) - len(rows) // 2) > 0:
+            spare = draw(_TRIES * excess)
+            goals = self.later(spare, rng)
+            useful = np.flatnonzero(~self._is_achieved(spare, goals))[:excess]
+            replaced = rng.choice(trivial, len(useful), replace=False)
+            ids[replaced], later[replaced] = spare[useful], goals[useful]
+        return ids, later
+
+    def relabelled(self, batch: Transitions, later: np.ndarray, gamma: float) -> Transitions:
+        """Single steps, aiming at what their `paired` rows achieved."""
+        goals, (rows,) = self._goals, np.nonzero(later >= 0)
+        later = later[rows]
         seen = self._ring.take("observation", later)
         # An environment may end on None, which is stored as zeros and was never achieved.
         is_real = ~self._ring.take("terminal", later)
@@ -89,3 +112,9 @@ class Hindsight:
             reward=reward,
             discount=discount,
         )
+
+    def _is_achieved(self, ids: np.ndarray, later: np.ndarray) -> np.ndarray:
+        """Whether each row is paid as much for the later one's goal as that one is."""
+        goals = self._goals
+        here, goal = (self._ring.leaf(goals.achieved, each) for each in (ids, later))
+        return goals.reward(here, goal) >= goals.reward(goal, goal)

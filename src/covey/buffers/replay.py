@@ -1,5 +1,6 @@
 """The replay buffer of off-policy algorithms: so many updates for each step, drawn from a ring."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from operator import itemgetter
@@ -143,10 +144,7 @@ class Replay:
         """Ids and their data for several batches, laid end to end."""
         ring, wanted = self.ring, self._wanted
         if self._tree is None:
-            ids = self._random_rows(rng, batches * size)
-            while len(again := np.flatnonzero(~ring.begins_transition(ids))):
-                ids[again] = self._random_rows(rng, len(again))
-            weight = np.ones(len(ids))
+            ids, weight = self._random_transitions(rng, batches * size), np.ones(batches * size)
         else:
             slots = self._tree.find(
                 ((np.arange(size) + rng.random((batches, size))) / size).ravel()
@@ -156,11 +154,13 @@ class Replay:
             weight = (
                 priorities.min(axis=1, keepdims=True) / priorities
             ) ** wanted.importance_exponent
-        data = self._data(ids, weight.ravel().astype(np.float32))
-        if self._hindsight:
-            assert isinstance(data, Transitions)
-            data = self._hindsight.relabelled(data, ids, wanted.hindsight_share, wanted.gamma, rng)
-        return ids, data
+        weight = weight.ravel().astype(np.float32)
+        if self._hindsight is None:
+            return ids, self._data(ids, weight)
+        draw = None if self._tree else functools.partial(self._random_transitions, rng)
+        ids, later = self._hindsight.paired(ids, wanted.hindsight_share, rng, draw)
+        steps = self.transitions(ids, 1, wanted.gamma)._replace(weight=weight)
+        return ids, self._hindsight.relabelled(steps, later, wanted.gamma)
 
     def transitions(self, ids: np.ndarray, n_step: int, gamma: float) -> Transitions:
         ring, window = self.ring, self.ring.window(ids, n_step)
@@ -244,6 +244,12 @@ class Replay:
             return np.concatenate(each, axis=1).reshape(-1, *parts[0].shape[1:])
 
         return ids, jax.tree.map(joined, own, theirs)
+
+    def _random_transitions(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        ids = self._random_rows(rng, count)
+        while len(again := np.flatnonzero(~self.ring.begins_transition(ids))):
+            ids[again] = self._random_rows(rng, len(again))
+        return ids
 
     def _random_rows(self, rng: np.random.Generator, count: int) -> np.ndarray:
         oldest, end, recency = self.ring.oldest, self.ring.end, self._wanted.recency

@@ -106,6 +106,10 @@ class Ring:
         ids = self._stacks(ids) if self._frames > 1 else ids
         return Observation(self._names, self.take("observation", ids))
 
+    def leaf(self, number: int, ids: np.ndarray) -> np.ndarray:
+        """One leaf of these rows' newest frames."""
+        return self._tree["observation"][number].take(ids % self.capacity, axis=0)
+
     def action_before(self, ids: np.ndarray) -> Action:
         return self.take("action", ids)
 
