@@ -147,7 +147,7 @@ TASKS = {
     "preset-halfcheetah": sample_efficient("HalfCheetah", 7925),
     "preset-walker2d": sample_efficient("Walker2d", 3175),
     "preset-ant": sample_efficient("Ant", 4014),
-    "preset-humanoid": sample_efficient("Humanoid", 4800, "1.5e5", seeds=1),
+    "preset-humanoid": sample_efficient("Humanoid", 4800, seeds=1),
     "sac-mountaincar": Task("sac MountainCarContinuous-v0 --steps 5e4", 90, evaluation=FINAL),
     "ppo-bipedalwalker": Task(
         "ppo BipedalWalker-v3 --steps 1e6 --eval-every 2.5e5", 250, evaluation=FINAL
