@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,report,minari
 BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
-	overheads masks third_party wine
+	overheads masks third_party wine games scale tuning
 
 .PHONY: hopper install test quick lint installs $(BENCHMARKS)
 
@@ -42,5 +42,6 @@ $(VENV)/installed-dev: $(VENV)/installed
 	touch $@
 
 $(VENV)/installed-benchmarks: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --editable ".[all]" tensorboard uv
+	$(BIN)/python -m pip install --quiet --editable ".[all]" tensorboard uv \
+		"pettingzoo[classic,butterfly,sisl]" lbforaging
 	touch $@

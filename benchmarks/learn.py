@@ -103,10 +103,15 @@ TASKS = {
     "impala-pong": Task(
         "--config impala.yaml", 18, seeds=1, target=19, directory=EXAMPLES / "pong"
     ),
-    "maddpg-speaker": team("maddpg", "speaker_listener_v4", "2.5e5", -10, margin=3),
+    "maddpg-speaker": team("maddpg", "speaker_listener_v4", "2.5e5", -10, margin=3)._replace(
+        seeds=10
+    ),
     "mappo-speaker": team("mappo", "speaker_listener_v4", "4e5 --decay-steps 1e6", -10, margin=3),
     "maddpg-spread": team("maddpg", "spread_v4", "7e5 --decay-steps 2e6", -14, margin=1),
-    "mappo-spread": Task("mappo mpe2.simple_spread_v4 --steps 2e6", -11.5, episodes=200),
+    "mappo-spread": Task("mappo mpe/simple_spread-v4 --steps 2e6", -9.5, episodes=200),
+    "ippo-spread": Task("ippo mpe/simple_spread-v4 --steps 1e6", -9.5, 1, episodes=200),
+    "qmix-spread": Task("qmix mpe/simple_spread-v4 --steps 5e5", -9.5, 1, episodes=200),
+    "ippo-pistonball": Task("--config ippo.yaml", 50, 1, 70, directory=EXAMPLES / "pistonball"),
     "maddpg-spread-continuous": team(
         "maddpg",
         "spread_v4 --env-arg continuous_actions=true",

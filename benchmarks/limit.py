@@ -92,7 +92,8 @@ def _measure(run: str) -> dict[str, Any]:
         "arithmetic": steps
         * matrix
         / operations(update.compiled(algorithm, False).steps.trace(work).jaxpr),
-        "updates": steps * calls_per_second(lambda: learner.update(state, batches, rng, progress)),
+        "updates": steps
+        * calls_per_second(lambda: learner.means(learner.update(state, batches, rng, progress)[1])),
     }
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import covey
+from covey.acting.actor import Actor
+from covey.acting.compiled import CompiledPolicy
 from covey.experience import Observation, Rollout
 from covey.runs.config import parse_config
 from covey.runs.folder import RunFolder
@@ -35,6 +37,8 @@ SMALL = {
     "dqn": _REPLAY | {"target_every": 40},
     "maddpg": _REPLAY | {"updates_per_step": 0.25},
     "mappo": {"envs": 4, "rollout_length": 16, "batch_size": 32, "epochs": 2, "hidden": [8]},
+    "ippo": {"envs": 4, "rollout_length": 16, "batch_size": 32, "epochs": 2, "hidden": [8]},
+    "qmix": _REPLAY | {"updates_per_step": 0.25, "target_every": 40},
     "apex": _REPLAY | {"target_every": 40},
 }
 
@@ -54,6 +58,14 @@ def started(env, algorithm="ppo", **options):
     config = parse_config({"algorithm": algorithm, "env": env} | small(algorithm, **options))
     setup = set_up(with_source_defaults(config), Call(workers=0))
     return setup, initial_state(setup)
+
+
+def collected(env, algorithm, **options):
+    """A small run's first rollout of one environment, with its setup and its state."""
+    setup, train_state = started(env, algorithm, **{"envs": 1, "actors": 1} | options)
+    policy = CompiledPolicy(train_state.policies[0], setup.metadata.spaces.spec)
+    actor = Actor(setup.worker_config, 0, [None] * setup.worker_config.envs)
+    return actor.collect(policy, (0,)), setup, train_state
 
 
 def resume(run, **options):

@@ -266,3 +266,25 @@ def halved(env):
 
 gym.register("ProbeOld-v0", OldStep, max_episode_steps=5)
 gym.register("ProbeCounting-v0", Counting, kwargs={"length": 3})
+
+
+class Gated(Counting):
+    """In evaluation, an episode cannot begin until training has gone 100 steps further."""
+
+    def __init__(self, log, waits=False):
+        super().__init__(length=3)
+        self.log, self.waits = Path(log), waits
+
+    def reset(self, *, seed=None, options=None):
+        if self.waits and seed > 1 and self.log.stat().st_size < 300:
+            size, deadline = self.log.stat().st_size, time.monotonic() + 60
+            while self.log.stat().st_size < size + 100:
+                assert time.monotonic() < deadline, "training has stood still"
+                time.sleep(0.01)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        with self.log.open("a") as file:
+            file.write("" if self.waits else ".")
+        time.sleep(0.003)
+        return super().step(action)

@@ -2,8 +2,9 @@
 
 from types import MappingProxyType
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from probes import vector
 
@@ -134,3 +135,168 @@ class Crowd(Game):
 
     def rewards(self, actions):
         return dict.fromkeys(actions, 0.0)
+
+
+class TwoSteps(Game):
+    """Rashid et al. 2018, table 1. Agent a picks a game: one pays 7, and one 0, 1, 1 or 8."""
+
+    spaces, state_space = dict.fromkeys("ab", (Discrete(3), Discrete(2))), Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.game = 0
+        return super().reset(seed)
+
+    def state(self):
+        return self.game
+
+    def observations(self):
+        return dict.fromkeys("ab", self.game)
+
+    def rewards(self, actions):
+        paid = [0, 7, [0, 1, 8][actions["a"] + actions["b"]]][self.game]
+        self.game = self.game or 1 + actions["a"]
+        return dict.fromkeys("ab", float(paid))
+
+    def is_over(self):
+        return self.t == 2
+
+
+class Recall(Game):
+    """Both see a cue only at the start, and are paid for naming it at the third step."""
+
+    spaces, cues = dict.fromkeys("ab", (Box(-1, 1, (2,)), Discrete(2))), 2
+
+    def observations(self):
+        return dict.fromkeys("ab", vector(0 if self.t else 2 * self.cue - 1, self.t / 3))
+
+    def rewards(self, actions):
+        return {a: float(self.t == 3 and action == self.cue) for a, action in actions.items()}
+
+    def is_over(self):
+        return self.t == 3
+
+
+class Watched(Game):
+    """Each is paid for naming the bright row of its picture. The global state is a picture too."""
+
+    cues = 2
+
+    def __init__(self, side=6):
+        self.spaces = dict.fromkeys("ab", (Box(0, 255, (6, 6), np.uint8), Discrete(2)))
+        self.state_space = Box(0, 255, (side, side, 3), np.uint8)
+
+    def state(self):
+        return np.full(self.state_space.shape, 255 * self.cue, np.uint8)
+
+    def observations(self):
+        rows = {"a": self.cue, "b": 1 - self.cue}
+        return {
+            a: np.repeat(np.uint8(255 * (np.arange(6) == 5 * r))[:, None], 6, 1)
+            for a, r in rows.items()
+        }
+
+    def rewards(self, actions):
+        return {"a": float(actions["a"] == self.cue), "b": float(actions["b"] != self.cue)}
+
+
+class SitsOut(Game):
+    """`slow` acts at even steps, and its pay for naming the cue comes a step later, unseen."""
+
+    spaces, cues = dict.fromkeys(["fast", "slow"], (Discrete(2), Discrete(2))), 2
+
+    def observations(self):
+        return dict.fromkeys(["fast"] if self.t % 2 else self.spaces, self.cue)
+
+    def step(self, actions):
+        assert list(actions) == list(self.observations())
+        paid = {"fast": 0.5, "slow": self.earned} if self.t % 2 else {"fast": 0.5}
+        self.earned, self.t = float(actions.get("slow") == self.cue), self.t + 1
+        self.agents = [] if self.t == 4 else self.agents
+        over = dict.fromkeys(self.observations(), self.t == 4)
+        return self.observations(), paid, over, dict.fromkeys(over, False), {}
+
+
+class Relay:
+    """Turn-based: a, b, c, a, b, c, a. Turn t pays a t, b 10 t and c 100 t, whoever takes it."""
+
+    possible_agents = ("a", "b", "c")
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t, self.agent_selection = list("abc"), 0, "a"
+        self.terminations, self.truncations = (dict.fromkeys("abc", False) for _ in range(2))
+        self.infos = {agent: {} for agent in "abc"}
+
+    def observe(self, agent):
+        return vector(self.t)
+
+    def step(self, action):
+        self.t += 1
+        self.rewards = {agent: 10.0**i * self.t for i, agent in enumerate("abc")}
+        self.agent_selection = "abc"[self.t % 3]
+        self.terminations = dict.fromkeys("abc", self.t == 7)
+
+    def agent_iter(self):
+        raise NotImplementedError
+
+    def close(self):
+        pass
+
+
+class Nim(Relay):
+    """Take one or two of seven stones; the last one wins. The first player can force that."""
+
+    possible_agents = ("a", "b")
+
+    def observation_space(self, agent):
+        return Dict(observation=Discrete(8), action_mask=Box(0, 1, (2,), np.int8))
+
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self.agents, self.stones = list("ab"), 7
+
+    def observe(self, agent):
+        return {"observation": self.stones, "action_mask": np.int8([1, self.stones > 1])}
+
+    def step(self, action):
+        self.stones -= 1 + action
+        assert self.stones >= 0
+        self.rewards = {
+            a: (not self.stones) * (2.0 * (a == self.agent_selection) - 1) for a in "ab"
+        }
+        self.agent_selection = "ab"[self.agent_selection == "a"]
+        self.terminations = dict.fromkeys("ab", not self.stones)
+
+
+class Alternating(Game):
+    """Allies who are paid in turn."""
+
+    spaces = dict.fromkeys("ab", (Discrete(1), Discrete(2)))
+
+    def observations(self):
+        return dict.fromkeys("ab", 0)
+
+    def rewards(self, actions):
+        return {"a": float(self.t % 2), "b": float(1 - self.t % 2)}
+
+    def is_over(self):
+        return self.t == 4
+
+
+class InTuples(gym.Env):
+    """Each agent is paid for repeating its own cue."""
+
+    observation_space = action_space = Tuple([Discrete(2)] * 2)
+
+    def reset(self, *, seed=None, options=None):
+        self.cues = tuple(np.random.default_rng(seed).integers(2, size=2).tolist())
+        return self.cues, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.cues, list(np.equal(action, self.cues) * 1.0), True, False, {}

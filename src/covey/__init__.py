@@ -16,13 +16,16 @@ if TYPE_CHECKING:
     from covey.algorithms.dqn import DQN
     from covey.algorithms.impala import IMPALA
     from covey.algorithms.maddpg import MADDPG
-    from covey.algorithms.mappo import MAPPO
+    from covey.algorithms.mappo import IPPO, MAPPO
     from covey.algorithms.ppo import PPO
+    from covey.algorithms.qmix import QMIX
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
     from covey.experiments.launch import resume, train
+    from covey.experiments.search import Search, tune
     from covey.results.evaluation import Evaluation, evaluate
     from covey.results.exporting import export
+    from covey.results.listing import list_runs
     from covey.results.playing import play
     from covey.results.recording import record
     from covey.results.reporting import report
@@ -36,9 +39,11 @@ __all__ = [
     "DDPG",
     "DQN",
     "IMPALA",
+    "IPPO",
     "MADDPG",
     "MAPPO",
     "PPO",
+    "QMIX",
     "SAC",
     "TD3",
     "ApeX",
@@ -49,10 +54,12 @@ __all__ = [
     "Run",
     "RunError",
     "Runs",
+    "Search",
     "UsageError",
     "cluster",
     "evaluate",
     "export",
+    "list_runs",
     "load",
     "load_q",
     "parts",
@@ -62,6 +69,7 @@ __all__ = [
     "resume",
     "testing",
     "train",
+    "tune",
 ]
 
 # Imported on first use, because JAX takes a second and `covey --help` does not need it.
@@ -73,6 +81,8 @@ _MODULES = {
     "ApeX": "algorithms.apex",
     "MADDPG": "algorithms.maddpg",
     "MAPPO": "algorithms.mappo",
+    "IPPO": "algorithms.mappo",
+    "QMIX": "algorithms.qmix",
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
@@ -83,6 +93,9 @@ _MODULES = {
     "Runs": "runs.multi_seed",
     "evaluate": "results.evaluation",
     "export": "results.exporting",
+    "Search": "experiments.search",
+    "tune": "experiments.search",
+    "list_runs": "results.listing",
     "load": "runs.run",
     "load_q": "runs.q_function",
     "play": "results.playing",

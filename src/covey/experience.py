@@ -104,6 +104,15 @@ class Rollout(NamedTuple):
         """[T, B]: the rows that begin a real transition."""
         return ~self.last[:-1]
 
+    @property
+    def paused(self) -> Array:
+        """[T+1, B]: rows that only fill a column up, where a batch's copies got out of step.
+
+        They repeat its latest observation, flagged `last`, and the episode goes on afterwards.
+        """
+        xp, twice = self.last.__array_namespace__(), self.last[:-1] & (self.last & ~self.first)[1:]
+        return xp.concat([twice, twice[-1:]]) if len(twice) else xp.zeros_like(self.last)
+
 
 def blank(fields: Sequence[Field], spec: Spec, length: int, envs: Sequence[int]) -> Rollout:
     """A rollout of zeros with these fields, to be filled."""

@@ -34,7 +34,8 @@ from covey.networks.policies import (
 )
 from covey.networks.statistics import Moments, masked_mean
 from covey.networks.support import Support
-from covey.networks.team import PerAgent, TeamEncoder, TeamPolicy
+from covey.networks.team import PerAgent, TeamEncoder, TeamTorso
+from covey.networks.team_policy import TeamPolicy
 from covey.networks.torso import Torso
 from covey.spec import Choices, Continuous, Mixed, Spec
 
@@ -95,6 +96,7 @@ __all__ = [
     "Support",
     "TeamEncoder",
     "TeamPolicy",
+    "TeamTorso",
     "Torso",
     "Transitions",
     "adam_state",

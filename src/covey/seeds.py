@@ -20,6 +20,9 @@ class Purpose(IntEnum):
     EVALUATION = 5
     NOISE = 6
     DATASET = 7
+    OPPONENTS = 8
+    VERDICT = 9
+    SEARCH = 10
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

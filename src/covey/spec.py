@@ -182,6 +182,7 @@ class Spec:
 class Status(IntEnum):
     """An agent's part in a row. An agent that leaves has one row with one of the last two."""
 
+    WAITING = -1  # for its turn: it has no observation, and what it earns goes to its last action
     ABSENT = 0
     ACTING = 1
     TRUNCATED = 2
@@ -201,13 +202,16 @@ class Team:
     """How several agents share joint rows.
 
     An observation has the leaf "status", each group's leaves under "group0", "group1" and so on,
-    and the global state's under "state". A reward has a number for each agent.
+    and the global state's under "state". In self-play, the leaf "past" marks the agents that an
+    earlier policy plays. A reward has a number for each agent.
     """
 
     groups: tuple[Group, ...]
     state: Spec | None  # of the environment as a whole, if a critic reads that
     opponents: tuple[str, ...] = ()  # played at random or by another run
     frozen: tuple[str, ...] = ()
+    sides: tuple[tuple[str, ...], ...] = ()  # each agent is on one, if they are known
+    self_play: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -218,10 +222,18 @@ class Team:
         """The agents that do not learn."""
         return sorted({*self.opponents, *self.frozen})
 
+    def side_of(self, name: str) -> int:
+        return next((number for number, side in enumerate(self.sides) if name in side), 0)
+
+    def owners(self, group: Group, shared: bool) -> tuple[int, ...]:
+        """For each of a group's agents, the number of its network among the group's."""
+        if not shared:
+            return tuple(range(len(group.names)))
+        sides = [0 if self.self_play else self.side_of(name) for name in group.names]
+        return tuple(map(list(dict.fromkeys(sides)).index, sides))
+
     @classmethod
-    def spec_of(
-        cls, groups: tuple[Group, ...], state: Spec | None = None, **roles: tuple[str, ...]
-    ) -> Spec:
+    def spec_of(cls, groups: tuple[Group, ...], state: Spec | None = None, **roles: Any) -> Spec:
         """The spec of the joint rows."""
         team = cls(groups, state, **roles)
         fields = [Field((len(team.names),), "int8", name="status")]
@@ -230,4 +242,6 @@ class Team:
             fields += [replace(each, name=f"group{index}/{each.name}") for each in own]
         if state:
             fields += [replace(each, name=f"state/{each.name}") for each in state.observation]
+        if team.self_play:
+            fields.append(Field((len(team.names),), "bool", name="past", is_input=False))
         return Spec(tuple(fields), JointAction(groups), groups[0].spec.frames, team)

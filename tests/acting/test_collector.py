@@ -36,13 +36,14 @@ class Uneven:
 def test_only_the_arrays_that_changed_travel():
     _, train_state = harness.started("CartPole-v1", "dqn")
     first, sender, receiver = train_state.policies[0], WeightSender(), WeightReceiver()
-    assert receiver.open(sender.pack(first))
+    receiver.open(sender.parcel(None, first).value)
     equal = sharing(jax.tree.map(np.copy, first), first)
-    assert not receiver.open(sender.pack(equal))
+    assert sender.parcel(first, equal) is None
     cooler = sharing(jax.tree.map(lambda x: np.copy(x) if x.ndim else x / 2, first), equal)
-    update = sender.pack(cooler)
-    assert (update.whole, list(update.changes.values())) == (None, [0.5])
-    assert receiver.open(update)
+    parcel = sender.parcel(equal, cooler)
+    assert (parcel.value.whole, list(parcel.value.changes.values())) == (None, [0.5])
+    assert sender.parcel(first, cooler) is parcel  # so it is pickled once for all workers
+    receiver.open(parcel.value)
     np.testing.assert_equal(jax.tree.leaves(receiver.network), jax.tree.leaves(cooler))
 
 

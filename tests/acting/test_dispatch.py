@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from covey.acting.collector import WorkerCollector
-from covey.acting.worker import InlinePool
+from covey.acting.worker import Evaluate, InlinePool
 from covey.processes.pool import Joined, Lost
 
 import harness
@@ -31,7 +31,7 @@ class Fickle:
         if self.rng.random() < 0.08:
             return self.workers.pop(self.rng.randrange(len(self.workers))), Lost("", crashed=False)
         worker = self.rng.choice(busy)
-        self.events.add(type(worker._requests[0].task).__name__)
+        self.events.add(type(worker._requests[0][0]).__name__)
         return worker.receive()
 
 
@@ -40,7 +40,8 @@ def rounds(setup, train_state, pool):
     for round_ in range(12):
         collector.request(round_, train_state.policies)
         rollout = collector.collect().rollout
-        scores = [e.total_reward for e in collector.evaluate(train_state.policies[0], range(2))]
+        (episodes,) = collector.evaluate(train_state.policies[0], [Evaluate(range(2))]).episodes()
+        scores = [episode.total_reward for episode in episodes]
         found.append((rollout.observation, rollout.action, scores))
     return found
 

@@ -301,7 +301,9 @@ def test_updates_in_one_call_and_in_the_next_draw_different_noise():
     )
     learner, rng = Learner(sac, processor("cpu", 1), BOXED), np.random.default_rng(0)
     same_rows = Batches(data, np.tile(np.arange(N), (2, 1)))
-    errors = np.vstack([learner.update(state, same_rows, rng, START)[2] for _ in range(2)])
+    errors = np.vstack(
+        [learner.update(state, same_rows, rng, START)[1].metrics["td_error"] for _ in range(2)]
+    )
     assert (np.diff(np.sort(errors.sum(1))) > 1e-2).all()
 
 

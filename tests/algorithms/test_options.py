@@ -79,6 +79,9 @@ CHANGES = {
     "share_weights": False,
     "gumbel_temperature": 0.5,
     "logit_penalty": 0.5,
+    "diversity_bonus": 0.5,
+    "mixer": "vdn",
+    "mixer_size": 3,
     "critic_input": "observations",
     "preset": "sample-efficient",
     "atoms": 5,
@@ -108,7 +111,11 @@ BASES = {
     "dqn": ("CartPole-v1", NORMALIZED | {"normalize_rewards": True, "exploration_fraction": 1}),
     "apex": ("CartPole-v1", {}),
     "maddpg": ("teams:Mixed", NORMALIZED | {"share_weights": True}),
-    "mappo": ("teams:Mixed", {"env_arg": {"discrete": False}, "distribution": "gaussian"}),
+    "qmix": ("teams:TwoSteps", {"exploration_fraction": 1}),
+    "mappo": (
+        "teams:Mixed",
+        {"env_arg": {"discrete": False}, "distribution": "gaussian", "recurrent": True},
+    ),
 }
 # The buffer and the loop apply these, alike for every algorithm.
 OF_THE_QUEUE = ["envs", "rollout_length", "batch_size", "epochs"]
@@ -121,7 +128,7 @@ OF_REPLAY = [
 # These need other environments or data, and have tests of their own.
 OF_SOURCES = ["hindsight", "hindsight_share", "demonstration_share"]
 OF_SEQUENCES = ["recurrent", "memory_size", "sequence_length"]
-REPLAYING = ["sac", "td3", "dqn", "apex", "maddpg"]
+REPLAYING = ["sac", "td3", "dqn", "apex", "maddpg", "qmix"]
 SIBLING = {"apex": "dqn"}  # whose update is the very same code
 
 

@@ -26,8 +26,8 @@ def started(**options):
 def learned(ppo, state, rollout, fraction=0.0):
     learner, rng = Learner(ppo, processor("cpu", 1), SPEC), np.random.default_rng(0)
     batches, progress = Queue(ppo.data()).example(rollout), Progress(np.float32(fraction))
-    state, metrics, _ = learner.update(state, batches, rng, progress)
-    return learner.observe(state, rollout), metrics
+    state, outcome = learner.update(state, batches, rng, progress)
+    return learner.observe(state, rollout), learner.means(outcome)
 
 
 def random_rollout(length, **boundaries):

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import covey
-from covey.acting.actor import Actor
-from covey.acting.compiled import CompiledPolicy
 from covey.algorithms.maddpg import _values
 from covey.algorithms.protocol import Progress
 from covey.spec import Choices
@@ -28,11 +26,8 @@ LEARNING["maddpg"] |= {"replay_capacity": 5000, "logit_penalty": 0.15}
 
 def collected(env, algorithm, **options):
     """The algorithm, a state in which every network differs, and a rollout."""
-    setup, train_state = harness.started(env, algorithm, envs=1, actors=1, **options)
-    actor, rng = Actor(setup.worker_config, 0, [None]), np.random.default_rng(0)
-    rollout = actor.collect(
-        CompiledPolicy(train_state.policies[0], setup.metadata.spaces.spec), (0,)
-    ).rollout
+    (rollout, *_), setup, train_state = harness.collected(env, algorithm, **options)
+    rng = np.random.default_rng(0)
     model = train_state.algorithm.model
     shaken = {
         name: jax.tree.map(
@@ -120,7 +115,7 @@ def test_mappo_gives_each_agent_the_returns_of_its_own_time_in_the_episode():
     eight[0].members.layers[-1].bias[:] = 8
     state = replace(state, model=replace(state.model, critics=eight))
     (targets,) = jax.jit(mappo.prepare)(state, rollout, START).targets
-    early, steady, late = np.where(targets.valid, targets.value, np.nan).T
+    early, steady, late = np.where(targets.valid, targets.value, np.nan)[:, 0].T
     np.testing.assert_allclose(early, [2, 2, np.nan, np.nan, np.nan])
     np.testing.assert_allclose(steady, [3.8125, 5.625, 7.25, 8.5, 9])
     np.testing.assert_allclose(late, [np.nan, np.nan, np.nan, 8.5, 9])
@@ -175,7 +170,9 @@ def test_a_discrete_action_is_one_hot_and_has_the_gradient_of_the_gumbel_softmax
 
 
 def test_a_speakers_gradient_is_its_critics_slope_through_the_word_that_it_says():
-    maddpg, state, batch = collected(teams.Signalling, "maddpg", logit_penalty=0, rollout_length=64)
+    maddpg, state, batch = collected(
+        teams.Signalling, "maddpg", logit_penalty=0, diversity_bonus=0, rollout_length=64
+    )
     model, key = state.model, jax.random.key(0)
     rows = jax.tree.map(jax.numpy.asarray, maddpg.prepare(state, batch, START))
     gradient, _ = jax.grad(maddpg.actor_loss, has_aux=True)(model.actors, model, rows, key)

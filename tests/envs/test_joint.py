@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 
 import covey
-from covey.acting.actor import Actor
-from covey.acting.compiled import CompiledPolicy
 from covey.spec import Status
 
 import harness
@@ -14,9 +12,8 @@ A, T, X = Status.ACTING, Status.TRUNCATED, Status.TERMINATED
 
 
 def collected(env, **options):
-    setup, train_state = harness.started(env, "maddpg", envs=1, actors=1, **options)
-    policy = CompiledPolicy(train_state.policies[0], setup.metadata.spaces.spec)
-    return Actor(setup.worker_config, 0, [None]).collect(policy, (0,)), train_state
+    experience, _, train_state = harness.collected(env, "maddpg", **options)
+    return experience, train_state
 
 
 def test_an_agent_that_leaves_keeps_its_last_reward_and_the_episode_goes_on():
@@ -73,14 +70,29 @@ def test_each_agent_acts_from_its_own_observation_alone_and_in_its_own_space():
 @pytest.mark.parametrize(
     ("algorithm", "env", "options", "message"),
     [
-        ("ppo", teams.Pennies, {}, "trains one agent.*fit: maddpg, mappo"),
-        ("mappo", probes.Match, {}, "PettingZoo.*fit: ppo"),
+        ("ppo", teams.Pennies, {}, "trains one agent.*fit: maddpg, mappo, ippo"),
+        ("mappo", probes.Match, {}, "several agents.*fit: ppo"),
         ("ppo", probes.Match, {"frozen": "a"}, "need several agents"),
         ("maddpg", teams.Pennies, {"opponent": {"hidr": "random"}}, "mean hider.*matcher, hider"),
         ("maddpg", teams.Pennies, {"opponent": {"hider": "absent"}}, "not a run folder"),
         ("maddpg", teams.Pennies, {"frozen": ["hider", "matcher"]}, "none would learn.$"),
-        ("mappo", teams.Pennies, {"frozen": "hider"}, "--no-share-weights"),
+        ("mappo", teams.Pennies, {"frozen": "hider", "team": {}}, "--no-share-weights"),
         ("mappo", teams.Pennies, {"critic_input": "state"}, "state_space"),
+        ("qmix", teams.Mixed, {}, "needs discrete actions.*fit: maddpg, mappo, ippo"),
+        ("qmix", teams.Pennies, {}, "--mixer none.*--opponent"),
+        ("ippo", teams.Mixed, {"self_play": True}, "same spaces.*policy for each side"),
+        ("ippo", teams.Pennies, {"self_play": True, "frozen": "hider"}, "every seat"),
+        ("ippo", teams.TwoSteps, {"self_play": True}, "all on one"),
+        ("ippo", teams.Pennies, {"pool_size": 3}, "only with --self-play"),
+        ("ippo", teams.Pennies, {"team": {"a": "hider", "b": "hider"}}, "names hider twice"),
+        ("ippo", teams.Pennies, {"team": {"a": "hidr"}}, "mean hider"),
+        ("ippo", teams.Relay, {"frame_stack": 2}, "take turns. Use --recurrent"),
+        (
+            "mappo",
+            teams.Watched,
+            {"env_arg": {"side": 3000}, "envs": 16_000},
+            "global state.*--critic-input",
+        ),
     ],
 )
 def test_a_mistake_is_refused_with_what_to_use(algorithm, env, options, message):

@@ -7,6 +7,8 @@ import covey
 from covey.algorithms.protocol import Progress
 from covey.envs.spaces import Spaces, View
 from covey.networks.convolution import ConvNet, Layer, layout, patches
+from covey.networks.product import targeting
+from covey.spec import Field, Image
 from covey.networks.encoder import Encoder
 from covey.system import storage
 
@@ -125,3 +127,20 @@ def test_every_other_algorithm_trains_the_convolution(algorithm):
     before = train_state.policies[0].torso.convolutions[0].filters[0].weight
     assert before.shape == (3 * 3 * 2, 16)
     assert not np.allclose(jax.jit(filters_after_a_step)(train_state.algorithm), before, atol=1e-5)
+
+
+@pytest.mark.parametrize("side", [7, 21, 66])
+def test_the_convolution_for_a_gpu_is_the_same_function(side):
+    rng = np.random.default_rng(0)
+    field = Field((side, side + 3, 3), "uint8", image=Image(side, side + 3, 3, 0, 255))
+    network, pixels = (
+        ConvNet.create(field, rng),
+        rng.integers(256, size=(2, *field.shape), dtype=np.uint8),
+    )
+    with targeting(gpu=True):
+        traced = jax.jit(lambda x: network(x)).trace(pixels)
+    assert "conv_general_dilated" in str(traced.jaxpr)
+    assert "optimization_barrier" not in str(traced.jaxpr)
+    np.testing.assert_allclose(
+        traced.lower().compile()(pixels), jax.jit(lambda x: network(x))(pixels), atol=1e-4
+    )

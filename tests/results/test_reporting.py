@@ -1,3 +1,4 @@
+import csv
 import json
 from html.parser import HTMLParser
 from pathlib import Path
@@ -6,7 +7,15 @@ import numpy as np
 import pytest
 
 import covey
-from covey.results.statistics import band, bootstrap_interval, interquartile_mean
+from covey.results.statistics import (
+    band,
+    bootstrap,
+    improvement,
+    interquartile_mean,
+    pooled_iqm,
+    profile,
+)
+from covey.runs.folder import RunFolder
 
 pytest.importorskip("matplotlib")
 
@@ -47,8 +56,54 @@ def test_the_bootstrap_matches_a_count_by_hand():
     # A resample of these has k ones with the chances 81, 108, 54, 12 and 1 in 256, and its middle
     # two average 0, 0, ½, 1 and 1. That 1 has 5.1%; with three zeros more, 1 in 7 gives 1.0% for
     # four ones or more, and 6.5% for three or more, where the middle five average 2/5.
-    assert bootstrap_interval(np.array([0, 0, 0, 1])) == (0, 1)
-    assert bootstrap_interval(np.array([0, 0, 0, 0, 0, 0, 1])) == (0, 0.4)
+    assert bootstrap(pooled_iqm, [np.array([0, 0, 0, 1])]).tolist() == [0, 1]
+    assert bootstrap(pooled_iqm, [np.array([0, 0, 0, 0, 0, 0, 1])]).tolist() == [0, 0.4]
+
+
+def test_profiles_and_the_probability_of_improvement_weigh_each_environment_alike():
+    ours, theirs = [np.array([1, 3]), np.array([5])], [np.array([1, 2]), np.array([6, 7, 4])]
+    assert profile(ours, np.array([0, 1, 4, 5])).tolist() == [1, 0.75, 0.5, 0]
+    assert improvement([*ours, *theirs]) == pytest.approx((2.5 / 4 + 1 / 3) / 2)
+
+
+def test_labels_are_compared_across_environments_in_every_format():
+    for env, scale in {"A-v0": 1, "B-v0": 100}.items():
+        for seed in range(2):
+            written(f"old/{env}-{seed}", [0, scale * seed], env=env, seed=seed)
+            written(f"new/{env}-{seed}", [0, scale * (3 + seed)], env=env, seed=seed, gamma=0.5)
+    labels = {"label": ["=1+1", "_new"], "baseline": {"A-v0": "0:4"}}
+    found = covey.report("old", "new", **labels).aggregate
+    assert {each["label"]: each["iqm"] for each in found["methods"]} == {
+        "=1+1": 0.125,
+        "_new": 0.875,
+    }
+    assert [each["probability"] for each in found["improvements"]] == [0]
+    assert {"Across environments", "Performance profiles"} < set(Page("report.html").texts)
+    for name in ("a.pdf", "a.svg", "a.csv"):
+        covey.report("old", "new", out=name, **labels)
+    assert Path("a.pdf").read_bytes().startswith(b"%PDF")
+    assert "_new (2 runs)" in Page("a.svg").texts
+    rows = list(csv.DictReader(Path("a.csv").read_text().splitlines()))
+    assert [(row["label"], row["score"]) for row in rows[:2]] == [
+        ("'=1+1", "0.0"),
+        ("'=1+1", "1.0"),
+    ]
+
+
+def test_runs_are_listed_with_their_states_and_what_tells_them_apart():
+    written("runs/a", [1, 2], gamma=0.9)
+    written("runs/seeds/b", [1, 2, 3], gamma=0.5, more={"eval/score": 7})
+    Path("runs/seeds/b/checkpoints").mkdir()
+    Path("runs/seeds/b/checkpoints/step-000000000300.safetensors").touch()
+    written("runs/c", [], steps="many")
+    with RunFolder("runs/a").locked():
+        assert covey.list_runs()[0]["state"] == "training"
+    found = [(x["state"], x["steps"], x["score"], x["settings"]) for x in covey.list_runs()]
+    assert found == [
+        ("stopped", 200, 2, {"gamma": 0.9}),
+        ("damaged", None, None, {}),
+        ("finished", 300, 7, {"gamma": 0.5}),
+    ]
 
 
 def test_a_band_is_students_interval_of_the_runs_that_reach_so_far():

@@ -21,6 +21,12 @@ pytestmark = pytest.mark.slow
     [
         ("maddpg", "teams:Shifts", {"frame_stack": 2, "prioritized": True, "n_step": 2}),
         ("mappo", "mpe2.simple_speaker_listener_v4", {"opponent": {"speaker_0": "random"}}),
+        ("ippo", "teams:Nim", {"self_play": True, "recurrent": True, "pool_size": 3}),
+        (
+            "qmix",
+            "teams:Nim",
+            {"self_play": True, "mixer": "none", "recurrent": True, "sequence_length": 4},
+        ),
     ],
 )
 def test_workers_and_a_resume_change_nothing(algorithm, env, options):
@@ -40,7 +46,7 @@ def test_rivals_are_scored_against_random_play_and_an_opponent_travels_with_the_
     against = [last[f"eval/{name}/return_against_random"] for name in ("matcher", "hider")]
     assert (last["eval/return"], abs(last["eval/hider/return"])) == (0, 1)
     assert max(map(abs, against)) < 0.5
-    assert last["eval/score"] == np.mean(against)
+    assert both.eval_return == last["eval/score"] == pytest.approx(np.mean(against))
 
     side = both.policy.act({"hider": 0})["hider"]
     train(teams.Pennies, "reply", "mappo", opponent={"hider": both}, **options)

@@ -13,15 +13,17 @@ import numpy as np
 from covey import seeds
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.noise import ColoredNoise
-from covey.acting.opponents import OpponentPolicies, Opponents
+from covey.acting.opponents import OpponentPolicies, Opponents, with_past
 from covey.envs import frames, space_json
-from covey.envs.checked import NOT_FINITE, CheckedEnv, checked_env
+from covey.envs.checked import CheckedEnv, checked_env
 from covey.envs.copies import Copy, keeping_directory
 from covey.envs.episodes import Episode
 from covey.envs.factory import EnvFactory
+from covey.envs.lockstep import Lockstep
 from covey.envs.position import Position, Restore, advanced, hidden_states_of, stack_of
+from covey.envs.probe import Form
 from covey.envs.reward import RewardFunction
-from covey.envs.vector import Replaying, VectorEnv
+from covey.envs.vector import Replaying, VectorEnv, refusal
 from covey.errors import RunError, UsageError
 from covey.experience import Rollout
 from covey.networks.torso import HiddenState
@@ -49,6 +51,7 @@ class WorkerConfig:
     restores_exactly: bool = True
     limits: tuple[float, float] = (math.inf, math.inf)  # on observations' and rewards' sizes
     noise_color: float = 0.0
+    form: Form = "single"
 
     @property
     def frames(self) -> int:
@@ -65,7 +68,7 @@ class WorkerConfig:
 
 class Experience(NamedTuple):
     rollout: Rollout  # of single frames
-    hidden_state: HiddenState  # a recurrent policy's, before row T
+    hidden_state: HiddenState  # before row T: a recurrent policy's, and then its opponents'
     episodes: list[Episode]  # those that ended in it
     exact: bool  # every environment was where the run had left it
     seconds: float
@@ -82,12 +85,12 @@ class Actor:
         self._spaces = space_json.load(config.spaces)
         self._own = config.envs_of(index)
         with ExitStack() as built:
-            envs = [self._checked(built.enter_context(config.train_env(e))) for e in self._own]
-            self._vector = VectorEnv(
-                envs, self._spaces, self._own, self._first_seeds(), positions, config.restore
-            )
+            self._vector = self._built(positions, built)
             built.pop_all()
-        self._vector.exact = config.restores_exactly or not any(positions)
+        if config.form == "batched":  # whose episodes all begin anew
+            positions = [None] * len(positions)
+        else:
+            self._vector.exact = config.restores_exactly or not any(positions)
         self._lends, self._lent = index == 0 and not config.eval_copies, False
         self._position = positions[0]  # kept up only for an environment that is lent
         self._opponent_policies = OpponentPolicies(self._spaces, config.opponents)
@@ -103,12 +106,13 @@ class Actor:
     def lend(self) -> Copy | None:
         """Give up environment 0 until `take_back`. None if it is away already."""
         lent, self._lent = self._lent, True
-        return None if lent else self._vector.envs[0].env
+        return None if lent else self._vector.copies[0]
 
     def take_back(self, env: Copy | None) -> None:
         """That environment, or None if it has been closed."""
         if self._lent:
             assert self._position is not None
+            assert isinstance(self._vector, VectorEnv)
             self._vector.envs[0], self._lent = (
                 self._checked(env or self._config.train_env(0)),
                 False,
@@ -116,53 +120,93 @@ class Actor:
             self._vector.restore(0, self._position)
             self._vector.exact &= self._config.restores_exactly
 
-    def collect(self, policy: CompiledPolicy, draw: tuple[int, ...]) -> Experience:
-        with keeping_directory([env.copy for env in self._vector.envs]):
-            return self._collect(policy, draw)
+    def collect(
+        self, policy: CompiledPolicy, draw: tuple[int, ...], past: CompiledPolicy | None = None
+    ) -> Experience:
+        with keeping_directory(self._vector.copies):
+            return self._collect(policy, draw, past)
 
-    def _collect(self, policy: CompiledPolicy, draw: tuple[int, ...]) -> Experience:
+    def _collect(
+        self, policy: CompiledPolicy, draw: tuple[int, ...], past: CompiledPolicy | None
+    ) -> Experience:
         began, length, vector = time.monotonic(), self._config.rollout_length, self._vector
         rng = seeds.generator(self._config.seed, Purpose.ACTING, self._index, *draw)
         if self._config.noise_color:
             noise = self._colored.rows(draw[0] * length, length, policy.noise_size)
         else:
             noise = policy.noise(rng, length, len(self._own))
-        if self._hidden_state is None:
-            self._hidden_state = policy.empty_hidden_state(len(self._own))
-        rollout = vector.begin(length)._replace(memory=self._hidden_state)
+        hidden_state, theirs = _parted(
+            self._hidden_state, policy.empty_hidden_state(len(self._own))
+        )
+        rollout = vector.begin(length)._replace(memory=hidden_state)
         floats = any(leaf.dtype.kind == "f" for leaf in jax.tree.leaves(rollout.action))
         emitted, stacks = [], self._config.frames > 1
         for t in range(length):
-            action, extras, after = policy.act(
-                self._seen, self._hidden_state, noise[t], rollout.env
+            action, extras, hidden_state = policy.act(
+                self._seen, hidden_state, noise[t], rollout.env
             )
             if floats and not _is_finite(action):
                 self._refuse_faults()
                 raise RunError("The policy gave a NaN or infinite action.")
-            frame = vector.step(t, self._opponent_policies.replaced(action, self._seen, rng))
+            if past is None:
+                action, theirs = self._opponent_policies.replaced(action, self._seen, theirs, rng)
+            else:
+                action, theirs = with_past(past, self._spaces, action, self._seen, theirs, rng)
+            frame, first = vector.step(t, action)
             emitted.append(extras)
-            self._seen = frames.pushed(self._seen, frame, rollout.first[t + 1]) if stacks else frame
-            if after is not None:
-                self._hidden_state = np.where(rollout.first[t + 1, :, None], 0, after)
+            self._seen = frames.pushed(self._seen, frame, first) if stacks else frame
+            if hidden_state is not None:
+                hidden_state = np.where(first[:, None], 0, hidden_state)
+            if theirs is not None:
+                theirs = np.where(first[:, None], 0, theirs)
+            if vector.is_full:
+                break
+        rollout.extras.update(
+            vector.finish({k: np.stack([e[k] for e in emitted]) for k in emitted[0]})
+        )
         self._refuse_faults()
-        rollout.extras.update({name: np.stack([e[name] for e in emitted]) for name in emitted[0]})
-        rollout = rollout._replace(extras=policy.extras(rollout, self._seen, self._hidden_state))
-        restore = self._config.restore
-        states = [_state_of(env) if restore == "state" else None for env in vector.envs]
+        rollout = rollout._replace(extras=policy.extras(rollout, self._seen, hidden_state))
+        both = [each for each in (hidden_state, theirs) if each is not None]
+        self._hidden_state, restore = np.hstack(both) if both else None, self._config.restore
+        envs = vector.envs if isinstance(vector, VectorEnv) else []
+        states: list[Any] = (
+            [_state_of(env) for env in envs] if restore == "state" else [None] * len(self._own)
+        )
         if self._lends:
             self._position = advanced(self._position, rollout, 0, restore, state=states[0])
-        notices = set().union(*(env.notices for env in vector.envs))
+        notices = set().union(*(env.notices for env in envs))
         episodes, seconds = vector.take_finished(), time.monotonic() - began
         return Experience(
             rollout, self._hidden_state, episodes, vector.exact, seconds, states, notices
         )
 
     def close(self) -> None:
-        for env in self._vector.envs[self._lent :]:
-            env.env.close()
+        for env in self._vector.copies[self._lent :]:
+            env.close()
 
-    def _first_seeds(self) -> list[int]:
-        return [seeds.first_episode_seed(self._config.seed, Purpose.EPISODES, e) for e in self._own]
+    def _built(
+        self, positions: Sequence[Position | None], stack: ExitStack
+    ) -> VectorEnv | Lockstep:
+        config, own = self._config, self._own
+        firsts = [seeds.first_episode_seed(config.seed, Purpose.EPISODES, env) for env in own]
+        if config.form == "single":
+            copies = [stack.enter_context(config.train_env(env)) for env in own]
+        else:
+            # Another seed after each restart, which would otherwise play the same episodes again.
+            played = sum(position.episode + 1 for position in positions if position)
+            seed = seeds.first_episode_seed(
+                config.seed, Purpose.EPISODES, own[0] + config.envs * played
+            )
+            copies = list(map(stack.enter_context, config.train_env.build(own[0], len(own), seed)))
+        if config.form == "batched":
+            options = config.log_info, config.clip_rewards
+            return Lockstep(copies[0], self._spaces, own, seed, positions, *options)
+        if len(copies) != len(own):
+            raise RunError(
+                f"{copies[0].name} has {len(copies)} copies, and should have {len(own)}."
+            )
+        envs = list(map(self._checked, copies))
+        return VectorEnv(envs, self._spaces, own, firsts, positions, config.restore)
 
     def _checked(self, env: Copy) -> CheckedEnv:
         config = self._config
@@ -173,12 +217,15 @@ class Actor:
 
     def _refuse_faults(self) -> None:
         if found := self._vector.fault(*self._config.limits):
-            column, fault = found
-            cure = NOT_FINITE
-            if not fault.startswith(("nan", "inf", "-inf")):
-                cure = "Its square overflows the statistics. Have the environment clip it."
-            name = f"{self._config.train_env.name} (environment {self._own[column]})"
-            raise RunError(f"{name} gave {fault}. {cure}")
+            raise refusal(self._config.train_env.name, self._own[found[0]], found[1])
+
+
+def _parted(both: HiddenState, empty: HiddenState) -> tuple[HiddenState, HiddenState]:
+    """The policy's hidden state, which has the shape of an empty one, and its opponents'."""
+    if both is None:
+        return empty, None
+    own, theirs = np.hsplit(both, [0 if empty is None else empty.shape[1]])
+    return None if empty is None else own, theirs if theirs.size else None
 
 
 def _is_finite(action: Any) -> bool:

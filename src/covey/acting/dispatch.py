@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.acting.actor import WorkerConfig
-from covey.acting.weight_sync import WeightSender, WeightUpdate
-from covey.acting.worker import Collect, Dismiss, Evaluate, Failed, Request
+from covey.acting.weight_sync import WeightSender
+from covey.acting.worker import Apart, Await, Collect, Dismiss, Enclosed, Evaluate, Failed
 from covey.envs import watchdog
 from covey.envs.position import Position
 from covey.envs.vector import Replaying, traces_to_replay
 from covey.errors import RunError
-from covey.networks.policies import PolicyNetwork
 from covey.processes.pool import MAX_LOSSES, Joined, Lost, Worker, WorkerPool
 
 REPLAY_SECONDS = 1.0  # between reports of a long replay
@@ -29,10 +28,9 @@ log = logging.getLogger("covey")
 @dataclass(eq=False)
 class Job:
     task: Collect | Evaluate
-    network: PolicyNetwork
+    network: Any  # a policy, or a matchup
     version: int = 0  # the rounds that the network had learned from
     reply: Any = None
-    arrival: int = 0  # counts the replies
     losses: int = 0
 
 
@@ -41,25 +39,28 @@ class _WorkerState:
     """What the learner knows of one worker."""
 
     worker: Worker
-    sender: WeightSender = field(default_factory=WeightSender)
+    sender: WeightSender
+    held: Any = None  # the network that it was sent last
     actors: dict[int, bool] = field(default_factory=dict)  # whether it has built each yet
     unanswered: deque[Job | Dismiss | None] = field(default_factory=deque)  # None: unwanted
+    apart: deque[Job] = field(default_factory=deque)  # evaluations that it has delegated
     eval_index: int | None = None  # the number of its copy for evaluation
 
     @property
     def evaluations(self) -> list[Job]:
         jobs = (job for job in self.unanswered if isinstance(job, Job))
-        return [job for job in jobs if isinstance(job.task, Evaluate)]
+        return [*self.apart, *(job for job in jobs if isinstance(job.task, Evaluate))]
 
     def send(self, job: Job, task: Collect | Evaluate) -> None:
         self.unanswered.append(job)
-        self.worker.send(Request(task, self.sender.pack(job.network)))
+        self.worker.send(task, self.sender.parcel(self.held, job.network))
+        self.held = job.network
 
     def dismiss(self, actor: int, jobs: Sequence[Job]) -> None:
         del self.actors[actor]
         kept = (None if job in jobs else job for job in self.unanswered)
         self.unanswered = deque([*kept, Dismiss(actor)])
-        self.worker.send(Request(Dismiss(actor), WeightUpdate(None, {})))
+        self.worker.send(Dismiss(actor))
 
 
 class Dispatcher:
@@ -71,8 +72,11 @@ class Dispatcher:
     ) -> None:
         """`positions` says where an actor stands before the first of its `jobs`."""
         self._pool, self._config, self._positions = pool, config, positions
-        self._hosts = {worker: _WorkerState(worker) for worker in pool.workers}
-        self._arrivals = itertools.count()
+        self._sender = WeightSender()
+        self._hosts = {worker: _WorkerState(worker, self._sender) for worker in pool.workers}
+        self._homes: dict[int, _WorkerState] = {}  # by actor
+        self._vacant: list[_WorkerState] = []  # those with the fewest actors, the next one last
+        self.on_reply: Callable[[Job], None] = lambda job: None
         self._unsent: list[Job] = []  # while there is no worker for them
         self.jobs = [deque[Job]() for _ in range(config.actors)]  # asked of each, and not yet taken
         self._leaving = Counter[int]()  # actors whose old copies must close before new ones open
@@ -96,10 +100,29 @@ class Dispatcher:
             self._take_over(self._hosts.pop(worker), reply)
         elif isinstance(reply, Joined):
             self._share_out()
-        elif isinstance(job := self._hosts[worker].unanswered.popleft(), Dismiss):
+        else:
+            host = self._hosts[worker]
+            reply, results = reply if isinstance(reply, Enclosed) else (reply, ())
+            self._replied(host, host.unanswered.popleft(), reply)
+            for result in results:
+                self._replied(host, host.apart.popleft(), result)
+
+    def finish(self, evaluations: Sequence[Job]) -> None:
+        """Wait for their replies."""
+        while any(job.reply is None for job in evaluations):
+            for host in self._hosts.values():
+                if host.apart and not host.unanswered:
+                    host.unanswered.append(None)
+                    host.worker.send(Await())
+            self.wait()
+
+    def _replied(self, host: _WorkerState, job: Job | Dismiss | None, reply: Any) -> None:
+        if isinstance(job, Dismiss):
             self._send_all(self._left(job.actor))
         elif job and isinstance(reply, Failed):
-            self._restart(self._hosts[worker], job, reply.report)
+            self._restart(host, job, reply.report)
+        elif job and isinstance(reply, Apart):
+            host.apart.append(job)
         elif job:
             self._answered(job, reply)
 
@@ -111,7 +134,8 @@ class Dispatcher:
             done, total = map(sum, zip(*self._replaying.values(), strict=True))
             self.on_replay(Replaying(self._replayed + done, self._replayed + total))
             return
-        job.reply, job.arrival = reply, next(self._arrivals)
+        job.reply = reply
+        self.on_reply(job)
         if actor in self._replaying:
             self._replayed += self._replaying.pop(actor).total
             self._replayed *= bool(self._replaying)
@@ -145,10 +169,13 @@ class Dispatcher:
         host.send(job, task)
 
     def _host(self, actor: int) -> _WorkerState:
-        hosts = self._hosts.values()
-        host = min(hosts, key=lambda host: (actor not in host.actors, len(host.actors)))
-        host.actors.setdefault(actor, False)
-        return host
+        if actor not in self._homes:
+            if not self._vacant:
+                least = min(len(host.actors) for host in self._hosts.values())
+                self._vacant = [h for h in self._hosts.values() if len(h.actors) == least][::-1]
+            self._homes[actor] = self._vacant.pop()
+            self._homes[actor].actors[actor] = False
+        return self._homes[actor]
 
     def _evaluator(self) -> _WorkerState:
         """The least busy of the workers that have a copy for evaluation, or may build one."""
@@ -191,7 +218,7 @@ class Dispatcher:
 
     def _move(self, actor: int, old: _WorkerState, new: _WorkerState) -> None:
         old.dismiss(actor, self.jobs[actor])
-        new.actors[actor] = False
+        new.actors[actor], self._homes[actor] = False, new
         self._leaving[actor] += self._config.train_env.is_scarce
         self._send_all(self.jobs[actor])
 
@@ -208,6 +235,8 @@ class Dispatcher:
                 )
         if how.crashed:
             log.warning("A worker ended with %s. Another takes over its actors.", cause)
+        for actor in lost.actors:
+            del self._homes[actor]
         dismissed = [task.actor for task in lost.unanswered if isinstance(task, Dismiss)]
         actors = {*lost.actors, *filter(self._left, dismissed)}
         # Answered jobs are done again too: only they bring the actor to where the next one starts.
@@ -217,8 +246,10 @@ class Dispatcher:
 
     def _share_out(self) -> None:
         """Until no worker has two actors more than another. Actor 0, which may lend, stays."""
-        self._hosts = {w: self._hosts.get(w) or _WorkerState(w) for w in self._pool.workers}
-        unsent, self._unsent = self._unsent, []
+        self._hosts = {
+            w: self._hosts.get(w) or _WorkerState(w, self._sender) for w in self._pool.workers
+        }
+        unsent, self._unsent, self._vacant = self._unsent, [], []
         self._send_all(unsent)
         while self._hosts:
             ranked = sorted(self._hosts.values(), key=lambda host: len(host.actors))
@@ -226,3 +257,4 @@ class Dispatcher:
             if len(busiest.actors) - len(idlest.actors) < 2:
                 break
             self._move(max(busiest.actors), busiest, idlest)
+            self._vacant = []

@@ -1,4 +1,4 @@
-"""Agents that are played at random or by another run's policy, in place of this run's own."""
+"""Agents that are played at random, by another run, or by this run's earlier self."""
 
 import operator
 from collections.abc import Mapping
@@ -12,6 +12,9 @@ from covey.envs import masks
 from covey.envs.spaces import Spaces
 from covey.experience import Action, Leaves
 from covey.networks.policies import PolicyNetwork
+from covey.networks.torso import HiddenState
+
+STOCHASTIC = "stochastic"  # in a player's header: it samples its actions
 
 
 class Player(NamedTuple):
@@ -24,28 +27,99 @@ class Player(NamedTuple):
 Opponents = Mapping[str, Player | None]  # None plays at random
 
 
+class Matchup(NamedTuple):
+    """In self-play, what a round acts with."""
+
+    current: PolicyNetwork
+    past: PolicyNetwork
+
+
+def sampling(opponents: Opponents) -> Opponents:
+    return {
+        name: each and each._replace(header=each.header | {STOCHASTIC: True})
+        for name, each in opponents.items()
+    }
+
+
+class _Seat(NamedTuple):
+    group: int
+    row: int
+    policy: CompiledPolicy | None
+    samples: bool
+
+
 class OpponentPolicies:
+    """Their hidden states lie side by side in one array."""
+
     def __init__(self, spaces: Spaces, opponents: Opponents) -> None:
-        self._spaces, self._seats = spaces, []
+        self._spaces, self._seats = spaces, list[_Seat]()
         for name, player in opponents.items():
-            for group, (agents, own) in enumerate(spaces.agent_spaces()):
+            for group, (agents, _) in enumerate(spaces.agent_spaces()):
                 if name in (names := list(map(str, agents))):
                     policy = player and CompiledPolicy(player.network, spaces.spec)
-                    self._seats.append((group, names.index(name), own.spec.action, policy))
+                    samples = bool(player and player.header.get(STOCHASTIC))
+                    self._seats.append(_Seat(group, names.index(name), policy, samples))
 
     def replaced(
-        self, action: Action, seen: Leaves, rng: np.random.Generator, mask: Any = None
-    ) -> Action:
-        """Joint actions with the opponents' own put in. A trained one does not explore."""
+        self,
+        action: Action,
+        seen: Leaves,
+        hidden_state: HiddenState,
+        rng: np.random.Generator,
+        mask: Any = None,
+    ) -> tuple[Action, HiddenState]:
+        """Joint actions with the opponents' own put in. None stands for a hidden state of zeros."""
         if not self._seats:
-            return action
-        action = jax.tree.map(np.array, action)
-        mask = mask or self._spaces.masks(seen, self._spaces.view.frames)
-        for group, row, kind, policy in self._seats:
+            return action, None
+        spaces, rows, after = self._spaces, len(seen[0]), list[Any]()
+        action, mask = (
+            jax.tree.map(np.array, action),
+            mask or spaces.masks(seen, spaces.view.frames),
+        )
+        for group, row, policy, samples in self._seats:
             seat = operator.itemgetter(np.s_[:, row])
             if policy is None:
-                own = masks.random_action(kind, jax.tree.map(seat, mask[group]), rng, len(seen[0]))
+                kind = spaces.agent_spaces()[group][1].spec.action
+                own = masks.random_action(kind, jax.tree.map(seat, mask[group]), rng, rows)
             else:
-                own = jax.tree.map(seat, policy.act(seen, None, mask=mask)[0][group])
+                before = policy.empty_hidden_state(rows)
+                if before is not None and hidden_state is not None:
+                    before, hidden_state = np.hsplit(hidden_state, [before.shape[1]])
+                joint, state = _acted(policy, seen, before, rng if samples else None, mask)
+                own, after = jax.tree.map(seat, joint[group]), after + [state] * (state is not None)
             jax.tree.map(np.copyto, jax.tree.map(seat, action[group]), own)
-        return action
+        return action, np.hstack(after) if after else None
+
+
+def with_past(
+    past: CompiledPolicy,
+    spaces: Spaces,
+    action: Action,
+    seen: Leaves,
+    hidden_state: HiddenState,
+    rng: np.random.Generator,
+) -> tuple[Action, HiddenState]:
+    """As `replaced`, for the agents that the observation's last leaf marks."""
+    if hidden_state is None:
+        hidden_state = past.empty_hidden_state(len(seen[0]))
+    theirs, hidden_state = _acted(past, seen, hidden_state, rng, None)
+    marked = seen[-1][:, -1] if spaces.view.frames > 1 else seen[-1]
+    ends = np.cumsum([len(agents) for agents, _ in spaces.agent_spaces()])
+    joint = (
+        jax.tree.map(lambda a, b, flags=flags: np.where(flags[..., None], a, b), one, other)
+        for flags, one, other in zip(np.hsplit(marked, ends[:-1]), theirs, action, strict=True)
+    )
+    return tuple(joint), hidden_state
+
+
+def _acted(
+    policy: CompiledPolicy,
+    seen: Leaves,
+    hidden_state: HiddenState,
+    rng: np.random.Generator | None,
+    mask: Any,
+) -> tuple[Action, HiddenState]:
+    rows = len(seen[0])
+    noise, env = (policy.noise(rng, rows), np.zeros(rows, np.int32)) if rng else (None, None)
+    action, _, after = policy.act(seen, hidden_state, noise, env, mask)
+    return action, after

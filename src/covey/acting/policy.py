@@ -104,6 +104,7 @@ class Policy:
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""
         self._hidden_state: HiddenState = None
+        self._their_state: HiddenState = None  # the opponents'
         self._stack: Leaves = ()
         if seed is not None:
             # Not default_rng(seed) itself: an environment reset with that seed draws from it.
@@ -207,4 +208,10 @@ class Policy:
                 lambda x: np.asarray(x)[:rows], (action, hidden_state)
             )
         self._hidden_state, self._stack = hidden_state, seen if self._spaces.view.frames > 1 else ()
-        return self._spaces.to_env(self._opponent_policies.replaced(action, seen, self._rng, mask))
+        theirs = self._their_state
+        if theirs is not None and first is not None:
+            theirs = np.where(np.reshape(first, (-1, 1)), 0, theirs)
+        action, self._their_state = self._opponent_policies.replaced(
+            action, seen, theirs, self._rng, mask
+        )
+        return self._spaces.to_env(action)

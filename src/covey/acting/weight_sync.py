@@ -6,10 +6,13 @@ import jax
 import numpy as np
 
 from covey.networks.policies import PolicyNetwork
+from covey.processes.packing import Parcel
+
+_KEPT = 64  # pairs of versions whose difference is remembered
 
 
 class WeightUpdate(NamedTuple):
-    whole: PolicyNetwork | None  # the first time only
+    whole: Any  # a policy or a matchup, if the worker has nothing of that structure
     changes: dict[int, np.ndarray]  # by the number of the leaf
 
 
@@ -19,29 +22,44 @@ def sharing(new: PolicyNetwork, old: PolicyNetwork) -> PolicyNetwork:
 
 
 class WeightSender:
-    """One for each worker, whose `WeightReceiver` must open every update, in order."""
+    """One for all workers, so that those which lack the same arrays get the same parcel."""
 
     def __init__(self) -> None:
-        self._leaves: list[Any] | None = None
+        self._known: dict[tuple[int, int], tuple[Any, Any, Parcel | None]] = {}
 
-    def pack(self, network: PolicyNetwork) -> WeightUpdate:
-        held, self._leaves = self._leaves, jax.tree.leaves(network)
-        if held is None:
-            return WeightUpdate(network, {})
-        return WeightUpdate(
-            None, {i: new for i, new in enumerate(self._leaves) if new is not held[i]}
+    def parcel(self, held: Any, wanted: Any) -> Parcel | None:
+        """What takes a worker's `WeightReceiver` from the one to the other."""
+        key = id(held), id(wanted)  # which stay theirs, since both are kept
+        if key not in self._known:
+            versions = {id(new): None for _, new, _ in self._known.values()}
+            if len(self._known) == _KEPT or (id(wanted) not in versions and len(versions) > 2):
+                stale = next(iter(versions))
+                self._known = {k: v for k, v in self._known.items() if k[1] != stale}
+            self._known[key] = held, wanted, self._packed(held, wanted)
+        return self._known[key][2]
+
+    def _packed(self, held: Any, wanted: Any) -> Parcel | None:
+        (old, before), (new, structure) = jax.tree.flatten(held), jax.tree.flatten(wanted)
+        update = WeightUpdate(wanted, {})
+        if before == structure:  # type: ignore[operator]
+            update = WeightUpdate(
+                None, {i: leaf for i, leaf in enumerate(new) if leaf is not old[i]}
+            )
+            if not update.changes:
+                return None
+        alike = (parcel for _, each, parcel in self._known.values() if parcel and each is wanted)
+        return next(
+            (p for p in alike if p.value.changes.keys() == update.changes.keys()), Parcel(update)
         )
 
 
 class WeightReceiver:
-    network: PolicyNetwork
+    network: Any
 
-    def open(self, update: WeightUpdate) -> bool:
-        """Bring `network` up to date, and say whether it changed."""
+    def open(self, update: WeightUpdate) -> None:
         if update.whole is not None:
             self.network = update.whole
             self._leaves, self._structure = jax.tree.flatten(update.whole)
-        elif update.changes:
+        else:
             self._leaves = [update.changes.get(i, old) for i, old in enumerate(self._leaves)]
             self.network = jax.tree.unflatten(self._structure, self._leaves)
-        return update.whole is not None or bool(update.changes)

@@ -8,12 +8,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from covey import shutdown
 from covey.acting.actor import Actor, Experience, WorkerConfig
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.evaluation import played
+from covey.acting.opponents import Matchup, Opponents
 from covey.acting.policy import Policy
 from covey.acting.weight_sync import WeightReceiver, WeightUpdate
 from covey.envs import space_json, watchdog
@@ -25,9 +26,11 @@ from covey.envs.vector import Replaying
 from covey.errors import RaisedError, user_code
 from covey.processes.channel import Channel, signal_main_thread
 from covey.processes.children import in_process
-from covey.processes.pool import Worker
+from covey.processes.packing import Parcel
+from covey.processes.pool import LocalPool, Lost, Worker
 from covey.system.compilation import keep_compiled, work_in_calling_thread
 
+_SECONDS_TO_DELEGATE = 2  # about what a process takes to start
 _SECONDS_FOR_A_STEP = 2  # after a hang-up; a longer one is interrupted
 
 
@@ -40,18 +43,31 @@ class Collect(NamedTuple):
 
 class Evaluate(NamedTuple):
     seeds: Sequence[int]
-    at_random: Sequence[str] = ()  # agents that do not use the policy
+    opponents: Opponents = {}  # beside the run's own
+    stochastic: bool = False
     seconds: float = math.inf  # after which it gives the episodes that it has
+    length: float = 0  # that an episode is expected to have, if training goes on meanwhile
     copy: int = 0  # the number of the one to play in
+
+
+class Await(NamedTuple):
+    """Wait for the evaluations that run apart."""
 
 
 class Dismiss(NamedTuple):
     actor: int  # it has moved to another worker
 
 
-class Request(NamedTuple):
-    task: Collect | Evaluate | Dismiss
-    policy: WeightUpdate
+Task = Collect | Evaluate | Await | Dismiss
+
+
+class Apart(NamedTuple):
+    """An evaluation has begun in a process of its own, and its result will come `Enclosed`."""
+
+
+class Enclosed(NamedTuple):
+    reply: Any
+    results: list[Any]  # of evaluations that ran apart, oldest first
 
 
 class Failed(NamedTuple):
@@ -60,7 +76,7 @@ class Failed(NamedTuple):
     report: str
 
 
-Reply = Experience | Replaying | list[Episode] | Failed | None
+Reply = Experience | Replaying | list[Episode] | Apart | Enclosed | Failed | None
 
 
 def serve(channel: Channel) -> None:
@@ -73,10 +89,13 @@ def serve(channel: Channel) -> None:
     if config.train_env.timeout:
         watchdog.make_fatal()
     config.code.install()
-    with closing(RolloutWorker(config)) as worker:
+    with closing(RolloutWorker(config, may_delegate=True)) as worker:
         try:
             for request in channel:
-                channel.send(worker.answer(request))
+                if isinstance(request, WeightUpdate):
+                    worker.update(request)
+                else:
+                    channel.send(worker.answer(request))
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             _closing.set()
@@ -99,6 +118,7 @@ class RolloutWorker:
         self,
         config: WorkerConfig,
         building: Callable[[], AbstractContextManager[None]] = nullcontext,
+        may_delegate: bool = False,
     ) -> None:
         """Environments are built within `building`."""
         self._config, self._receiver, self._building = config, WeightReceiver(), building
@@ -108,10 +128,40 @@ class RolloutWorker:
         # Where evaluation borrows environment 0, one copy serves both if it is built alike.
         self._borrows, self._alike = not config.eval_copies, config.eval_env is config.train_env
 
-    def answer(self, request: Request) -> Reply:
-        if self._receiver.open(request.policy):
-            self._compiled = CompiledPolicy(self._receiver.network, self._spaces.spec)
-        task = request.task
+        self._may_delegate = may_delegate and not self._borrows
+        self._delegate: LocalPool | None = None  # a worker of its own, which only evaluates
+        self._delegated = 0  # evaluations that it has not answered
+        self._step_seconds: dict[type, float] = {Collect: 0.0}  # in the latest task of each kind
+
+    def update(self, update: WeightUpdate) -> None:
+        self._receiver.open(update)
+        vars(self).pop("_compiled", None)
+
+    @functools.cached_property
+    def _compiled(self) -> list[CompiledPolicy]:
+        """The policy, and in self-play an earlier one."""
+        held = self._receiver.network
+        networks = held if isinstance(held, Matchup) else [held]
+        return [CompiledPolicy(network, self._spaces.spec) for network in networks]
+
+    def answer(self, task: Task) -> Reply:
+        reply, results = self._reply(task), list[Any]()
+        while self._delegate and self._delegated:
+            if not (self._delegate.has_news or isinstance(task, Await)):
+                break
+            _, result = self._delegate.receive()
+            if isinstance(result, Lost):
+                failure = Failed(f"An evaluation's process ended with {result.cause}.")
+                results, self._delegated = results + [failure] * self._delegated, 0
+            else:
+                results, self._delegated = [*results, result], self._delegated - 1
+        return Enclosed(reply, results) if results else reply
+
+    def _reply(self, task: Task) -> Reply:
+        if isinstance(task, Await):
+            return None
+        if isinstance(task, Evaluate) and self._delegates(task):
+            return Apart()
         try:
             with user_code(self._config.train_env.name):
                 if isinstance(task, Collect):
@@ -128,6 +178,22 @@ class RolloutWorker:
         for actor in self._actors.values():
             actor.close()
         self._close_eval_env()
+        if self._delegate:
+            self._delegate.close()
+
+    def _delegates(self, task: Evaluate) -> bool:
+        """A long evaluation would hold up this worker's actors, and so every round."""
+        is_long = (
+            len(task.seeds) * task.length * max(self._step_seconds.values()) > _SECONDS_TO_DELEGATE
+        )
+        if self._delegate is None and self._may_delegate and is_long:
+            self._close_eval_env()
+            self._delegate = LocalPool(__name__, self._config, 1)
+        if self._delegate is not None:
+            weights = Parcel(WeightUpdate(self._receiver.network, {}))
+            self._delegate.workers[0].send(task._replace(length=0), weights)
+            self._delegated += 1
+        return self._delegate is not None
 
     def _discard(self, task: Collect | Evaluate | Dismiss) -> None:
         if isinstance(task, Evaluate):
@@ -153,7 +219,11 @@ class RolloutWorker:
         if actor is None:  # after a failure, what was asked ahead is dropped
             return None
         actor.take_back(returned)
-        return actor.catch_up(task.patience) or actor.collect(self._compiled, task.draw)
+        if replaying := actor.catch_up(task.patience):
+            return replaying
+        experience = actor.collect(self._compiled[0], task.draw, *self._compiled[1:])
+        self._step_seconds[Collect] = experience.seconds / experience.rollout.last[1:].size
+        return experience
 
     def _evaluate(self, task: Evaluate) -> list[Episode]:
         config = self._config
@@ -165,12 +235,15 @@ class RolloutWorker:
             with self._building():
                 self._eval_env = config.eval_env(task.copy)
         env, spaces = self._eval_env, self._spaces
-        opponents = {**config.opponents, **dict.fromkeys(task.at_random)}
+        opponents, began = {**config.opponents, **task.opponents}, time.monotonic()
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
         checked = checked_env(
             env, spaces, env.name, config.log_info, episode_kind="evaluation episode"
         )
-        return played(policy, checked, task.seeds, seconds=task.seconds)
+        episodes = played(policy, checked, task.seeds, not task.stochastic, task.seconds)
+        steps, seconds = sum(episode.length for episode in episodes), time.monotonic() - began
+        self._step_seconds[Evaluate] = seconds / max(steps, 1) * (seconds > _SECONDS_TO_DELEGATE)
+        return episodes
 
 
 class InlinePool:
@@ -181,16 +254,19 @@ class InlinePool:
     def __init__(self, config: WorkerConfig) -> None:
         self._worker, self._requests = (
             RolloutWorker(config, functools.partial(in_process, building=True)),
-            deque[Request](),
+            deque[tuple[Task, Parcel | None]](),
         )
         self.workers: list[Worker] = [self]
 
-    def send(self, request: Request) -> None:
-        self._requests.append(request)
+    def send(self, request: Task, parcel: Parcel | None = None) -> None:
+        self._requests.append((request, parcel))
 
     def receive(self) -> tuple[Worker, Reply]:
+        task, parcel = self._requests.popleft()
         with in_process():
-            return self, self._worker.answer(self._requests.popleft())
+            if parcel is not None:
+                self._worker.update(parcel.value)
+            return self, self._worker.answer(task)
 
     def close(self) -> None:
         with in_process():

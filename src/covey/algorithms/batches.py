@@ -54,13 +54,24 @@ def batch_of(rows: Any, torso: Torso) -> Batch:
     if not isinstance(rows, Sequences):
         now, later = ((torso(each), each.mask) for each in (inputs, rows.next_observation))
         return Batch(*now, rows.action, rows.reward, rows.discount, *later, rows.weight)
-    by_time, first = jax.tree.map(lambda x: x.swapaxes(0, 1), (inputs, rows.first))
-    features, _ = torso.unroll(by_time, first, rows.hidden_state)
-    seen: tuple[Array, Array] = features.swapaxes(0, 1), inputs.mask
-    now = jax.tree.map(lambda x: x[:, :-1], seen)
-    later = jax.tree.map(lambda x: jnp.take_along_axis(x, rows.next_row[..., None], 1), seen)
+    now, later = paired(rows, (unrolled(rows, inputs, torso), inputs.mask))
     batch = Batch._make([*now, rows.action, rows.reward, rows.discount, *later, rows.weight])
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
+
+
+def unrolled(rows: Sequences, inputs: Any, torso: Any) -> jax.Array:
+    """The features of sequences with these inputs, [N, L+1, F]."""
+    by_time, first = jax.tree.map(lambda x: x.swapaxes(0, 1), (inputs, rows.first))
+    return torso.unroll(by_time, first, rows.hidden_state)[0].swapaxes(0, 1)
+
+
+def paired(rows: Sequences, seen: Tree) -> tuple[Tree, Tree]:
+    """From arrays for each row, [N, L+1, ...], to those where each transition begins and ends."""
+
+    def at_end(x: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(x, jnp.expand_dims(rows.next_row, range(2, x.ndim)), 1)
+
+    return jax.tree.map(lambda x: x[:, :-1], seen), jax.tree.map(at_end, seen)
 
 
 def reward_factor(

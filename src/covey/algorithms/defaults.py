@@ -14,7 +14,9 @@ SAMPLE_EFFICIENT = "sample-efficient"
 
 
 class Rule(NamedTuple):
-    algorithms: str  # by their modules; Ape-X derives from DQN, and DDPG from TD3
+    algorithms: (
+        str  # by their modules; Ape-X derives from DQN, DDPG from TD3, and IPPO lies with MAPPO
+    )
     when: str  # traits, all of which must hold
     values: dict[str, Any]
 
@@ -34,6 +36,14 @@ RULES = (
     _rule("sac", "cloned continuous", entropy_steps=0),
     _rule("sac", "cloned", critic_hidden=(256, 256)),
     _rule("ppo impala", "cloned vectors", critic_hidden=(64, 64)),
+    # A team's row holds an image for each agent.
+    _rule(
+        "mappo", "pixels", envs=8, rollout_length=32, batch_size=32, epochs=4, learning_rate=4e-4
+    ),
+    _rule("qmix maddpg", "pixels", envs=4, batch_size=16, learning_rate=3e-4, warmup_steps=1000),
+    # A game pays at its end, and a policy that narrows early never meets most positions.
+    _rule("mappo", "self-play", gamma=0.99, entropy_bonus=0.05, hidden=(128, 128)),
+    _rule("mappo", "self-play vectors", envs=64, rollout_length=32, epochs=4),
     # Convolutions take most of an update, and their features need no more layers.
     _rule("ppo impala bc", "pixels", hidden=()),
     _rule("ppo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
@@ -92,6 +102,7 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
         "cloned": cloned,
         "hindsight": dict(options).get("hindsight"),
         "uniform": not dict(options).get("prioritized"),
+        "self-play": spec.team and spec.team.self_play,
         "pixels": spec.has_pixels,
         "vectors": not spec.has_pixels,
         "choices": spec.action.choices,

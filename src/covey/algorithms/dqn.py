@@ -13,7 +13,7 @@ from pydantic import Field
 from covey.algorithms import batches, off_policy
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms.batches import Batch, RewardStatistics, every
-from covey.algorithms.off_policy import SingleAgentOptions
+from covey.algorithms.off_policy import EpsilonSchedule, SingleAgentOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array, Observation
@@ -22,7 +22,6 @@ from covey.networks.encoder import Encoder
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
 from covey.networks.torso import Torso
-from covey.options import Fraction, Positive
 from covey.spec import Spec
 
 
@@ -125,21 +124,14 @@ class QLearning(SingleAgentOptions):
         return q / batches.reward_factor(model.reward_moments, self.reward_scale)
 
 
-class DQN(QLearning):
+class DQN(EpsilonSchedule, QLearning):
     """Deep Q-learning: off-policy, for one discrete action."""
 
     preset: off_policy.Preset = None
-    initial_epsilon: Annotated[Fraction, Field(description="first share of random actions")] = 1.0
-    final_epsilon: Annotated[Fraction, Field(description="last share of random actions")] = 0.04
-    exploration_fraction: Annotated[
-        Positive, Field(le=1, description="the share of --decay-steps over which ε falls")
-    ] = 0.1
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
-        done = min(progress.fraction / self.exploration_fraction, 1)
-        scheduled = self.initial_epsilon + (self.final_epsilon - self.initial_epsilon) * done
-        epsilon, online = np.float32(1 if progress.warming_up else scheduled), state.model.online
-        head = EpsilonGreedyHead(online.q, epsilon)
+        online = state.model.online
+        head = EpsilonGreedyHead(online.q, self.epsilon_at(progress))
         return PolicyNetwork(state.model.encoder, online.torso, head, records_hidden_state=True)
 
 

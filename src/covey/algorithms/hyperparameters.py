@@ -1,7 +1,8 @@
 """The hyperparameters that several algorithms share, so that each has one name, range and help."""
 
+import re
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -87,3 +88,18 @@ def critic_defaults(given: dict[str, object]) -> dict[str, object]:
         for name, value in given.items()
         if name.startswith("critic_") and value is None
     }
+
+
+# A compiled update takes these as arguments, so that another value needs no other code. The
+# equations may not branch on one, unless by `is_zero`.
+_TRACED = re.compile(
+    r".*(learning_rate|max_grad_norm|_lambda|_bonus|_penalty|_epsilon)|learning_rate_floor|gamma|clip"
+    r"|tau|reward_scale|exploration_(noise|fraction)|initial_std|noise_color|recency"
+)
+
+
+def traced(algorithm: Any) -> dict[str, float]:
+    """None for a user's own class, whose code may need plain numbers."""
+    if not type(algorithm).__module__.startswith(f"{__package__}."):
+        return {}
+    return {name: value for name, value in algorithm if value and _TRACED.fullmatch(name)}

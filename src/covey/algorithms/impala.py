@@ -10,7 +10,7 @@ from pydantic import Field
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import on_policy, returns
 from covey.algorithms.on_policy import Model, RecurrentOptions, State
-from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.protocol import Metrics, Progress, is_zero
 from covey.experience import Observation, OnPolicy, Rollout
 from covey.networks.encoder import Inputs
 from covey.networks.policies import LOG_PROB, PolicyNetwork, SamplingHead
@@ -92,7 +92,7 @@ class IMPALA(RecurrentOptions):
         }
         loss = metrics["policy_loss"] + metrics["value_loss"]
         return (
-            loss - self.entropy_bonus * metrics["entropy"] if self.entropy_bonus else loss
+            loss if is_zero(self.entropy_bonus) else loss - self.entropy_bonus * metrics["entropy"]
         ), metrics
 
     def step(

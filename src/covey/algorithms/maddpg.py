@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,11 +13,11 @@ from pydantic import Field
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, teams
 from covey.algorithms.batches import every, reward_factor
-from covey.algorithms.off_policy import CriticOptions
-from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.off_policy import CriticOptions, SequenceOptions
+from covey.algorithms.protocol import Metrics, Progress, is_zero
 from covey.algorithms.teams import Groups
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Array, Rollout, Transitions
+from covey.experience import TD_ERROR, Array, Rollout
 from covey.networks import distributions
 from covey.networks.critics import Critics, Network
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
@@ -27,17 +27,19 @@ from covey.networks.team import (
     PerAgent,
     Roles,
     TeamEncoder,
-    TeamPolicy,
+    TeamTorso,
     agents_first,
     joined,
     tagged,
 )
+from covey.networks.team_policy import TeamPolicy
 from covey.options import NonNegative, Positive
 from covey.spec import ActionSpec, Continuous, Spec, Status
 
 
 class Model(eqx.Module):
     encoder: TeamEncoder
+    torso: TeamTorso  # which the critics train
     reward_moments: Moments | None
     actors: Groups
     critics: Groups
@@ -90,7 +92,7 @@ class ChoosingHead(eqx.Module):
         return distributions.categorical(logits, self.counts, mask)
 
 
-class MADDPG(CriticOptions):
+class MADDPG(CriticOptions, SequenceOptions):
     """Multi-agent DDPG: teams and games, with discrete or bounded continuous actions."""
 
     multi_agent: ClassVar[bool] = True
@@ -116,6 +118,9 @@ class MADDPG(CriticOptions):
     logit_penalty: Annotated[
         NonNegative, Field(description="weight of the actor's squared outputs in its loss")
     ] = 1e-3
+    diversity_bonus: Annotated[
+        NonNegative, Field(description="weight of the entropy of an actor's choices over a batch")
+    ] = 0.1
 
     def fitted(self, spec: Spec) -> Self:
         for group in teams.checked_team(spec, self.share_weights).groups:
@@ -127,63 +132,68 @@ class MADDPG(CriticOptions):
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         assert spec.team is not None
-        encoder = TeamEncoder.create(spec, self.normalize_observations, self.share_weights)
-        layout, actions = encoder.layout, tuple(group.spec.action for group in spec.team.groups)
+        encoder, torso = teams.perception(self, spec, rng)
+        layout, actions = torso.layout, tuple(group.spec.action for group in spec.team.groups)
         joint = sum(n * _width(a) for n, a in zip(layout.counts, actions, strict=True))
         actors, critics = [], []
-        for group, (count, action) in enumerate(zip(layout.counts, actions, strict=True)):
+        for group, action in enumerate(actions):
             outputs = sum(action.choices.counts) if action.choices else action.size
             actor = functools.partial(self.make_actor, layout.inputs(group), outputs, rng)
             critic = functools.partial(
                 Critics.create,
                 self.critics,
-                encoder.size + layout.tags(group).shape[1],
+                layout.size + layout.tags(group).shape[1],
                 Continuous(joint, bounded=True),
                 functools.partial(self.make_critic, rng=rng),
             )
-            actors.append(PerAgent.create(actor, count, self.share_weights))
-            critics.append(PerAgent.create(critic, count, self.share_weights))
+            actors.append(PerAgent.create(actor, torso.groups[group].owners))
+            critics.append(PerAgent.create(critic, torso.groups[group].owners))
         networks = (tuple(actors), tuple(critics))
         moments = Moments.create(1) if self.normalize_rewards else None
-        model = Model(encoder, moments, *networks, *networks, actions)
-        optimizers = map(Optimizer(self.make_optimizer()).init, networks)
+        model = Model(encoder, torso, moments, *networks, *networks, actions)
+        trained = model.actors, (*model.critics, *torso.groups)
+        optimizers = map(Optimizer(self.make_optimizer()).init, trained)
         return State(model, Roles.create(spec.team), *optimizers)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
-        def heads(actors: PerAgent, action: ActionSpec, count: int) -> PerAgent:
-            full = functools.partial(np.full, 1 if actors.shared else count)
+        def heads(actors: PerAgent, action: ActionSpec) -> PerAgent:
+            full = functools.partial(np.full, actors.count)
             warming_up, std = full(progress.warming_up), full(np.float32(self.exploration_noise))
             if choices := action.choices:
                 return actors.map(lambda actor: ChoosingHead(actor, choices.counts, warming_up))
             return actors.map(lambda actor: DeterministicHead(actor, std, warming_up, action.size))
 
         model = state.model
-        groups = map(heads, model.actors, model.actions, model.encoder.layout.counts)
-        return TeamPolicy.create(model.encoder, groups)
+        groups = map(heads, model.actors, model.actions)
+        return TeamPolicy.create(model.encoder, model.torso, groups, records_hidden_state=True)
 
-    def prepare(self, state: State, batch: Transitions, progress: Progress) -> Rows:
+    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
+        """Unless the torso has weights, all minibatches pass it at once."""
+        model = state.model
+        data = teams.encoded(data, model.encoder, None, state.roles)
+        return data if model.torso.has_weights else self.rows(state, model.torso, data)
+
+    def rows(self, state: State, torso: TeamTorso, data: Any) -> Rows:
         """A fixed opponent counts as part of the environment, so critics do not see its actions."""
-        model, encoder = state.model, state.model.encoder
-        acting = (encoder.status(batch.observation) == Status.ACTING) & state.roles.own[None]
-        blocks, by_group = [], (agents_first(batch.action, 1), encoder.layout.split(acting))
+        model, batch = state.model, teams.batch_of(data, torso)
+        now, later, counted = batch.now, batch.later, batch.counted
+        acting = (now.status == Status.ACTING) & now.own
+        blocks, by_group = [], (agents_first(batch.action, 1), torso.layout.split(acting))
         for action, block, there in zip(model.actions, *by_group, strict=True):
             if action.choices:
                 block = jax.nn.one_hot(block, max(action.choices.counts))
             blocks.append(jnp.where(there[..., None], block.reshape(*there.shape, -1), 0))
         factor = reward_factor(model.reward_moments, self.reward_scale, wanted_size=1)
-        masks = (encoder.masks(seen) for seen in (batch.observation, batch.next_observation))
-        now, later = jax.tree.map(lambda x: x.swapaxes(0, 1), tuple(masks))
-        remaining = encoder.present(batch.next_observation)
         return Rows(
-            features=encoder(batch.observation).vector,
+            features=teams.held(now.features, torso, state.roles),
             action=joined(blocks),
-            reward=jnp.where(acting, factor * batch.reward, 0),
-            discount=batch.discount[:, None] * remaining,
-            next_features=encoder(batch.next_observation).vector,
-            next_acting=remaining & state.roles.own[None],
-            weight=batch.weight[:, None] * (acting & state.roles.learns[None]),
-            masks=now,
-            next_masks=later,
+            reward=jnp.where(counted, factor * batch.reward, 0),
+            discount=batch.discount[:, None] * later.present,
+            next_features=later.features,
+            next_acting=later.present & later.own,
+            weight=batch.weight[:, None] * counted,
+            masks=now.masks,
+            next_masks=later.masks,
         )
 
     def relaxed(
@@ -204,7 +214,7 @@ class MADDPG(CriticOptions):
 
     def target(self, model: Model, rows: Rows, key: jax.Array) -> list[jax.Array]:
         """Equation 6's y, [agents, N] for each group."""
-        layout = model.encoder.layout
+        layout = model.torso.layout
         _, actions = self._act(model, model.target_actors, rows.next_features, rows.next_masks, key)
         pairs = zip(actions, layout.split(rows.next_acting), strict=True)
         joint = joined(jnp.where(acting[..., None], action, 0) for action, acting in pairs)
@@ -227,7 +237,7 @@ class MADDPG(CriticOptions):
         self, actors: Groups, model: Model, rows: Rows, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """Equation 5, summed over the agents: each acts anew, and the others as they did."""
-        layout, losses, start = model.encoder.layout, [], 0
+        layout, losses, start = model.torso.layout, [], 0
         outputs, actions = self._act(model, actors, rows.features, rows.masks, key)
         for group, (output, action) in enumerate(zip(outputs, actions, strict=True)):
             count, _, width = action.shape
@@ -240,45 +250,58 @@ class MADDPG(CriticOptions):
                 jnp.where(own[:, None], anew, rows.action[None]),
             )
             losses.append(self.logit_penalty * (output**2).mean(-1) - q)
+            if (choices := model.actions[group].choices) and not is_zero(self.diversity_bonus):
+                mask, there = (
+                    agents_first(rows.masks[group], 1),
+                    layout.split(rows.weight > 0)[group],
+                )
+                policy = distributions.categorical(output, choices.counts, mask)
+                losses[-1] -= self.diversity_bonus * _diversity(policy.probabilities(), there)
             start += count * width
         counted = rows.weight.T > 0
         loss = jnp.where(counted, jnp.concatenate(losses), 0).mean(1)
         return loss.sum(), teams.of_each_agent([{"policy_loss": loss}], counted.any(1))
 
     def step(
-        self, state: State, rows: Rows, key: jax.Array, progress: Progress
+        self, state: State, data: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         assert self.critic_learning_rate is not None
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
         next_key, key = jax.random.split(key)
-        gradient, metrics = jax.grad(self.critic_loss, has_aux=True)(
-            model.critics, model, rows, self.target(model, rows, next_key)
-        )
+        count = len(model.critics)
+
+        def loss(trained: Groups) -> tuple[jax.Array, tuple[Metrics, Rows]]:
+            torso = replace(model.torso, groups=trained[count:])
+            rows = data if isinstance(data, Rows) else self.rows(state, torso, data)
+            target = self.target(model, fixed := jax.lax.stop_gradient(rows), next_key)
+            value, metrics = self.critic_loss(trained[:count], model, rows, target)
+            return value, (metrics, fixed)
+
+        trained = (*model.critics, *model.torso.groups)
+        gradient, (metrics, rows) = jax.grad(loss, has_aux=True)(trained)
         optimizer, rate = Optimizer(self.make_optimizer()), decay * self.critic_learning_rate
-        critics, adam = teams.apply_gradients_per_agent(
-            optimizer, model.critics, gradient, state.critic_adam, rate, self.max_grad_norm
+        trained, adam = teams.apply_gradients_per_agent(
+            optimizer, trained, gradient, state.critic_adam, rate, self.max_grad_norm
         )
+        torso = replace(model.torso, groups=trained[count:])
         state, more = every(
             self.policy_delay,
             optimizer.steps_taken(adam),
             lambda state: self._actor_step(state, rows, key, decay),
-            replace(state, model=replace(model, critics=critics), critic_adam=adam),
+            replace(
+                state, model=replace(model, critics=trained[:count], torso=torso), critic_adam=adam
+            ),
         )
         return state, metrics | more
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        model, moments = state.model, state.model.reward_moments
-        if moments is not None:
-            valid = model.encoder.by_agent(rollout).valid & state.roles.learns[None, None]
-            moments = moments.including(rollout.reward[..., None], valid)
-        encoder = model.encoder.including(rollout, state.roles.counted)
-        return replace(state, model=replace(model, encoder=encoder, reward_moments=moments))
+        return replace(state, model=teams.observed(state.model, state.roles, rollout))
 
     def _act(
         self, model: Model, actors: Groups, features: jax.Array, masks: list[Array], key: jax.Array
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """Each group's outputs and actions, [agents, N, ...]."""
-        pairs = zip(actors, model.encoder.layout.own(features), strict=True)
+        pairs = zip(actors, model.torso.layout.own(features), strict=True)
         outputs = [group.each(lambda actor, x: actor(x), own) for group, own in pairs]
         keys = jax.random.split(key, len(outputs))
         return outputs, list(
@@ -308,6 +331,16 @@ class MADDPG(CriticOptions):
         return replace(state, model=model, actor_adam=adam), metrics
 
 
+def _diversity(probabilities: jax.Array, there: jax.Array) -> jax.Array:
+    """The entropy of each agent's mean policy, from [agents, N, C, options] to [agents, 1].
+
+    A word that a speaker never says is never answered, and so would never come to be worth saying.
+    """
+    share = there / jnp.maximum(there.sum(1, keepdims=True), 1)
+    mean = (probabilities * share[..., None, None]).sum(1)
+    return -(mean * jnp.log(mean + 1e-6)).sum((1, 2))[:, None]
+
+
 def _width(action: ActionSpec) -> int:
     return action.size * (max(action.choices.counts) if action.choices else 1)
 
@@ -317,6 +350,6 @@ def _values(
 ) -> list[jax.Array]:
     """Each group's Q, [agents, C, N]."""
     return [
-        each.each(lambda own, tag: own(tagged(features, tag), joint), model.encoder.layout.tags(i))
+        each.each(lambda own, tag: own(tagged(features, tag), joint), model.torso.layout.tags(i))
         for i, each in enumerate(critics)
     ]

@@ -1,33 +1,38 @@
-"""MAPPO (Yu et al. 2022): PPO for each agent, with a critic that sees the whole team."""
+"""PPO for each agent. IPPO's critic (de Witt et al. 2020) sees what its actor sees, and MAPPO's
+(Yu et al. 2022) also the whole team.
+"""
 
 import functools
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field
 
+from covey.algorithms import defaults, on_policy, ppo, returns, teams
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms import on_policy, ppo, returns, teams
+from covey.algorithms.on_policy import RecurrentOptions
 from covey.algorithms.ppo import PPOLosses, Targets
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.teams import Groups
-from covey.errors import UsageError
 from covey.experience import Array, OnPolicy, Rollout
-from covey.networks.encoder import Encoder
+from covey.networks.encoder import Encoder, Inputs, without
 from covey.networks.optimizer import Optimizer, OptimizerState
 from covey.networks.policies import DistributionNetwork, PolicyNetwork, SamplingHead
 from covey.networks.statistics import Moments
-from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamPolicy, agents_first
-from covey.spec import Spec
+from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
+from covey.networks.team_policy import TeamPolicy
+from covey.networks.torso import HiddenState, Torso
+from covey.spec import Spec, Status
 
 
 class Model(eqx.Module):
     encoder: TeamEncoder
+    torso: TeamTorso
     state_encoder: Encoder | None
+    state_torso: Torso | None
     actors: Groups
     critics: Groups
     return_moments: Moments
@@ -36,20 +41,24 @@ class Model(eqx.Module):
 class State(eqx.Module):
     model: Model
     roles: Roles
-    actor_adam: OptimizerState
-    critic_adam: OptimizerState
+    actor_adam: OptimizerState  # of the agents' torsos too
+    critic_adam: OptimizerState  # of the state's torso too
     running_return: Array  # [envs, agents]
 
 
 class Rows(NamedTuple):
-    features: jax.Array  # [N, F], of all agents
-    world: jax.Array  # [N, S], what every critic sees
-    targets: list[Targets]  # [N, agents, ...] for each group
+    """Each array is [N, L, ...]: sequences of L steps, where L is 1 unless it is recurrent."""
+
+    inputs: Inputs  # of all agents
+    state: Inputs | None
+    first: jax.Array
+    hidden_state: HiddenState
+    targets: list[Targets]  # [N, L, agents, ...] for each group
     masks: list[Array]  # likewise
 
 
-class MAPPO(PPOLosses):
-    """Multi-agent PPO: on-policy, for teams and games with any action spaces."""
+class IPPO(PPOLosses, RecurrentOptions):
+    """Independent PPO: on-policy, for teams and games with any action spaces."""
 
     multi_agent: ClassVar[bool] = True
 
@@ -61,80 +70,76 @@ class MAPPO(PPOLosses):
     entropy_bonus: hp.EntropyBonus = 0.01
     gae_lambda: ppo.GaeLambda = 0.9
     share_weights: teams.ShareWeights = True
-    critic_input: Annotated[
-        Literal["auto", "state", "observations"],
-        Field(description="the environment's state(), or all observations; auto prefers the state"),
-    ] = "auto"
-
-    @property
-    def reads_state(self) -> bool:
-        return self.critic_input != "observations"
 
     def fitted(self, spec: Spec) -> Self:
-        team = teams.checked_team(spec, self.share_weights)
-        for group in team.groups:
-            on_policy.chosen_distribution(self, group.spec.action)
-        if self.critic_input == "state" and team.state is None:
-            raise UsageError("--critic-input state needs an environment with a state_space.")
-        chosen = {"critic_input": "state" if team.state and self.reads_state else "observations"}
-        return self.model_copy(update=hp.critic_defaults(self.model_dump()) | chosen)
+        options = self.preferring(**defaults.preferred(spec, self))
+        for group in teams.checked_team(spec, self.share_weights).groups:
+            on_policy.chosen_distribution(options, group.spec.action)
+        size = hp.hidden_state_size(self.recurrent, self.memory_size)
+        chosen = hp.critic_defaults(options.model_dump()) | {"memory_size": size}
+        return options.model_copy(update=chosen)
 
     def data(self) -> OnPolicy:
-        return OnPolicy(self.epochs, self.batch_size)
+        return OnPolicy(self.epochs, self.batch_size, sequence=ppo.sequence_length(self))
+
+    def world(self, model: Model, features: jax.Array, state: Inputs | None) -> jax.Array:
+        """What every critic sees beside its own agent's features."""
+        return features[..., :0]
+
+    def world_size(self, torso: TeamTorso, state_torso: Torso | None) -> int:
+        return 0
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         team = spec.team
         assert team is not None
-        encoder = TeamEncoder.create(spec, self.normalize_observations, self.share_weights)
-        state = Encoder.create(team.state, self.normalize_observations) if team.state else None
-        actors, critics = [], []
+        encoder, torso = teams.perception(self, spec, rng)
+        state_encoder, state_torso = teams.perception_of_state(self, spec, rng)
+        actors, critics, world = [], [], self.world_size(torso, state_torso)
         for index, group in enumerate(team.groups):
-            inputs = encoder.layout.inputs(index)
+            inputs, owners = torso.layout.inputs(index), torso.groups[index].owners
             actor = functools.partial(on_policy.actor_network, self, inputs, group.spec.action, rng)
-            critic = functools.partial(self.make_critic, (state or encoder).size + inputs, 1, rng)
-            actors.append(PerAgent.create(actor, len(group.names), self.share_weights))
-            critics.append(PerAgent.create(critic, len(group.names), self.share_weights))
-        model = Model(encoder, state, tuple(actors), tuple(critics), Moments.create(1))
-        optimizer = Optimizer(self.make_optimizer())
-        optimizers = optimizer.init(model.actors), optimizer.init(model.critics)
+            critic = functools.partial(self.make_critic, world + inputs, 1, rng)
+            actors.append(PerAgent.create(actor, owners))
+            critics.append(PerAgent.create(critic, owners))
+        networks = state_encoder, state_torso, tuple(actors), tuple(critics)
+        model = Model(encoder, torso, *networks, Moments.create(1))
+        optimizers = map(Optimizer(self.make_optimizer()).init, _trained(model))
         running = np.zeros((self.envs, len(team.names)), np.float32)
-        return State(model, Roles.create(team), *optimizers, running)
+        return State(model, Roles.create(team), *optimizers, running)  # type: ignore[call-arg]
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
-        return TeamPolicy.create(model.encoder, (group.map(SamplingHead) for group in model.actors))
+        heads = (group.map(SamplingHead) for group in model.actors)
+        return TeamPolicy.create(model.encoder, model.torso, heads)
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
-        model, layout = state.model, state.model.encoder.layout
-        world = features = model.encoder(rollout.observation).vector
-        if model.state_encoder is not None:
-            world = model.state_encoder(rollout.observation.under("state")).vector
-        own = layout.own(features)
+        model, layout, seen = state.model, state.model.torso.layout, rollout.observation
+        inputs = model.encoder(seen)
+        of_state = model.state_encoder(seen.under("state")) if model.state_encoder else None
+        features, hidden_state = model.torso.unroll(inputs, rollout.first, rollout.memory)
+        own, world = layout.own(features), self.world(model, features, of_state)
         value = jnp.concatenate(_values(model.critics, own, world)).transpose(1, 2, 0)
-        each = self._learners(state, rollout)
+        each, waiting = self._learners(state, rollout)
         scaled = on_policy.scaled_rewards(self, model.return_moments, each)
-        advantage = returns.gae(scaled, value, self.discount(progress), self.gae_lambda)
-        columns = map(layout.split, (advantage, advantage + value[:-1], each.valid))
-        masks = jax.tree.map(lambda x: x[:, :-1], model.encoder.masks(rollout.observation))
-        groups = zip(
-            model.actors, own, masks, agents_first(rollout.action, 2), *columns, strict=True
+        advantage, valid = returns.gae_by_turns(
+            scaled, waiting, value, self.discount(progress), self.gae_lambda
         )
+        masks = jax.tree.map(lambda x: x[:, :-1], model.encoder.masks(seen))
+        columns = map(layout.split, (advantage, advantage + value[:-1], valid))
+        groups = (model.actors, own, masks, agents_first(rollout.action, 2), *columns)
         targets = []
-        for actors, x, mask, action, advantages, values, valid in groups:
-            action = on_policy.where_valid(action, valid)
+        for actors, x, mask, action, advantages, values, counts in zip(*groups, strict=True):
+            action = on_policy.where_valid(action, counts)
             log_prob = actors.each(
                 lambda net, x, m, a: net(x, m).log_prob(a), x[:, :-1], mask, action
             )
-            targets.append(
-                Targets(action, log_prob, advantages, jnp.where(valid, values, 0), valid)
-            )
+            values = jnp.where(counts, values, 0)
+            targets.append(Targets(action, log_prob, advantages, values, counts))
         targets, masks = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), (targets, masks))
-        features, world = (
-            jnp.where(rollout.valid[..., None], x[:-1], 0) for x in (features, world)
-        )
-        return jax.tree.map(
-            lambda x: jax.lax.collapse(x, 0, 2), Rows(features, world, targets, masks)
-        )
+        of_state = of_state and without(of_state, rollout.last)
+        rows = Rows(inputs, of_state, rollout.first, hidden_state, targets, masks)
+        length = self.data().sequence
+        return jax.tree.map(lambda x: on_policy.as_sequences(x[: len(valid)], length), rows)
 
     def loss(self, model: Model, rows: Rows) -> tuple[jax.Array, Metrics]:
         """PPO's, summed over the agents. Each one's advantages are standardised by themselves."""
@@ -142,9 +147,16 @@ class MAPPO(PPOLosses):
         def policy_loss(actor: DistributionNetwork, x: Array, mask: Array, own: Targets) -> object:
             return self.policy_loss(actor(x, mask), own)
 
-        own = model.encoder.layout.own(rows.features)
-        targets, masks = agents_first((rows.targets, rows.masks), 1)
-        values, total, metrics = _values(model.critics, own, rows.world), jnp.float32(0), []
+        if rows.hidden_state is None:
+            rows = jax.tree.map(lambda x: x[:, 0], rows)
+            features = model.torso(rows.inputs)
+        else:
+            rows = jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
+            features, _ = model.torso.unroll(rows.inputs, rows.first, rows.hidden_state[0])
+        own = model.torso.layout.own(features)
+        targets, masks = agents_first((rows.targets, rows.masks), features.ndim - 1)
+        values = _values(model.critics, own, self.world(model, features, rows.state))
+        total, metrics = jnp.float32(0), []
         for actors, x, mask, value, target in zip(
             model.actors, own, masks, values, targets, strict=True
         ):
@@ -152,7 +164,7 @@ class MAPPO(PPOLosses):
             value_losses = jax.vmap(self.value_loss)(value, target)
             total += (losses + value_losses).sum()
             metrics.append(found | {"value_loss": value_losses})
-        counted = jnp.concatenate([target.valid.any(1) for target in targets])
+        counted = jnp.concatenate([jax.vmap(jnp.any)(target.valid) for target in targets])
         return total, teams.of_each_agent(metrics, counted)
 
     def step(
@@ -161,43 +173,81 @@ class MAPPO(PPOLosses):
         assert self.critic_learning_rate is not None
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
         gradient, metrics = jax.grad(self.loss, has_aux=True)(model, rows)
-        optimizer, rate = Optimizer(self.make_optimizer()), decay * self.learning_rate
+        optimizer, count = Optimizer(self.make_optimizer()), len(model.actors)
+        acting, judging = zip(_trained(model), _trained(gradient), strict=True)
+        rate = decay * self.learning_rate * progress.after(self.critic_warmup_steps)
         actors, actor_adam = teams.apply_gradients_per_agent(
-            optimizer, model.actors, gradient.actors, state.actor_adam, rate, self.max_grad_norm
+            optimizer, *acting, state.actor_adam, rate, self.max_grad_norm
         )
         rate = decay * self.critic_learning_rate
         critics, critic_adam = teams.apply_gradients_per_agent(
-            optimizer,
-            model.critics,
-            gradient.critics,
-            state.critic_adam,
-            rate,
-            self.critic_max_grad_norm,
+            optimizer, *judging, state.critic_adam, rate, self.critic_max_grad_norm
         )
-        model = replace(model, actors=actors, critics=critics)
+        model = replace(
+            model,
+            actors=actors[:count],
+            torso=replace(model.torso, groups=actors[count:]),
+            critics=critics[:count],
+            state_torso=jax.tree.map(lambda x: x[0], critics[-1].members),
+        )
         return replace(state, model=model, actor_adam=actor_adam, critic_adam=critic_adam), metrics
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        model, each = state.model, self._learners(state, rollout)
-        running, sums = returns.discounted_so_far(each, state.running_return, self.gamma)
-        of_state, global_state = model.state_encoder, rollout.observation.under("state")
+        model, (each, waiting) = state.model, self._learners(state, rollout)
+        paid = ~each.last[:-1] | (waiting & ~rollout.last[..., None])[:-1]
+        running, sums = returns.discounted_while(
+            each.reward, paid, state.running_return, self.gamma
+        )
         model = replace(
             model,
             encoder=model.encoder.including(rollout, state.roles.counted),
-            state_encoder=of_state
-            and of_state.including(rollout._replace(observation=global_state)),
-            return_moments=model.return_moments.including(sums[..., None], each.valid),
+            state_encoder=teams.state_including(model.state_encoder, rollout),
+            return_moments=model.return_moments.including(sums[..., None], paid),
         )
         return replace(state, model=model, running_return=running)
 
-    def _learners(self, state: State, rollout: Rollout) -> Rollout:
-        """A rollout by agent, in which only the rows of those that learn are valid."""
-        each = state.model.encoder.by_agent(rollout)
-        return each._replace(last=each.last | ~state.roles.learns[None, None])
+    def _learners(self, state: State, rollout: Rollout) -> tuple[Rollout, jax.Array]:
+        """A rollout by agent, in which only the turns of those that learn are valid; and the rows
+        in which those wait.
+        """
+        encoder, seen = state.model.encoder, rollout.observation
+        each, learns = encoder.by_agent(rollout), teams.learning(encoder, state.roles, seen)
+        waiting = (encoder.status(seen) == Status.WAITING) & learns
+        return each._replace(last=each.last | ~learns), waiting
+
+
+class MAPPO(IPPO):
+    """Multi-agent PPO: as IPPO, with critics that see the whole environment."""
+
+    critic_input: teams.CriticInput = "auto"
+
+    @property
+    def reads_state(self) -> bool:
+        return self.critic_input != "observations"
+
+    def fitted(self, spec: Spec) -> Self:
+        assert spec.team is not None
+        chosen = teams.critic_input(spec.team, self.critic_input)
+        return super().fitted(spec).model_copy(update={"critic_input": chosen})
+
+    def world(self, model: Model, features: jax.Array, state: Inputs | None) -> jax.Array:
+        """An agent's torso is trained by its own losses alone."""
+        if model.state_torso is None or state is None:
+            return jax.lax.stop_gradient(features)
+        return model.state_torso(state)
+
+    def world_size(self, torso: TeamTorso, state_torso: Torso | None) -> int:
+        return (state_torso or torso.layout).size
+
+
+def _trained(model: Model) -> tuple[Groups, Groups]:
+    """What the actors' optimiser steps, and what the critics' does."""
+    of_state = PerAgent(jax.tree.map(lambda x: x[None], model.state_torso), (0,))
+    return (*model.actors, *model.torso.groups), (*model.critics, of_state)
 
 
 def _values(critics: Groups, own: list[jax.Array], world: jax.Array) -> list[jax.Array]:
-    """Each group's values, [agents, ...]. A critic also sees its own agent's features."""
+    """Each group's values, [agents, ...]."""
     return [
         group.each(lambda critic, x: critic(jnp.concatenate([world, x], axis=-1))[..., 0], x)
         for group, x in zip(critics, own, strict=True)

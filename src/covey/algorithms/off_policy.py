@@ -122,11 +122,23 @@ class OffPolicyOptions(AlgorithmOptions):
         return max(round(steps * self.updates_per_step), 1)
 
 
-class SingleAgentOptions(OffPolicyOptions):
-    """With `recurrent` it learns from `Sequences`, which start at a stored hidden state.
+class SequenceOptions(OffPolicyOptions):
+    """With `recurrent` it learns from `Sequences`, which start at a stored hidden state."""
 
-    Its model has an `encoder` and `reward_moments`, and its state a `running_return`.
-    """
+    recurrent: hp.Recurrent = False
+    memory_size: hp.HiddenStateSize = None
+    sequence_length: Annotated[
+        Annotated[Whole, Field(ge=2, le=10_000)] | None,
+        Field(description="steps that a recurrent policy's gradient reaches back; by default 32"),
+    ] = None
+
+    def data(self) -> OffPolicy:
+        sequence, size = self.sequence_length or 1, self.memory_size or 0
+        return super().data()._replace(sequence=sequence, hidden_size=size)
+
+
+class SingleAgentOptions(SequenceOptions):
+    """Its model has an `encoder` and `reward_moments`, and its state a `running_return`."""
 
     normalize_returns: Annotated[
         bool, Field(description="scale rewards by the discounted return, and not by their own size")
@@ -151,21 +163,12 @@ class SingleAgentOptions(OffPolicyOptions):
             " by default 0.5 for a dataset, and otherwise 0"
         ),
     ] = None
-    recurrent: hp.Recurrent = False
-    memory_size: hp.HiddenStateSize = None
-    sequence_length: Annotated[
-        Annotated[Whole, Field(ge=2, le=10_000)] | None,
-        Field(description="steps that a recurrent policy's gradient reaches back; by default 32"),
-    ] = None
 
     def data(self) -> OffPolicy:
-        sequence, size = self.sequence_length or 1, self.memory_size or 0
         return (
             super()
             .data()
             ._replace(
-                sequence=sequence,
-                hidden_size=size,
                 recency=self.recency,
                 hindsight_share=self.hindsight_share or 0.0,
                 demonstration_share=self.demonstration_share or 0.0,
@@ -187,6 +190,21 @@ class SingleAgentOptions(OffPolicyOptions):
         return Moments.create(1) if self.normalize_rewards else None, None
 
 
+class EpsilonSchedule(AlgorithmOptions):
+    """Those of ε-greedy exploration."""
+
+    initial_epsilon: Annotated[Fraction, Field(description="first share of random actions")] = 1.0
+    final_epsilon: Annotated[Fraction, Field(description="last share of random actions")] = 0.04
+    exploration_fraction: Annotated[
+        Positive, Field(le=1, description="the share of --decay-steps over which ε falls")
+    ] = 0.1
+
+    def epsilon_at(self, progress: Progress) -> np.float32:
+        done = min(progress.fraction / self.exploration_fraction, 1)
+        scheduled = self.initial_epsilon + (self.final_epsilon - self.initial_epsilon) * done
+        return np.float32(1 if progress.warming_up else scheduled)
+
+
 class CriticOptions(OffPolicyOptions):
     """Those of an actor and its critics."""
 
@@ -202,7 +220,7 @@ class CriticOptions(OffPolicyOptions):
         return MLP.create(sizes, self.activation, rng, layer_norm=self.layer_norm)
 
 
-def _recurrent_defaults(options: SingleAgentOptions, given: Collection[str]) -> dict[str, Any]:
+def _recurrent_defaults(options: SequenceOptions, given: Collection[str]) -> dict[str, Any]:
     size = hp.hidden_state_size(options.recurrent, options.memory_size)
     if not options.recurrent:
         if options.sequence_length:
@@ -249,7 +267,9 @@ def resolve_defaults(options: Options, spec: Spec) -> Options:
             raise UsageError(f"{flag(name)} applies only with --prioritized.")
         chosen[name] = value if asked is None and options.prioritized else asked
     if isinstance(options, SingleAgentOptions):
-        chosen |= _replay_defaults(options, given) | _recurrent_defaults(options, given)
+        chosen |= _replay_defaults(options, given)
+    if isinstance(options, SequenceOptions):
+        chosen |= _recurrent_defaults(options, given)
     return options.model_copy(update=chosen)
 
 

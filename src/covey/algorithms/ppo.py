@@ -9,7 +9,7 @@ from pydantic import Field
 
 from covey.algorithms import on_policy, returns
 from covey.algorithms.on_policy import Model, OnPolicyOptions, RecurrentOptions, State
-from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.protocol import Metrics, Progress, is_zero
 from covey.experience import Action, OnPolicy, Rollout
 from covey.networks.distributions import Distribution
 from covey.networks.encoder import Inputs, without
@@ -64,10 +64,17 @@ class PPOLosses(OnPolicyOptions):
             "kl": masked_mean(jnp.expm1(jnp.minimum(log_ratio, 20)) - log_ratio, valid),
             "clip_fraction": masked_mean(ratio != clipped, valid),
         }
-        return (loss - self.entropy_bonus * entropy if self.entropy_bonus else loss), metrics
+        return (
+            loss if is_zero(self.entropy_bonus) else loss - self.entropy_bonus * entropy
+        ), metrics
 
     def value_loss(self, value: jax.Array, targets: Targets) -> jax.Array:
         return 0.5 * masked_mean((value - targets.value) ** 2, targets.valid)
+
+
+def sequence_length(options: RecurrentOptions) -> int:
+    longest = min(LONGEST_SEQUENCE, options.batch_size) if options.recurrent else 1
+    return max(n for n in range(1, longest + 1) if options.rollout_length % n == 0)
 
 
 class PPO(PPOLosses, RecurrentOptions):
@@ -77,9 +84,7 @@ class PPO(PPOLosses, RecurrentOptions):
         return on_policy.resolve_defaults(self, spec)
 
     def data(self) -> OnPolicy:
-        longest = min(LONGEST_SEQUENCE, self.batch_size) if self.recurrent else 1
-        sequence = max(n for n in range(1, longest + 1) if self.rollout_length % n == 0)
-        return OnPolicy(self.epochs, self.batch_size, sequence=sequence)
+        return OnPolicy(self.epochs, self.batch_size, sequence=sequence_length(self))
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         return on_policy.first_state(self, spec, rng)

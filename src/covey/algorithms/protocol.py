@@ -35,6 +35,11 @@ class Progress(NamedTuple):
         return (self.steps > float(steps)).astype(np.float32) if steps else 1.0
 
 
+def is_zero(weight: Array) -> bool:
+    """For a hyperparameter that is traced unless it is zero, so that its term can be left out."""
+    return isinstance(weight, int | float) and not weight
+
+
 class AlgorithmOptions(Options):
     """What an algorithm derives from: a frozen pydantic model, whose fields are its flags.
 

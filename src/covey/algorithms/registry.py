@@ -20,6 +20,8 @@ BUILT_IN = {
     "apex": "covey.algorithms.apex:ApeX",
     "maddpg": "covey.algorithms.maddpg:MADDPG",
     "mappo": "covey.algorithms.mappo:MAPPO",
+    "ippo": "covey.algorithms.mappo:IPPO",
+    "qmix": "covey.algorithms.qmix:QMIX",
     "bc": "covey.algorithms.bc:BC",
 }
 
@@ -59,9 +61,11 @@ def resolve_defaults(algorithm: "Algorithm", spec: Spec) -> "Algorithm":
     name = type(algorithm).__name__
     if spec.agents and not algorithm.multi_agent:
         count = len(spec.agents)
-        raise UsageError(f"{name} trains one agent, and this PettingZoo environment has {count}.")
+        raise UsageError(f"{name} trains one agent, and this environment has {count}.")
     if algorithm.multi_agent and not spec.agents:
-        raise UsageError(f"{name} trains the agents of a PettingZoo environment, and this has one.")
+        raise UsageError(
+            f"{name} trains several agents, as of a PettingZoo environment, and this has one."
+        )
     return algorithm.fitted(spec)
 
 

@@ -1,6 +1,7 @@
 """Returns and advantages over a rollout, with its episode boundaries handled here."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,31 @@ def gae(rollout: Rollout, value: jax.Array, gamma: float | jax.Array, lambda_: f
     """
     delta = rollout.reward + gamma * _next_value(rollout, value) - value[:-1]
     return _traced(delta, gamma * lambda_, rollout.valid)
+
+
+def gae_by_turns(
+    rollout: Rollout, waiting: jax.Array, value: jax.Array, gamma: float | jax.Array, lambda_: float
+) -> Pair:
+    """As `gae`, for an agent whose transition runs from one of its turns to the next.
+
+    `waiting` marks the rows between them, [T+1, B, agents]. Also gives the rows that have an
+    estimate: a turn has none if the rollout, or a time limit, ends before the next.
+    """
+
+    def earlier(later: tuple[Any, ...], row: tuple[jax.Array, ...]) -> tuple[Any, Pair]:
+        (worth, trace, known), (reward, v_t, valid, waits, is_known) = later, row
+        # Both go back through the rows of waiting, gathering their rewards on the way.
+        worth, trace = reward + gamma * worth, gamma * trace
+        counts = valid & known
+        advantage = jnp.where(counts, worth - v_t + lambda_ * trace, 0.0)
+        passed, own = (worth, trace, known), (v_t, advantage, is_known)
+        return tuple(map(jnp.where, [waits] * 3, passed, own)), (advantage, counts)
+
+    value = jnp.where(rollout.terminal | waiting, 0.0, value)
+    waits = waiting[:-1] & ~rollout.first[1:, :, None]  # an episode's final row passes nothing on
+    rows = (rollout.reward, value[:-1], rollout.valid, waits, ~waiting[:-1])
+    start = (value[-1], jnp.zeros_like(value[-1]), ~waiting[-1])
+    return jax.lax.scan(earlier, start, rows, reverse=True)[1]
 
 
 def vtrace(
@@ -69,13 +95,21 @@ def discounted_so_far(
     A sum begins anew with each episode, or if asked only after a termination.
     """
 
+    restarts = rollout.terminal if through_time_limits else rollout.last & ~rollout.paused
+    return discounted_while(rollout.reward, rollout.valid, carried, gamma, restarts[:-1])
+
+
+def discounted_while(
+    reward: jax.Array, paid: jax.Array, carried: jax.Array, gamma: float, restarts: Any = None
+) -> Pair:
+    """The same over the rows that are `paid`. By default any other row begins it anew."""
+
     def later(total: jax.Array, row: tuple[jax.Array, ...]) -> Pair:
-        reward_t, valid_t, restarts_t = row
-        total = jnp.where(valid_t, gamma * total + reward_t, jnp.where(restarts_t, 0.0, total))
+        reward_t, paid_t, restarts_t = row
+        total = jnp.where(paid_t, gamma * total + reward_t, jnp.where(restarts_t, 0.0, total))
         return total, total
 
-    restarts = rollout.terminal if through_time_limits else rollout.last
-    return jax.lax.scan(later, carried, (rollout.reward, rollout.valid, restarts[:-1]))
+    return jax.lax.scan(later, carried, (reward, paid, ~paid if restarts is None else restarts))
 
 
 def _next_value(rollout: Rollout, value: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from covey.experience import Rollout
+from covey.experience import Array, Goals, Rollout
 from covey.system.storage import Arrays, Stored
 
 Upgrade = Callable[[Stored], Arrays]  # gives stored rows as today's format has them
@@ -28,6 +28,9 @@ class Buffer(Protocol):
     def row_steps(self) -> int:
         """The environment steps in one row of its batches."""
 
+    def change(self, wanted: Any, goals: Goals | None) -> None:
+        """Go on with other hyperparameters, which keep the shape of what it holds."""
+
     def example(self, rollout: Rollout) -> Batches:
         """Batches as from rollouts like this one, to compile with while the actors start."""
 
@@ -36,7 +39,7 @@ class Buffer(Protocol):
     def batches(self, rng: np.random.Generator) -> Iterator[Batches]:
         """All the work that is due."""
 
-    def feedback(self, td_errors: np.ndarray | None) -> None:
+    def feedback(self, td_errors: Array) -> None:
         """The errors, [K, batch_size], on the batches that it yielded last."""
 
     def save(self, directory: Path) -> Stored:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from covey.buffers.segments import Segment
 from covey.experience import (
     HIDDEN_STATE,
     TD_ERROR,
+    Array,
     Goals,
     OffPolicy,
     Rollout,
@@ -30,6 +32,7 @@ from covey.system.storage import Stored, writing
 
 PRIORITY_FLOOR = 1e-3  # added to |TD error|, so that every transition can be drawn again
 _MAX_UPDATES, _MAX_BYTES = 64, 64_000_000  # of one compiled call
+_MAX_WAIT = 512  # steps between an agent's turns, beyond which it is not learned from
 _DEMONSTRATIONS = "demonstrations"  # their folder, and their part of a header
 
 
@@ -54,7 +57,7 @@ class Replay:
     ) -> None:
         self._wanted, self._spec, self._goals = wanted, spec, goals
         self._row_bytes, self.row_steps = spec.row_bytes + LINK_BYTES, wanted.sequence
-        self._row_bytes += 4 * wanted.hidden_size
+        self._row_bytes += 4 * wanted.hidden_size * (len(spec.agents) or 1)
         _refuse_too_large(wanted.capacity, self._row_bytes)
         self.ring = Ring(spec, wanted.capacity, wanted.hidden_size)
         self._hindsight = goals and Hindsight(self.ring, goals, spec.frames)
@@ -62,37 +65,44 @@ class Replay:
         self._tree = None if wanted.priority_exponent is None else SumTree(wanted.capacity)
         self._counters = _Counters(tails=[-1] * envs)
         self._drawn = np.zeros(0, np.int64)
-        # Every call takes the same number of steps, so that only one shape is compiled.
-        fitting = _MAX_BYTES // (2 * spec.frames * self._row_bytes * wanted.batch_size)
-        due = round(wanted.updates_per_step * envs * rollout_length)
-        updates, rows = (
-            max(min(due, fitting, _MAX_UPDATES), 1),
-            wanted.batch_size // wanted.sequence,
-        )
-        self._order = np.arange(updates * rows, dtype=np.int32).reshape(updates, rows)
+        self._round_steps = envs * rollout_length
+        self._order = self._one_call()
 
     @property
     def warming_up(self) -> bool:
         return self._counters.imported + self._counters.steps < self._wanted.warmup_steps
+
+    def change(self, wanted: Any, goals: Goals | None) -> None:
+        ratio = wanted.updates_per_step / self._wanted.updates_per_step  # only from here on
+        self._counters.updates = round(self._counters.updates * ratio)
+        self._wanted, self._goals = wanted, goals
+        self._order = self._one_call()
+        self._hindsight = goals and Hindsight(self.ring, goals, self._spec.frames)
+        if shown := self._demonstrations:
+            shown.change(_never_evicting(wanted, shown.ring.capacity), goals)
 
     def example(self, rollout: Rollout) -> Batches:
         ids = np.zeros(self._order.size, np.int64)
         return Batches(self._data(ids, np.ones(len(ids), np.float32)), self._order)
 
     def add(self, rollout: Rollout) -> None:
+        if not isinstance(rollout.last, np.ndarray):
+            rollout = jax.device_get(rollout)
         if self._spec.frames > 1:
             newest = rollout.observation.map(lambda stack: stack[:, :, -1])
             rollout = rollout._replace(observation=newest)
         envs = rollout.env.tolist()
         new = {self._counters.tails[env] < 0 for env in envs}
-        if len(set(envs)) == len(envs) and len(new) == 1:
+        paused = rollout.paused
+        if len(set(envs)) == len(envs) and len(new) == 1 and not paused.any():
             self._add(rollout)
             return
-        # In arrival order, one column may continue another.
-        timed = rollout._replace(env=None, memory=None)
-        for column in range(len(envs)):
-            part = jax.tree.map(itemgetter(np.s_[:, [column]]), timed)
-            self._add(part._replace(env=rollout.env[[column]]))
+        # In arrival order, one column may continue another. A paused one is shorter than the rest.
+        timed = rollout._replace(env=None, memory=None, last=rollout.last & ~paused)
+        for column, spare in enumerate(np.maximum(paused.sum(0) - 1, 0).tolist()):
+            if spare < len(rollout.reward):
+                part = jax.tree.map(itemgetter(np.s_[: -spare or None, [column]]), timed)
+                self._add(part._replace(env=rollout.env[[column]]))
 
     def preload(self, experience: Iterable[Columns]) -> int:
         """Start from stored rows, which count towards the warm-up. Gives their transitions."""
@@ -129,11 +139,15 @@ class Replay:
             self._drawn, data = self._mixed(rng, *self._order.shape)
             yield Batches(data, self._order)
 
-    def feedback(self, td_errors: np.ndarray | None) -> None:
+    def feedback(self, td_errors: Array) -> None:
         if td_errors is None or self._tree is None:
             return
         own = len(self._drawn) // len(self._order)  # demonstrations come after them
-        errors = td_errors.reshape(*self._order.shape, -1)[:, :own].reshape(len(self._drawn), -1)
+        errors = (
+            np.asarray(td_errors)
+            .reshape(*self._order.shape, -1)[:, :own]
+            .reshape(len(self._drawn), -1)
+        )
         if self._wanted.hidden_size:  # a sequence's is the largest of its transitions'
             errors = errors * self.ring.window(self._drawn, self.row_steps).valid.T
         self.prioritize(self._drawn, errors.max(1))
@@ -165,6 +179,11 @@ class Replay:
     def transitions(self, ids: np.ndarray, n_step: int, gamma: float) -> Transitions:
         ring, window = self.ring, self.ring.window(ids, n_step)
         reward, discount, end = (x[0] for x in windows.n_step(window, gamma, n_step, starts=1))
+        while (status := window.status) is not None and (length := len(window.reward)) < _MAX_WAIT:
+            if not (windows.awaited(status[0], status[-1]) & (end == length)).any():
+                break
+            window = ring.window(ids, 2 * length)
+            reward, discount, end = (x[0] for x in windows.n_step(window, gamma, n_step, starts=1))
         return Transitions(
             observation=ring.observation(ids),
             action=ring.action_before(window.ids[1]),
@@ -176,7 +195,9 @@ class Replay:
 
     def sequences(self, ids: np.ndarray, length: int, n_step: int, gamma: float) -> Sequences:
         ring, window = self.ring, self.ring.window(ids, length)
-        reward, discount, end = (x.T for x in windows.n_step(window, gamma, n_step, length))
+        reward, discount, end = (
+            x.swapaxes(0, 1) for x in windows.n_step(window, gamma, n_step, length)
+        )
         return Sequences(
             observation=ring.observation(window.ids.T),
             action=ring.action_before(window.ids[1:].T),
@@ -226,8 +247,18 @@ class Replay:
             self._tree.set(self._live_slots(), stored.arrays["priorities"])
 
     def _never_evicting(self, rows: int) -> "Replay":
-        wanted = self._wanted._replace(capacity=rows, priority_exponent=None, recency=0.0)
-        return Replay(wanted, self._spec, 1, 1, self._goals)
+        return Replay(_never_evicting(self._wanted, rows), self._spec, 1, 1, self._goals)
+
+    def _one_call(self) -> np.ndarray:
+        """The rows of its steps. Every call takes as many, so that only one shape is compiled."""
+        wanted = self._wanted
+        fitting = _MAX_BYTES // (2 * self._spec.frames * self._row_bytes * wanted.batch_size)
+        due = round(wanted.updates_per_step * self._round_steps)
+        updates, rows = (
+            max(min(due, fitting, _MAX_UPDATES), 1),
+            wanted.batch_size // wanted.sequence,
+        )
+        return np.arange(updates * rows, dtype=np.int32).reshape(updates, rows)
 
     def _mixed(
         self, rng: np.random.Generator, batches: int, size: int
@@ -293,6 +324,10 @@ class Replay:
 
     def _live_slots(self) -> np.ndarray:
         return np.arange(self.ring.oldest, self.ring.end) % self.ring.capacity
+
+
+def _never_evicting(wanted: OffPolicy, rows: int) -> OffPolicy:
+    return wanted._replace(capacity=rows, priority_exponent=None, recency=0.0)
 
 
 def _refuse_too_large(capacity: int, row_bytes: int) -> None:

@@ -28,6 +28,8 @@ class Ring:
     def __init__(self, spec: Spec, capacity: int, hidden_size: int = 0, start: int = 0) -> None:
         self.capacity, self.end, self._start = capacity, start, start
         self._names, self._frames, self._longest_link = spec.names, spec.frames, 0
+        self._is_team = spec.team is not None
+        hidden_size *= len(spec.agents) or 1
         # The system gives zeros their memory only as they are written.
         row: dict[str, Any] = {
             "observation": [np.zeros((capacity, *f.shape), f.dtype) for f in spec.observation],
@@ -99,6 +101,7 @@ class Ring:
             valid=(ids[1:] > ids[:-1]) & (columns["behind"].take(slots[1:]) > 0),
             cut=columns["cut"].take(slots),
             terminal=columns["terminal"].take(slots),
+            status=self.leaf(0, ids) if self._is_team else None,
         )
 
     def observation(self, ids: np.ndarray) -> Observation:

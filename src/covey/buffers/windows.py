@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from covey.spec import Status
+
 
 class Window(NamedTuple):
     """L steps of one environment from each of N rows. It repeats its last row if it runs out."""
@@ -13,6 +15,7 @@ class Window(NamedTuple):
     valid: np.ndarray  # [L, N], the row begins a transition
     cut: np.ndarray  # [L+1, N], a return goes no further than this row
     terminal: np.ndarray  # [L+1, N]
+    status: np.ndarray | None = None  # [L+1, N, agents], of a team
 
 
 class Returns(NamedTuple):
@@ -21,16 +24,30 @@ class Returns(NamedTuple):
     end: np.ndarray  # [T, N], the row to bootstrap from
 
 
+def awaited(before: np.ndarray, now: np.ndarray) -> np.ndarray:
+    """From two rows' statuses: whether one who acted still waits, and none needs its last value."""
+    acted = before == Status.ACTING
+    return (acted & (now == Status.WAITING)).any(-1) & ~(acted & (now == Status.TRUNCATED)).any(-1)
+
+
 def n_step(window: Window, gamma: float, n: int, starts: int) -> Returns:
-    """From each of the first `starts` rows, up to the end of its episode or of the window."""
+    """From each of the first `starts` rows, up to the end of its episode or of the window.
+
+    A team's return goes on past n steps while an agent that acted in its first row is waiting.
+    """
     reward, goes_on = window.reward[:starts].copy(), window.valid & ~window.cut[:-1]
     going = window.valid[:starts].copy()
     discount = np.full(going.shape, gamma, np.float32)
     end = np.arange(1, starts + 1, dtype=np.int32)[:, None].repeat(going.shape[1], 1)
-    for k in range(1, min(n, len(goes_on))):
+    status = window.status
+    waits = status is not None and (status == Status.WAITING).any()
+    for k in range(1, len(goes_on) if waits else min(n, len(goes_on))):
         rows = min(starts, len(goes_on) - k)
+        further = goes_on[k : k + rows] & (k < n)
+        if status is not None and waits:
+            further |= window.valid[k : k + rows] & awaited(status[:rows], status[k : k + rows])
         going[rows:] = False
-        going[:rows] &= goes_on[k : k + rows]
+        going[:rows] &= further
         later = np.where(going[:rows].T, discount[:rows].T * window.reward[k : k + rows].T, 0)
         reward[:rows] += later.T
         discount[going] *= gamma

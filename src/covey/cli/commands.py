@@ -1,6 +1,9 @@
 """The commands. Each reads its flags, calls the library, and gives a result to print."""
 
+import argparse
+import functools
 import importlib
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -19,9 +22,18 @@ from covey.results.settings import (
     InspectSettings,
     PlaySettings,
     RecordSettings,
+    ReportSettings,
 )
 from covey.runs import yaml_text
-from covey.runs.settings import CHANGEABLE, NEW_RUNS_ONLY, Call, Config
+from covey.runs.settings import (
+    CHANGEABLE,
+    NEW_RUNS_ONLY,
+    SCHEDULES,
+    TASK,
+    Call,
+    Config,
+    SearchOptions,
+)
 
 _ENV_FORMS = """\
 ENV is one of:
@@ -29,7 +41,8 @@ ENV is one of:
   my_package:MyEnv-v0       a module to import, and an id that it registers
   my_package.envs:make      a function or class that builds the environment
   envs.py:MyEnv             the same, in a file
-  mpe2.simple_push_v3       a PettingZoo module"""
+  classic/tictactoe-v3      a PettingZoo id
+  gymnax:CartPole-v1        one of gymnax's"""
 
 
 _Execute = Callable[[dict[str, Any]], Result]
@@ -38,7 +51,7 @@ _Execute = Callable[[dict[str, Any]], Result]
 def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, dict[str, Any]]:
     """What carries a command out, with its imports done, and the values to call that with."""
     parse, execute = _COMMANDS[command]
-    trains = command in ("train", "resume")
+    trains = command in ("train", "resume", "tune")
     with importing_much():  # finding the algorithm brings JAX
         is_new = "jax" not in sys.modules
         values = parse(f"{summary[0].upper()}{summary[1:]}.", arguments)
@@ -53,18 +66,23 @@ def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, 
     return execute, values
 
 
-def _parse_train(summary: str, arguments: list[str]) -> dict[str, Any]:
-    usage = "covey train ALGORITHM ENV [options]\n       covey train --config FILE.yaml [options]"
+def _parse_train(summary: str, arguments: list[str], command: str = "train") -> dict[str, Any]:
+    usage = f"covey {command} ALGORITHM ENV [options]"
+    usage += f"\n       covey {command} --config FILE.yaml [options]"
     epilog = (
         f"ALGORITHM is one of: {', '.join(registry.BUILT_IN)}."
-        f" `covey train ALGORITHM --help` adds its hyperparameters.\n\n{_ENV_FORMS}"
+        f" `covey {command} ALGORITHM --help` adds its hyperparameters.\n\n{_ENV_FORMS}"
     )
-    parser = Parser("train", usage, summary, epilog)
+    parser = Parser(command, usage, summary, epilog)
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help="see below")
     parser.add_argument("env", nargs="?", metavar="ENV", help="see below")
     parser.add_argument("--config", metavar="FILE", help="YAML with any options; flags override it")
-    parser.add_options("the run", Config, skip=["algorithm", "env"])
-    parser.add_options("this call only", Call)
+    parser.add_options("the run", Config, skip=["algorithm", "env", "changes"])
+    if command == "tune":
+        parser.add_options("the search", SearchOptions)
+    parser.add_options(
+        "this call only", Call, ["seeds", "target_return"] if command == "tune" else ()
+    )
     # Which other flags exist depends on the algorithm, so it is looked for first.
     early, _ = parser.parse_known_intermixed_args(
         [a for a in arguments if a not in ("-h", "--help")]
@@ -101,12 +119,44 @@ def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_changes("the run", Config, CHANGEABLE)
     parser.add_options("this call only; none is inherited from earlier calls", Call, NEW_RUNS_ONLY)
+    parser.add_changes("a search", SearchOptions, {"trials": "the new total"})
+    changing = dict.fromkeys([*TASK, *SCHEDULES], "from the present step on")
+    parser.add_changes(
+        "changes; a hyperparameter that is a number can change too", Config, changing
+    )
+    # The rest are taken in order to say why they cannot change.
+    others = Config.model_fields.keys() - {
+        *CHANGEABLE,
+        *changing,
+        "algorithm",
+        "changes",
+        "network",
+    }
+    parser.add_changes("", Config, dict.fromkeys(others, argparse.SUPPRESS))
+    words = {word.partition("=")[0] for word in arguments if word.startswith("--")}
+    if words - {*parser.flags, "--help"}:  # the algorithm brings JAX, and perhaps the user's code
+        for folder in filter(Path.is_dir, map(Path, arguments[:1] + arguments[-1:])):
+            files = [
+                *folder.glob("config.yaml"),
+                *folder.glob("settings.yaml"),
+                *folder.glob("seed-*/config.yaml"),
+            ]
+            if files:
+                kind = registry.find(yaml_text.read_settings(files[0]).get("algorithm"))
+                parser.add_options("hyperparameters", kind)
+                break
+    return parser.values(arguments)
+
+
+def _parse_runs(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("runs", "covey runs [DIR]", summary)
+    parser.add_argument("directory", nargs="?", metavar="DIR", help="by default runs")
     return parser.values(arguments)
 
 
 def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
-    parser.add_argument("policy", metavar="RUN", help="a run folder")
+    parser.add_argument("policy", metavar="RUN", help="a run, or a folder of seeds")
     parser.add_options("evaluation", EvalSettings)
     return parser.values(arguments)
 
@@ -133,10 +183,11 @@ def _parse_export(summary: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _parse_report(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("report", "covey report RUN... [--out FILE]", summary)
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
-    advice = "a .html page, or a .png with only the curves (default: %(default)s)"
-    parser.add_argument("--out", metavar="FILE", default="report.html", help=advice)
+    parser = Parser("report", "covey report RUN... [options]", summary)
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a run, a folder of runs or a search"
+    )
+    parser.add_options("the report", ReportSettings, metavars={"out": "FILE"})
     return parser.values(arguments)
 
 
@@ -147,8 +198,10 @@ def _parse_inspect(summary: str, arguments: list[str]) -> dict[str, Any]:
     return parser.values(arguments)
 
 
-def _trained(run: "covey.Run | covey.Runs") -> Result:
+def _trained(run: "covey.Run | covey.Runs | covey.Search") -> Result:
     data: dict[str, Any] = {"run": str(run.path)}
+    if isinstance(run, covey.Search):
+        return Result(data | {"best": run.best, "trials": run.trials})
     if isinstance(run, covey.Runs):
         data["runs"] = [_trained(each).data for each in run]
         return Result(data | {"mean": run.mean, "interval": run.interval})
@@ -164,7 +217,16 @@ def _evaluated(result: "covey.Evaluation", **paths: str | None) -> Result:
         "length": f"{sum(result.lengths) / len(returns):.6g}",
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
     rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
-    data = {key: value for key, value in vars(result).items() if key != "agents" or value}
+    if result.runs or abs(result.score - result.mean) > 1e-9 * abs(result.mean):
+        spread = result.interval and ", 95% interval {:.6g} to {:.6g}".format(*result.interval)
+        rows |= {f"score of {path}": f"{run.score:.6g}" for path, run in result.runs.items()}
+        rows["score"] = f"{result.score:.6g}{spread or ''}" + ", of the sides that learned" * (
+            not result.runs
+        )
+    optional = ("agents", "runs", "interval")
+    data = {key: value for key, value in vars(result).items() if key not in optional or value}
+    if result.runs:
+        data["runs"] = [{"run": path} | _evaluated(run).data for path, run in result.runs.items()]
     written = {name: path for name, path in paths.items() if path}
     return Result(data | written, table((rows | written).items()))
 
@@ -181,15 +243,49 @@ def _export(values: dict[str, Any]) -> Result:
 
 
 def _report(values: dict[str, Any]) -> Result:
-    groups = covey.report(*values["runs"], out=values["out"])
+    runs, out = values.pop("runs"), values.get("out", ReportSettings().out)
+    groups = covey.report(*runs, **values)
     lines = []
     for group in groups:
         count, (low, high) = len(group["runs"]), group["interval"] or (None, None)
         line = f"{group['label']} on {group['env']}, {count} run{'s' * (count > 1)}"
         line += "" if group["iqm"] is None else f": interquartile mean {group['iqm']:.5g}"
         lines.append(line + ("" if low is None else f", 95% interval {low:.5g} to {high:.5g}"))
-    text = "\n".join([*lines, f"Wrote {values['out']}"])
-    return Result({"out": values["out"], "groups": groups}, text)
+    for method in (groups.aggregate or {}).get("methods", ()):
+        form = "{} across environments: interquartile mean {:.3g}, 95% interval {:.3g} to {:.3g}"
+        lines.append(form.format(method["label"], method["iqm"], *method["interval"]))
+    data = {"out": out, "groups": groups, "aggregate": groups.aggregate}
+    return Result(data, "\n".join([*lines, f"Wrote {out}"]))
+
+
+def _runs(values: dict[str, Any]) -> Result:
+    from covey.results.groups import text
+
+    runs, rows = (
+        covey.list_runs(**values),
+        [["run", "state", "steps", "score", "algorithm", "environment", ""]],
+    )
+    for run in runs:
+        steps = "" if run["steps"] is None else "{steps:,} of {total:,}".format(**run)
+        score = "" if run["score"] is None else f"{run['score']:.5g}"
+        differing = ", ".join(f"{key} {text(value)}" for key, value in run["settings"].items())
+        rows.append(
+            [
+                run["run"],
+                run["state"],
+                steps,
+                score,
+                run["algorithm"] or "",
+                run["env"] or "",
+                differing,
+            ]
+        )
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
+    return Result(
+        {"runs": json.loads(text(runs))},
+        "\n".join(lines) if runs else "There is no run in that folder.",
+    )
 
 
 def _inspect(values: dict[str, Any]) -> Result:
@@ -206,6 +302,7 @@ def _inspect(values: dict[str, Any]) -> Result:
     rows = {
         "environment": found["env"],
         **({"agents": ", ".join(found["agents"])} if "agents" in found else {}),
+        **({"sides": " against ".join(map(", ".join, found["sides"]))} if "sides" in found else {}),
         "observations": found["observation_space"],
         **{f"  {each['name']}": each["reading"] for each in found["fields"]},
         "actions": found["action_space"],
@@ -230,6 +327,11 @@ _Parse = Callable[[str, list[str]], dict[str, Any]]
 _COMMANDS: dict[str, tuple[_Parse, _Execute]] = {
     "train": (_parse_train, lambda values: _trained(covey.train(**values))),
     "resume": (_parse_resume, lambda values: _trained(covey.resume(**values))),
+    "tune": (
+        functools.partial(_parse_train, command="tune"),
+        lambda values: _trained(covey.tune(**values)),
+    ),
+    "runs": (_parse_runs, _runs),
     "eval": (_parse_eval, lambda values: _evaluated(covey.evaluate(**values))),
     "play": (
         _parse_play,

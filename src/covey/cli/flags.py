@@ -29,6 +29,10 @@ _METAVARS = {
     "log_info": "KEY",
     "opponent": "AGENT=random|RUN",
     "frozen": "AGENT",
+    "team": "NAME=AGENT,AGENT",
+    "search": "KEY=LOW:HIGH[:log]|A,B,C",
+    "label": "TEXT",
+    "baseline": "ENV=LOW:HIGH",
     "ship": "GLOB",
     "cluster": "ADDRESS",
     "host": "IP",
@@ -68,12 +72,15 @@ class Parser(argparse.ArgumentParser):
         kind: type[Options],
         skip: Collection[str] = (),
         defaults: Mapping[str, str] = {},
+        metavars: Mapping[str, str] = {},
     ) -> None:
         """`defaults` describes those that are not simply as their fields declare."""
         group = self.add_argument_group(title)
         for name, field in kind.model_fields.items():
             if name not in skip:
-                form = _form(name, field)
+                form = _form(name, field) | (
+                    {"metavar": metavars[name]} if name in metavars else {}
+                )
                 group.add_argument(
                     flag(name),
                     help=_help(field, defaults.get(name)),
@@ -83,9 +90,13 @@ class Parser(argparse.ArgumentParser):
 
     def add_changes(self, title: str, kind: type[Options], helps: Mapping[str, str]) -> None:
         """Some of its options, as replacements for stored values."""
-        group = self.add_argument_group(title)
+        group = self.add_argument_group(title) if title else self
         for name, text in helps.items():
             group.add_argument(flag(name), help=text, **_form(name, kind.model_fields[name]))
+
+    @property
+    def flags(self) -> Collection[str]:
+        return self._option_string_actions
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         found, unknown = self.parse_known_intermixed_args(arguments)

@@ -13,12 +13,14 @@ from covey.system import streams
 
 COMMANDS = {
     "train": "train a policy in a new run folder",
-    "resume": "continue a run from its latest checkpoint",
+    "resume": "continue a run, a folder of seeds or a search",
+    "tune": "search for hyperparameters, and test the best against the defaults",
+    "runs": "list the runs in a folder",
     "eval": "play episodes with a run's policy, and report their returns",
     "play": "watch a run's policy in a window, or film it",
     "record": "write episodes of a run's policy as a Minari dataset",
     "export": "write a run's policy as an ONNX file",
-    "report": "compare runs on one HTML page",
+    "report": "compare runs on a page, in a figure or in a table",
     "inspect": "check an environment, and show its spaces, speed and random return",
     "cluster": "start, join, show or stop a cluster of machines",
 }

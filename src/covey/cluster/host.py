@@ -30,6 +30,8 @@ class Host:
         self._process = Process(program, whole, ONE_CPU_THREAD, check, argv)
         return self.exchange(setup)
 
-    def exchange(self, request: bytes) -> bytes | str:
+    def exchange(self, request: bytes, parcel: bytes | None = None) -> bytes | str:
+        if parcel is not None:
+            self._process.write(parcel)
         self._process.write(request)
         return self._process.read() or self._process.end()

@@ -34,6 +34,17 @@ class Message(NamedTuple):
 
     worker: int
     content: bytes
+    parcel: int | None = None  # the number of an upload that goes before the request
+
+
+class Upload(NamedTuple):
+    """A parcel, which Ray then sends once to each node. The latest few are kept."""
+
+    number: int
+    content: bytes
+
+
+UPLOADS_KEPT = 8
 
 
 class Release(NamedTuple):

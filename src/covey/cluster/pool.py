@@ -12,10 +12,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.cluster import packages, shipping
-from covey.cluster.messages import Connected, Gone, Message, Placed, Ready, Release, Spawn
+from covey.cluster.messages import (
+    UPLOADS_KEPT,
+    Connected,
+    Gone,
+    Message,
+    Placed,
+    Ready,
+    Release,
+    Spawn,
+    Upload,
+)
 from covey.envs.factory import EnvFactory
 from covey.errors import CoveyError, RunError
-from covey.processes.packing import pack
+from covey.processes.packing import Parcel, pack
 from covey.processes.pool import Joined, Lost, Process, Worker
 
 _SECONDS_TO_GATHER = 10  # or the first worker to start would build every environment
@@ -28,10 +38,10 @@ log = logging.getLogger("covey")
 class _Remote:
     number: int
     node: str
-    relay: Process
+    cluster: "Cluster"
 
-    def send(self, request: Any) -> None:
-        self.relay.write(pickle.dumps(Message(self.number, pack(request))))
+    def send(self, request: Any, parcel: Parcel | None = None) -> None:
+        self.cluster.forward(self.number, request, parcel)
 
 
 class Cluster:
@@ -39,9 +49,13 @@ class Cluster:
 
     def __init__(self, address: str, ship: Iterable[str]) -> None:
         self.address, self.shipment = address, shipping.select(ship)
+        self._connect()
+
+    def _connect(self) -> None:
+        self._uploads: dict[Parcel, int] = {}
         self._inbox = queue.SimpleQueue[bytes | None]()
         self._relay = Process("covey.cluster.relay", deliver=self._inbox.put)
-        self._relay.write(pickle.dumps((address, self.shipment)))
+        self._relay.write(pickle.dumps((self.address, self.shipment)))
         self._starting: dict[int, _Remote] = {}
         self._ready: dict[int, _Remote] = {}  # but not yet announced
         self._working: dict[int, _Remote] = {}
@@ -85,6 +99,21 @@ class Cluster:
             if news := self._news(self._next(timeout=0.5)):
                 return news
 
+    def forward(self, worker: int, request: Any, parcel: Parcel | None) -> None:
+        if parcel is not None and parcel not in self._uploads:
+            number = self._uploads[parcel] = max(self._uploads.values(), default=0) + 1
+            self._uploads = {k: n for k, n in self._uploads.items() if n > number - UPLOADS_KEPT}
+            self._relay.write(pickle.dumps(Upload(number, parcel.content)))
+        self._relay.write(
+            pickle.dumps(Message(worker, pack(request), self._uploads[parcel] if parcel else None))
+        )
+
+    def reconnect(self) -> None:
+        """End its workers, so that others can be spawned."""
+        self.close()
+        vars(self).pop("connected", None)
+        self._connect()
+
     def release(self, worker: Worker) -> None:
         assert isinstance(worker, _Remote)
         del self._working[worker.number]
@@ -96,12 +125,12 @@ class Cluster:
     def _news(self, message: Any) -> tuple[Worker, Any] | None:
         match message:
             case Placed(number, node):
-                self._starting[number] = _Remote(number, node, self._relay)
+                self._starting[number] = _Remote(number, node, self)
             case Ready(number):
                 self._ready[number] = self._starting.pop(number)
                 self._lost_nodes.discard(self._ready[number].node)
                 self._announce_by = min(self._announce_by, time.monotonic() + _SECONDS_TO_GATHER)
-            case Message(number, content):
+            case Message(number, content, _):
                 worker, reply = self._working[number], pickle.loads(content)
                 if isinstance(reply, CoveyError):
                     raise type(reply)(f"On {worker.node}: {reply}")

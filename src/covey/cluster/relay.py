@@ -15,7 +15,17 @@ from typing import Any
 from covey.cluster import host, packages
 from covey.cluster.connection import attach
 from covey.cluster.head import Head
-from covey.cluster.messages import Connected, Gone, Message, Placed, Ready, Release, Spawn
+from covey.cluster.messages import (
+    UPLOADS_KEPT,
+    Connected,
+    Gone,
+    Message,
+    Placed,
+    Ready,
+    Release,
+    Spawn,
+    Upload,
+)
 from covey.errors import CoveyError, RunError, user_code
 from covey.processes.channel import Channel
 from covey.processes.pool import MAX_LOSSES
@@ -55,14 +65,18 @@ class _Relay:
         self._versions = {name: importlib.metadata.version(name) for name in packages.CORE}
         self._numbers = itertools.count()
         self._hosts: dict[int, tuple[Any, queue.SimpleQueue[Any]]] = {}
+        self._uploads: dict[int | None, Any] = {None: None}
         for _ in range(spawn.workers):
             threading.Thread(target=self._keep_filled, daemon=True).start()
 
-    def forward(self, message: Message | Release) -> None:
-        if found := self._hosts.get(message.worker):
+    def forward(self, message: Message | Upload | Release) -> None:
+        if isinstance(message, Upload):
+            self._uploads[message.number] = self._ray.put(message.content)
+            self._uploads.pop(message.number - UPLOADS_KEPT, None)
+        elif found := self._hosts.get(message.worker):
             actor, replies = found
             if isinstance(message, Message):
-                replies.put(actor.exchange.remote(message.content))
+                replies.put(actor.exchange.remote(message.content, self._uploads[message.parcel]))
             else:
                 replies.put(None)
 

@@ -9,10 +9,12 @@ import numpy as np
 
 from covey import shutdown
 from covey.envs import checks, keys, masks, state
+from covey.envs.batched import FirstCopy
 from covey.envs.checks import FaultError, MisfitError
 from covey.envs.copies import Copy, layers
 from covey.envs.episodes import Episode
 from covey.envs.joint import Joint
+from covey.envs.pure import OneCopy
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import Spaces
 from covey.errors import RunError
@@ -60,7 +62,7 @@ class CheckedEnv:
         self.seed, self.length, self._total, self._info = seed, 0, 0.0, {}
         try:
             self.observation, self.info = checks.returned(self.env.reset(seed=seed), 2)
-            arrays = self.spaces.split(self._with_plain_keys())
+            arrays = self._split()
             self._include_mask(arrays, live=True)
         except MisfitError as misfit:
             raise self._fault(misfit) from None
@@ -117,6 +119,9 @@ class CheckedEnv:
             is_beside = self._mask_source in masks.PASSED_IN and not terminal
             given = self.offered_mask(self._mask_source) if is_beside else None
             self.spaces.include_mask(arrays, given, live)
+
+    def _split(self) -> list[Any]:
+        return self.spaces.split(self._with_plain_keys())
 
     def _shown(self) -> Any:
         return self.observation
@@ -190,6 +195,23 @@ class CheckedTeam(CheckedEnv):
         returns = dict(zip(self.spaces.spec.agents, self._total.tolist(), strict=True))
         return Episode(float(self._total.mean()), self.length, self._info, agents=returns)
 
+    def ask(self, policy: Callable[[Any], Any]) -> Any:
+        if self._joint.convention != "tuples":
+            return super().ask(policy)
+        names = self._joint.env.possible_agents
+        return dict(zip(names, policy(tuple(map(self._shown().get, names))), strict=True))
+
+    def _split(self) -> list[Any]:
+        """In self-play the seed says who plays: every other time, earlier policies take all sides
+        but one, which changes.
+        """
+        arrays, team = super()._split(), self.spaces.spec.team
+        if team and team.self_play and team.sides and self._kind == "episode":
+            side, is_mirrored = divmod(self.seed % (2 * len(team.sides)), 2)
+            if not is_mirrored:
+                arrays[-1][:] = [name not in team.sides[side] for name in team.names]
+        return arrays
+
     def _shown(self) -> Any:
         return self.observation.acting
 
@@ -198,10 +220,10 @@ class CheckedTeam(CheckedEnv):
         self._remember()
 
     def _step(self, action: Any) -> tuple[list[Any], Any, bool, bool]:
-        acted = self._joint.acting
+        acted, waited = self._joint.acting, self._joint.waiting
         scene, given, _, last, infos = self.env.step(action)
         self.observation, self.info = scene, (infos := checks.info(infos))
-        arrays, rewards = self.spaces.split(self._with_plain_keys()), self._rewards(given, acted)
+        arrays, rewards = self._split(), self._rewards(given, acted)
         self._include_mask(
             arrays,
             not last,
@@ -212,13 +234,16 @@ class CheckedTeam(CheckedEnv):
             if values := list(_logged_values(key, infos)):
                 self._info[key] = sum(values) / len(values)
         if self._reward is not None:
-            for agent in acted:
+            # One who waits is paid for its last action, and hears of that only if there is news.
+            ended = [a for a in waited if scene.status.get(a, Status.WAITING) > Status.ACTING]
+            paid = [agent for agent in waited if rewards[self._agents.index(agent)]]
+            for agent in dict.fromkeys([*acted, *ended, *paid]):
                 status, index = scene.status.get(agent), self._agents.index(agent)
                 rewards[index] = self._reward(
                     agent,
                     index,
                     reward=rewards[index],
-                    action=action[agent],
+                    action=action[agent] if agent in acted else None,
                     next_observation=scene.observations.get(agent),
                     terminated=status == Status.TERMINATED,
                     truncated=status == Status.TRUNCATED or (last and status == Status.ACTING),
@@ -277,7 +302,11 @@ def checked_env(env: gym.Env, *arguments: Any, **options: Any) -> CheckedEnv:
 
 def episode_limit(env: gym.Env) -> int | None:
     limits = [each for each in layers(env) if isinstance(each, gym.wrappers.TimeLimit)]
-    cycles = env.unwrapped.max_cycles if isinstance(env.unwrapped, Joint) else None
+    inner, cycles = env.unwrapped, None
+    if isinstance(inner, Joint) and isinstance(inner.max_cycles, int):
+        cycles = inner.max_cycles * (len(inner.agents) if inner.convention == "turns" else 1)
+    elif isinstance(inner, FirstCopy | OneCopy):
+        cycles = inner.max_episode_steps
     return min(filter(None, [cycles, *(each._max_episode_steps for each in limits)]), default=None)
 
 

@@ -131,6 +131,12 @@ class FieldCheck:
         return f"The {self._name}{index or ''} is {array[tuple(index)]!s}"
 
 
+_SEVERAL_REWARDS = (
+    " Return their sum, or another single score. If they are several agents', give each a part of"
+    " Tuple spaces, and train with mappo, ippo or qmix."
+)
+
+
 def reward(value: Any, name: str = "reward") -> float:
     if isinstance(value, float | int | np.floating):
         return float(value)
@@ -138,7 +144,7 @@ def reward(value: Any, name: str = "reward") -> float:
     if array is None or array.size != 1:
         raise MisfitError(
             f"The {name} is {shown(value)}, and should be one number."
-            + (" Return their sum, or another single score." if array is not None else "")
+            + (_SEVERAL_REWARDS if array is not None else "")
         )
     return float(array.item())
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from covey.envs import watchdog
 from covey.envs.joint import Joint
+from covey.envs.parallel import Parallel
 from covey.errors import RaisedError, user_code
 
 log = logging.getLogger("covey")
@@ -35,12 +36,19 @@ class Copy(gym.Wrapper):
     """It has its own working directory and global generators, if its side effects need that."""
 
     def __init__(
-        self, env: gym.Env, name: str, side_effects: SideEffects, timeout: float | None, owned: bool
+        self,
+        env: gym.Env,
+        name: str,
+        side_effects: SideEffects,
+        timeout: float | None,
+        owned: bool,
+        bundled: int = 0,
     ) -> None:
         """Make it in the directory that the environment expects. One not `owned` stays open."""
         super().__init__(env)
         self.name, self.directory, self._timeout, self._open = name, Path.cwd(), timeout, owned
         self._generators = dict[str, Any]()
+        self.bundled = bundled  # how many the SyncVectorEnv had, if it came from one
         self.isolate(side_effects)
 
     def isolate(self, side_effects: SideEffects) -> None:
@@ -68,6 +76,12 @@ class Copy(gym.Wrapper):
     def step(self, action: Any) -> Any:
         with self.entered(), watchdog.limit(self._timeout):
             return self.env.step(action)
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """For one reset or step of a vector environment within."""
+        with self.entered(), watchdog.limit(self._timeout):
+            yield
 
     def render(self) -> Any:
         with self.entered():
@@ -129,7 +143,7 @@ def layers(env: Any) -> list[Any]:
     """The wrappers from the outermost in, and then the environment itself."""
     found = [env]
     while True:
-        if isinstance(env, gym.Wrapper | Joint):
+        if isinstance(env, gym.Wrapper | Joint | Parallel):
             env = env.env
         elif isinstance(env, gym.Env):
             return found
@@ -152,6 +166,7 @@ def _saved(layer: Any) -> dict[str, Any]:
         saved["elapsed"] = layer._elapsed_steps
     elif isinstance(layer, Joint):
         saved["acting"] = [layer.agents.index(agent) for agent in layer.acting]
+        saved["waiting"] = [layer.agents.index(agent) for agent in layer.waiting]
     elif isinstance(
         generator := getattr(layer, "__dict__", {}).get("_np_random"), np.random.Generator
     ):
@@ -164,6 +179,7 @@ def _load(layer: Any, saved: dict[str, Any]) -> None:
         layer._elapsed_steps = saved["elapsed"]
     if "acting" in saved:
         layer.acting = [layer.agents[number] for number in saved["acting"]]
+        layer.waiting = [layer.agents[number] for number in saved.get("waiting", ())]
     if "np_random" in saved:
         layer.np_random.bit_generator.state = saved["np_random"]
     if "own" in saved:

@@ -18,8 +18,8 @@ class Episode(NamedTuple):
 Totals = dict[str, tuple[float, int]]  # a sum and a count, under the name that metrics use
 
 
-def tally(episodes: Sequence[Episode], earlier: Totals | None = None) -> Totals:
-    totals = dict(earlier or {})
+def tally(episodes: Sequence[Episode]) -> Totals:
+    totals: Totals = {}
     for episode in episodes:
         values = {"return": episode.total_reward, "length": episode.length}
         if episode.agents:
@@ -29,6 +29,14 @@ def tally(episodes: Sequence[Episode], earlier: Totals | None = None) -> Totals:
             if math.isfinite(value):  # an infinite reward may have been clipped for learning
                 total, count = totals.get(name, (0.0, 0))
                 totals[name] = (total + value, count + 1)
+    return totals
+
+
+def added(earlier: Totals, later: Totals) -> Totals:
+    totals = dict(earlier)
+    for name, (total, count) in later.items():
+        before = totals.get(name, (0.0, 0))
+        totals[name] = (before[0] + total, before[1] + count)
     return totals
 
 

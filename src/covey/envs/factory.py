@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import chdir
+from contextlib import chdir, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from covey.envs import atari
+from covey.envs import atari, parallel, pure, zoo
+from covey.envs.batched import Batched, FirstCopy, is_batched
 from covey.envs.checks import OLD_INTERFACE
 from covey.envs.copies import Copy, SideEffects
 from covey.envs.joint import Joint
@@ -35,15 +36,22 @@ class EnvFactory:
     first_index: int = 0  # runs side by side must not share numbers
     copies: int | None = None  # how many may be alive at once
     side_effects: SideEffects = field(default_factory=SideEffects)
+    team: bool = False  # the parts of a Gymnasium environment's Tuple spaces are its agents'
 
     @property
     def name(self) -> str:
-        return self.source.id if isinstance(self.source, EnvSpec) else imports.name_of(self.source)
+        source = self.source
+        return (
+            source.id if isinstance(source, EnvSpec | zoo.Registration) else imports.name_of(source)
+        )
 
     def portable(self) -> "EnvFactory":
         """Carry along an id's registration, which the user's script may have made only here."""
-        if not isinstance(self.source, str) or self.source not in gym.registry:
+        if not isinstance(self.source, str) or ":" in self.source:
             return self
+        if self.source not in gym.registry:
+            found, _ = self.find()
+            return replace(self, source=found) if isinstance(found, zoo.Registration) else self
         spec = gym.registry[self.source]
         if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
             creator: Any = load_env_creator(spec.entry_point)
@@ -54,12 +62,26 @@ class EnvFactory:
     def may_return_one_object(self) -> bool:
         """Whether the environment comes from a function. A class makes a new one each time."""
         found, _ = self.find()
-        return not (is_instance(found) or isinstance(_creator(found), type))
+        return not (_is_built(found) or isinstance(_creator(found), type | zoo.Registration))
 
     @property
     def is_scarce(self) -> bool:
         """Whether a copy holds something, such as a port or a licence, that another would want."""
         return bool(self.index_name or self.copies)
+
+    @property
+    def takes_count(self) -> bool:
+        """Whether a vector environment can be told how many copies to have."""
+        return "num_envs" in self._parameters() and "num_envs" not in self.arguments
+
+    def as_it_pays(self) -> Copy:
+        """A copy, which is a team if a step shows a reward for each part of its Tuple spaces."""
+        env = self()
+        if not parallel.has_a_part_for_each(env):
+            return env
+        with closing(env), user_code(self.name):
+            team = parallel.pays_each(env)
+        return replace(self, team=team)()
 
     def try_out(self) -> None:
         self().close()
@@ -69,20 +91,61 @@ class EnvFactory:
         return _find(self.source) if isinstance(self.source, str) else (self.source, Path.cwd())
 
     def __call__(self, index: int = 0) -> Copy:
+        first, *others = self.build(index)
+        for other in others:
+            other.close()
+        return first
+
+    def build(self, index: int, count: int = 1, seed: int | None = None) -> list[Copy]:
+        """One environment, which may be a vector of so many; or a SyncVectorEnv's own copies."""
         (found, directory), home = self.find(), Path.cwd()
         wrappers = [(imports.resolve(each), imports.name_of(each)) for each in self.wrappers]
         arguments = copy.deepcopy(dict(self.arguments))
         if self.index_name:
             arguments.setdefault(self.index_name, self.first_index + index)
+        if self.takes_count:
+            arguments["num_envs"] = count
+            if seed is not None and "seed" in self._parameters():
+                arguments.setdefault("seed", seed)
         with user_code(f"Building {self.name}"), chdir(directory):
             env = self._build(found, arguments)
             for wrapper, name in wrappers:
-                env = wrapper(env)
-                _check_kind(env, f"The wrapper {name}")
-            env = env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
+                env = _wrapped(env, wrapper, name)
+            bundled = type(env) is gym.vector.SyncVectorEnv
+            envs = self._copies_in(env) if bundled else [self._as_gymnasium(env)]
             moved = self.side_effects.changes_directory or Path.cwd() != home
             side_effects = self.side_effects._replace(changes_directory=moved)
-            return Copy(env, self.name, side_effects, self.timeout, owned=not is_instance(found))
+            owned = not is_instance(found)
+            return [
+                Copy(e, self.name, side_effects, self.timeout, owned, len(envs) * bundled)
+                for e in envs
+            ]
+
+    def _copies_in(self, vector: Any) -> list[gym.Env]:
+        """A SyncVectorEnv steps them one by one. So can Covey, which then seeds each itself."""
+        Batched(vector, self.name)
+        copies, vector.envs = vector.envs, []
+        return [self._as_gymnasium(self._limited(each)) for each in copies]
+
+    def _parameters(self) -> Mapping[str, Any]:
+        found, _ = self.find()
+        if isinstance(found, EnvSpec) or _is_built(found):
+            return {}
+        try:
+            return inspect.signature(found).parameters
+        except ValueError:  # compiled code has no signature
+            return {}
+
+    def _as_gymnasium(self, env: Any) -> gym.Env:
+        if is_batched(env):
+            return self._limited(FirstCopy(Batched(env, self.name)))
+        if pure.is_pure(env):
+            return self._limited(pure.OneCopy(env, self.name))
+        if hasattr(env, "agent_iter"):
+            env = parallel.Turns(env)
+        elif self.team and parallel.has_a_part_for_each(env):
+            env = parallel.Tuples(env)
+        return env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
 
     def _limited(self, env: gym.Env) -> gym.Env:
         limit = self.max_episode_steps
@@ -90,7 +153,7 @@ class EnvFactory:
 
     def _build(self, found: Any, arguments: dict[str, Any]) -> Any:
         try:
-            if is_instance(found):
+            if _is_built(found):
                 env = found
             elif not isinstance(found, EnvSpec):
                 env = found(**arguments)
@@ -126,7 +189,11 @@ class EnvFactory:
 
 
 def is_instance(source: Any) -> bool:
-    """Whether it is an environment itself, and not something that builds one."""
+    """Whether it is an environment itself, with a state, and not something that builds one."""
+    return _is_built(source) and not pure.is_pure(source)
+
+
+def _is_built(source: Any) -> bool:
     return hasattr(source, "step") and not isinstance(source, type)
 
 
@@ -137,6 +204,8 @@ def _creator(found: Any) -> Any:
 
 def _find(name: str) -> tuple[EnvSpec | Callable[..., Any], Path]:
     module_name, _, rest = name.rpartition(":")
+    if name.startswith(pure.GYMNAX):
+        return pure.gymnax_creator(name), Path.cwd()
     if module_name:
         module = imports.import_module(module_name)
         is_id = not all(part.isidentifier() for part in rest.split("."))
@@ -148,47 +217,62 @@ def _find(name: str) -> tuple[EnvSpec | Callable[..., Any], Path]:
         imports.import_module("ale_py")
     elif "." in name and name not in gym.registry and "-" not in name:
         module = imports.import_module(name)
-        if hasattr(module, "raw_env") and not hasattr(module, "parallel_env"):
-            raise UsageError(f"{name} {_TURN_BASED}")
-        if not hasattr(module, "parallel_env"):
+        creators = (getattr(module, each, None) for each in ("parallel_env", "env", "raw_env"))
+        if not (hasattr(module, "parallel_env") or hasattr(module, "raw_env")):
             raise UsageError(f"Name the class or function in the module too, as in {name}:MyEnv.")
-        return module.parallel_env, imports.directory_of(module)
+        return next(filter(callable, creators)), imports.directory_of(module)
+    elif name not in gym.registry and (found := zoo.registered(name)):
+        return found, Path.cwd()
     elif name not in gym.registry and importlib.util.find_spec("ale_py"):
         imports.import_module("ale_py")  # its older ids, such as Pong-v4, have no mark
     return _registered(name), Path.cwd()
 
 
-def _registered(name: str) -> EnvSpec:
+def _registered(name: str) -> EnvSpec | zoo.Registration:
     if name not in gym.registry:
+        if found := zoo.registered(name):
+            return found
+        known = [*gym.registry, *(spec.id for spec in zoo.specs())]
         # Newest first, so that an id without a version is offered its latest one.
-        versions = sorted(
-            (id_ for id_ in gym.registry if id_.startswith(f"{name}-v")), reverse=True
-        )
+        versions = sorted((id_ for id_ in known if id_.startswith(f"{name}-v")), reverse=True)
         raise UsageError(
-            f"There is no environment {name}.{suggestion(name, versions[:1] or gym.registry)}\n"
+            f"There is no environment {name}.{suggestion(name, versions[:1] or known)}\n"
             "Name your own as file.py:MyEnv, module:function or module:MyEnv-v0."
         )
     return gym.registry[name]
 
 
-def _check_kind(env: Any, maker: str) -> None:
-    if hasattr(env, "agent_iter"):
-        raise UsageError(f"{maker} {_TURN_BASED}")
-    if isinstance(env, gym.vector.VectorEnv) or hasattr(env, "step_async"):
+def _wrapped(env: Any, wrapper: Callable[[Any], Any], name: str) -> Any:
+    if pure.is_pure(env):
         raise UsageError(
-            f"{maker} gave a vector environment. Name what builds one copy, and set their number"
-            " with --envs."
+            "--wrapper cannot apply to a JAX environment. Wrap its reset and step in the function"
+            " that builds it."
         )
-    if isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
+    try:
+        env = wrapper(env)
+    except (AssertionError, TypeError, AttributeError) as error:
+        if not is_batched(env):
+            raise
+        raise UsageError(
+            f"--wrapper {name} cannot apply to a vector environment: {error}\nUse one from"
+            " gymnasium.wrappers.vector, or wrap each copy in the function that builds them."
+        ) from None
+    _check_kind(env, f"The wrapper {name}")
+    return env
+
+
+def _check_kind(env: Any, maker: str) -> None:
+    if isinstance(env, gym.Env) or is_batched(env) or pure.is_pure(env):
+        return
+    if hasattr(env, "step_async"):
+        raise UsageError(
+            f"{maker} gave a vector environment that is not Gymnasium's. Name what builds one copy,"
+            " and set their number with --envs."
+        )
+    if hasattr(env, "possible_agents"):
         return
     raise UsageError(
         f"{maker} gave a {type(env).__name__}, not a gymnasium.Env or a PettingZoo"
-        " ParallelEnv with possible_agents."
+        " environment with possible_agents."
         + (f"\n{OLD_INTERFACE}" if hasattr(env, "step") else "")
     )
-
-
-_TURN_BASED = """\
-is turn-based, and Covey needs agents that act at the same time. Name its parallel_env if it has
-one. If it changes only after every agent's turn, pettingzoo.utils.aec_to_parallel converts it.
-Otherwise wrap it as a gymnasium.Env for one player, with the others' moves made inside step."""

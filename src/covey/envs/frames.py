@@ -22,9 +22,11 @@ def pushed(stack: Leaves, frame: Leaves, first: np.ndarray) -> Leaves:
 
 def stacked(rollout: Rollout, stack: Leaves) -> Rollout:
     """A rollout of single frames as its policy saw it, given the stacks of row 0."""
-    rows = [stack]
+    rows, paused = [stack], rollout.paused
     for t in range(1, len(rollout.first)):
         frame = tuple(part[t] for part in rollout.observation)
         rows.append(pushed(rows[-1], frame, rollout.first[t]))
+        for now, before in zip(*rows[-1:-3:-1], strict=True) if paused[t - 1].any() else ():
+            now[paused[t - 1]] = before[paused[t - 1]]
     leaves = map(np.stack, zip(*rows, strict=True))
     return rollout._replace(observation=Observation(rollout.observation.names, leaves))

@@ -14,6 +14,10 @@ _LEAST_SIDE = 5  # anything narrower is taken as a vector
 _LEAST_FLOAT_SIDE = 32  # a smaller matrix of floats is more often a table
 
 
+class UnknownChannelsError(UsageError):
+    pass
+
+
 def image_of(space: Box, channels: Channels, name: str) -> Image | None:
     shape = space.shape
     if channels == "none" or len(shape) not in (2, 3, 4):
@@ -41,7 +45,7 @@ def _is_last(shape: tuple[int, ...], name: str) -> bool:
         return last < _LEAST_SIDE
     if (first == middle) != (middle == last):
         return first == middle  # the two equal axes are a square picture
-    raise UsageError(
+    raise UnknownChannelsError(
         f"The {name} has shape {shape}, and its channels could be the first axis or the last."
         " Say which with --image-channels first or last, or use none if it is no picture."
     )

@@ -8,6 +8,7 @@ from gymnasium.spaces import Dict
 
 from covey.envs import checks
 from covey.envs.checks import MisfitError
+from covey.envs.parallel import Convention
 from covey.errors import UsageError
 from covey.spec import Status
 
@@ -43,7 +44,9 @@ class Joint(gym.Env):
         self.state_space = getattr(env, "state_space", None)
         self.max_cycles = getattr(getattr(env, "unwrapped", env), "max_cycles", None)
         self._state = getattr(env, "state", None)
+        self.convention: Convention = getattr(env, "convention", "parallel")
         self.acting: list[Any] = []
+        self.waiting: list[Any] = []
         self._possible = set(self.agents)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[TeamObservation, Any]:
@@ -56,7 +59,8 @@ class Joint(gym.Env):
         given = self.env.step({agent: action[agent] for agent in self.acting})
         observations, rewards, terminated, truncated, infos = checks.returned(given, 5)
         ends = self._ended(terminated, "terminated"), self._ended(truncated, "truncated")
-        return self._scene(observations, *ends), rewards, False, not self.acting, infos
+        scene = self._scene(observations, *ends)
+        return scene, rewards, False, not (self.acting or self.waiting), infos
 
     def render(self) -> Any:
         return self.env.render()
@@ -73,7 +77,7 @@ class Joint(gym.Env):
             if agent in self._possible
         }
         if checks.flag(flags.get("__all__"), f"{name}['__all__']"):
-            ended |= dict.fromkeys(self.acting, True)
+            ended |= dict.fromkeys([*self.acting, *self.waiting], True)
         return ended
 
     def _scene(self, observations: Any, terminated: Any, truncated: Any) -> TeamObservation:
@@ -89,9 +93,12 @@ class Joint(gym.Env):
                 status[agent] = Status.TRUNCATED
         for agent in [*status, *terminated]:
             # With no last observation there is nothing to bootstrap from.
-            if terminated.get(agent) or agent not in observations:
+            if terminated.get(agent) or (truncated.get(agent) and agent not in observations):
                 status[agent] = Status.TERMINATED
+            elif agent not in observations and agent in status:
+                status[agent] = Status.WAITING
         self.acting = [agent for agent in status if status[agent] == Status.ACTING]
+        self.waiting = [agent for agent in status if status[agent] == Status.WAITING]
         strays = observations.keys() - self._possible
         if status and strays and len(strays) == len(observations) and not any(terminated.values()):
             raise MisfitError(

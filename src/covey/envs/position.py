@@ -2,8 +2,8 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,10 @@ from covey.experience import Action, Leaves, Rollout
 MAX_REPLAYED = 100_000  # steps; a longer episode is given up at a resume
 
 Restore = Literal["auto", "state", "replay", "reset"]
+
+
+# Where each environment stands; or for JAX environments, the arrays of them all by name.
+Positions = list["Position | None"] | dict[str, Any]
 
 
 class Trace(NamedTuple):
@@ -72,6 +76,11 @@ def advanced(
         trace=trace,
         earlier=earlier,
     )
+
+
+def cut_short(position: Position) -> Position:
+    """With its episode truncated there, and nothing kept of the environment that it was in."""
+    return replace(position, first=False, last=True, state=None, trace=None, earlier=None)
 
 
 def checksum(rewards: object, before: int) -> int:

@@ -7,19 +7,21 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import jax
 import numpy as np
 
 from covey.envs import atari, goals, masks
+from covey.envs.batched import FirstCopy
 from covey.envs.checked import CheckedEnv, checked_env, episode_limit
 from covey.envs.checks import OLD_INTERFACE, FaultError
 from covey.envs.copies import GENERATORS, Copy, SideEffects, layers
 from covey.envs.factory import EnvFactory
 from covey.envs.joint import Joint
 from covey.envs.position import Restore
+from covey.envs.pure import OneCopy
 from covey.envs.spaces import Spaces, View
 from covey.envs.team_spaces import TeamSpaces
 from covey.errors import CoveyError, UsageError, user_code
@@ -33,6 +35,11 @@ _STEPS_WITH_GOALS, _SECONDS_WITH_GOALS = 50, 1.0
 _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE = 5000, 1.0  # to the episode's end, if that is sooner
 
 
+# How its copies step: each by itself, as do those bundled in a SyncVectorEnv; in one call; or in a
+# scan with the policy.
+Form = Literal["single", "bundled", "batched", "compiled"]
+
+
 class Description(NamedTuple):
     spaces: Spaces
     episode_limit: int | None
@@ -44,6 +51,8 @@ class Description(NamedTuple):
     unused_mask: masks.Source | None  # where it offers one that the spaces do not take
     innermost: Any  # the object that was built, to tell whether the next is the same
     goals: Goals | None = None  # if they were asked for
+    form: Form = "single"
+    copies: int = 1  # of a vector environment
 
 
 def probe(
@@ -91,12 +100,18 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
             frames=wishes.frames or atari.FRAME_STACK, screen_size=game.screen_size
         )
     if isinstance(inner, Joint):
-        if view.network:
-            raise UsageError(f"--network applies to one agent, and {name} has several.")
+        view = view._replace(convention=inner.convention)
+        if inner.convention == "turns" and view.frames > 1:
+            raise UsageError(
+                "--frame-stack needs an observation at each step, and these agents take turns. Use"
+                " --recurrent."
+            )
         state = inner.state_space if reads_state else None
         spaces: Spaces = TeamSpaces(env.observation_space, env.action_space, state, view)
-    elif view.opponents or view.frozen:
-        raise UsageError(f"--opponent and --frozen need several agents, and {name} has one.")
+    elif view.opponents or view.frozen or view.sides or view.self_play:
+        raise UsageError(
+            f"--opponent, --frozen, --team and --self-play need several agents, and {name} has one."
+        )
     else:
         spaces = Spaces(env.observation_space, env.action_space, view)
     if view.action_mask not in ("auto", spaces.view.action_mask):
@@ -138,9 +153,10 @@ def examine(
     env: Copy, spaces: Spaces, restore: Restore, log_info: Sequence[str], mask_wish: masks.Source
 ) -> Description:
     """Reset and step it twice alike, and try its state. With `restore` reset it takes no step."""
-    if restore == "state" and not env.has_state:
+    if restore == "state" and not (env.has_state or isinstance(env.unwrapped, OneCopy | FirstCopy)):
         raise UsageError(f"--restore state needs get_state() and set_state(state) in {env.name}.")
     checked, steps = checked_env(env, spaces, env.name, log_info), int(restore != "reset")
+    inner = env.unwrapped
     with refusing_faults(env.name):
         try:
             repeats, seeded, unused = _twice(checked, steps)
@@ -172,9 +188,14 @@ def examine(
         restore = "state" if env.has_state else "replay"
     side_effects = SideEffects(env.directory != Path.cwd(), seeded)
     limit, is_atari = episode_limit(env), _game(env) is not None
-    return Description(
+    found = Description(
         spaces, limit, is_atari, side_effects, restore, exact, warnings, unused, layers(env)[-1]
     )
+    if isinstance(inner, FirstCopy):
+        return found._replace(form="batched", copies=inner.batched.count, restore="reset")
+    if isinstance(inner, OneCopy):
+        return found._replace(form="compiled", restore="state")
+    return found._replace(form="bundled", copies=env.bundled) if env.bundled else found
 
 
 @contextmanager

@@ -46,5 +46,6 @@ class RewardFunction:
         else:
             offered |= {"observation": self.observations.get(number), "agent": agent}
             reward = self._function(**{name: offered[name] for name in self._names})
-            self.remember(offered["next_observation"], number)
+            if offered["next_observation"] is not None:  # an agent may have to wait for its turn
+                self.remember(offered["next_observation"], number)
         return checks.reward(reward, "reward function's result")

@@ -25,10 +25,13 @@ def dump(spaces: Spaces) -> dict[str, Any]:
 def load(data: dict[str, Any]) -> Spaces:
     view = View(**data["view"])
     view = view._replace(opponents=tuple(view.opponents), frozen=tuple(view.frozen))
+    view = view._replace(sides=tuple(map(tuple, view.sides)))
     observation, action = _load(data["observation"]), _load(data["action"])
     if "team" not in data:
         return Spaces(observation, action, view)
     state = data["team"]["state"]
+    if "sides" not in data["view"]:  # a team's images were flattened then
+        view = view._replace(channels="none")
     return TeamSpaces(observation, action, state and _load(state), view)
 
 

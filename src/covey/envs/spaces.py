@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -13,6 +14,7 @@ from covey.envs import checks, keys, masks
 from covey.envs.checks import FieldCheck, MisfitError
 from covey.envs.images import Channels, image_of
 from covey.envs.masks import Source
+from covey.envs.parallel import Convention
 from covey.errors import UsageError
 from covey.experience import Action, action_mask, join_action, split_action
 from covey.spec import ActionSpec, Choices, Continuous, Field, MaskSpec, Mixed, Network, Spec
@@ -31,6 +33,9 @@ class View(NamedTuple):
     frozen: tuple[str, ...] = ()
     network: str | None = None  # the user's own
     action_mask: masks.Source = "none"
+    sides: tuple[tuple[str, ...], ...] = ()  # any agents that are left out make one more
+    self_play: bool = False
+    convention: Convention = "parallel"  # in which a team's environment is written
 
 
 class Spaces:
@@ -148,6 +153,32 @@ class Spaces:
     def action_arrays(self, actions: Action) -> list[Any]:
         """As `to_env`, but an array for each leaf of the space, and for JAX's arrays too."""
         return list(map(_ActionPart.scaled, self._parts, self._columns(actions)))
+
+    def batch_to_env(self, actions: Action) -> Any:
+        """As `to_env`, but one value with a first axis, as a vector environment takes."""
+        pairs = zip(self.action_arrays(actions), self.action_fields, strict=True)
+        narrow = (
+            np.dtype
+            if isinstance(jax.tree.leaves(actions)[0], np.ndarray)
+            else jax.dtypes.canonicalize_dtype
+        )
+        return self.assembled_action([array.astype(narrow(field.dtype)) for array, field in pairs])
+
+    def split_batch(self, observation: Any, terminal: np.ndarray) -> list[np.ndarray]:
+        """As `split`, for a vector environment's, and copied."""
+        arrays = []
+        for (route, check), field in zip(self._checks, self.spec.observation, strict=False):
+            value = _part(observation, route, False)
+            shape = getattr(value, "shape", None)
+            if shape != (len(terminal), *check.shape) or value.dtype not in check.safe:
+                if not np.iterable(value) or len(value) != len(terminal):  # type: ignore[arg-type]
+                    raise MisfitError(
+                        f"The observations are {checks.shown(value)}, and should have a first axis"
+                        f" for its {len(terminal)} copies."
+                    )
+                value = list(map(check, value, terminal))
+            arrays.append(np.array(value, field.dtype))
+        return arrays
 
     def from_env(self, action: Any, *rows: int) -> Action:
         """One of the environment's actions in the policy's space, [A], or so many rows of them."""

@@ -10,6 +10,7 @@ from gymnasium import Space
 
 from covey.envs import keys
 from covey.envs.checks import MisfitError
+from covey.envs.images import UnknownChannelsError
 from covey.envs.joint import TeamObservation
 from covey.envs.spaces import Spaces, View
 from covey.errors import UsageError, suggestion
@@ -25,20 +26,27 @@ class TeamSpaces(Spaces):
         observation, action = keys.plain_space(observation), keys.plain_space(action)
         state = None if state is None else keys.plain_space(state)
         self.observation, self.action, self.state = observation, action, state
-        self.agents = list(observation)
-        flat = View(view.frames, "none")
+        self.agents, self._wishes = list(observation), view
+        own_view = View(view.frames, view.channels, network=view.network)
         self.members: list[tuple[list[Any], Spaces]] = []
         for spaces, alike in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
-            self.members.append(
-                (list(alike), Spaces(*spaces, flat._replace(action_mask=view.action_mask)))
-            )
-        self._state = None if state is None else Spaces(state, action[self.agents[0]], flat)
-
+            masked = own_view._replace(action_mask=view.action_mask)
+            self.members.append((list(alike), _member(*spaces, masked)))
+        self._state = None
+        if state is not None:
+            self._state = _member(state, action[self.agents[0]], own_view._replace(network=None))
         groups = tuple(Group(tuple(map(str, agents)), own.spec) for agents, own in self.members)
-        roles = {"opponents": view.opponents, "frozen": view.frozen}
-        self.spec = Team.spec_of(groups, self._state.spec if self._state else None, **roles)
-        for name in (*view.opponents, *view.frozen):
-            refuse_unknown_agent(name, self.spec.agents)
+        names = [name for group in groups for name in group.names]
+        for name in itertools.chain(view.opponents, view.frozen, *view.sides):
+            refuse_unknown_agent(name, names)
+        self.spec = Team.spec_of(
+            groups,
+            self._state.spec if self._state else None,
+            opponents=view.opponents,
+            frozen=view.frozen,
+            sides=_complete(view.sides, names),
+            self_play=view.self_play,
+        )
         sources = (own.view.action_mask for _, own in self.members if own.spec.mask)
         self.view = view._replace(action_mask=next(sources, "none"))
         self._fields, self._places, first = list[slice](), {}, 1
@@ -46,6 +54,12 @@ class TeamSpaces(Spaces):
             for row, agent in enumerate(agents):  # its number, spaces, first field, and row there
                 self._places[agent] = self.agents.index(agent), own, first, row
             self._fields.append(slice(first, first := first + len(own.spec.observation)))
+        self._state_start = first
+
+    def with_sides(self, sides: tuple[tuple[str, ...], ...]) -> "TeamSpaces":
+        return TeamSpaces(
+            self.observation, self.action, self.state, self._wishes._replace(sides=sides)
+        )
 
     def split(self, observation: TeamObservation, terminal: bool = False) -> list[Any]:
         arrays = [np.zeros(field.shape, field.dtype) for field in self.spec.observation]
@@ -71,7 +85,7 @@ class TeamSpaces(Spaces):
                 parts = self._state.split(observation.state())
             except MisfitError as misfit:
                 raise MisfitError(f"For state(), with state_space: {misfit}") from None
-            arrays[-len(parts) :] = self._state.copied(parts)
+            arrays[self._state_start : self._state_start + len(parts)] = self._state.copied(parts)
         return arrays
 
     def include_mask(self, arrays: list[Any], given: Any, live: bool, name: str = "") -> None:
@@ -103,7 +117,7 @@ class TeamSpaces(Spaces):
         return tuple(found)
 
     def narrowed(self, arrays: Sequence[Any], given: Any) -> Any:
-        given, found = _by_agent(keys.to_plain(given)), []
+        given, found = _by_agent(keys.to_plain(self.as_dict(given))), []
         for agent in given.keys() - self._places.keys():
             refuse_unknown_agent(str(agent), self.spec.agents)
         given = {a: m for a, m in given.items() if arrays[0][self._places[a][0]] == Status.ACTING}
@@ -117,6 +131,7 @@ class TeamSpaces(Spaces):
 
     def checked(self, observation: Any, mask: Any = None, live: bool = True) -> tuple[Any, ...]:
         """From a dict with the observations of any of the agents."""
+        observation, mask = self.as_dict(observation), self.as_dict(mask)
         if not isinstance(observation, Mapping):
             raise MisfitError(
                 "A team's policy takes a dict of observations by agent, such as"
@@ -131,11 +146,19 @@ class TeamSpaces(Spaces):
             self.include_mask(arrays, keys.to_plain(mask), live, "as passed")
         return tuple(arrays)
 
+    def as_dict(self, parts: Any) -> Any:
+        """By agent, also where the environment gives a tuple with a part for each."""
+        if self.view.convention != "tuples" or not isinstance(parts, tuple | list | np.ndarray):
+            return parts
+        if len(parts) != len(self.agents):
+            raise MisfitError(f"There are {len(self.agents)} agents, and {len(parts)} were given.")
+        return {f"agent_{number}": part for number, part in enumerate(parts)}
+
     def field_name(self, index: int) -> str:
         for (agents, own), fields in zip(self.members, self._fields, strict=True):
             if fields.start <= index < fields.stop:
                 return f"{own.field_name(index - fields.start)} of an agent in {agents[0]}'s group"
-        return "state" if index else "status"
+        return "global state" if index else "status"
 
     def to_env(self, actions: Action) -> Sequence[Any]:
         values: list[dict[Any, Any]] = [{} for _ in jax.tree.leaves(actions)[0]]
@@ -155,7 +178,9 @@ class TeamSpaces(Spaces):
     def for_user(self, answer: Any, observation: Any) -> Any:
         """Only for the agents that were asked about."""
         answer = super().for_user(answer, observation)
-        return {agent: answer[agent] for agent in observation if keys.plain(agent) in answer}
+        asked = [agent for agent in self.as_dict(observation) if keys.plain(agent) in answer]
+        found = {agent: answer[agent] for agent in asked}
+        return found if isinstance(observation, Mapping) else tuple(found.values())
 
     def agent_spaces(self) -> list[tuple[list[Any], Spaces]]:
         return self.members
@@ -172,6 +197,24 @@ class TeamSpaces(Spaces):
             if difference := own.mismatch(others):
                 return f"for {agent}, {difference}"
         return None
+
+
+def _member(observation: Space, action: Space, view: View) -> Spaces:
+    """An array whose channels could lie on either axis is taken as a vector, until that is said."""
+    try:
+        return Spaces(observation, action, view)
+    except UnknownChannelsError:
+        return Spaces(observation, action, view._replace(channels="none"))
+
+
+def _complete(
+    sides: Sequence[tuple[str, ...]], names: Sequence[str]
+) -> tuple[tuple[str, ...], ...]:
+    named = [name for side in sides for name in side]
+    if twice := [name for name in named if named.count(name) > 1]:
+        raise UsageError(f"--team names {twice[0]} twice. An agent is on one side.")
+    rest = tuple(name for name in names if name not in named)
+    return (*sides, rest) if sides and rest else tuple(sides)
 
 
 def _by_agent(given: Any) -> Mapping[Any, Any]:

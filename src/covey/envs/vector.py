@@ -8,10 +8,12 @@ import jax
 import numpy as np
 
 from covey.envs import checks, masks
-from covey.envs.checked import CheckedEnv
+from covey.envs.checked import NOT_FINITE, CheckedEnv
+from covey.envs.copies import Copy
 from covey.envs.episodes import Episode
 from covey.envs.position import Position, Restore, Trace, checksum
 from covey.envs.spaces import Spaces
+from covey.errors import RunError
 from covey.experience import Action, Leaves, Rollout, blank
 from covey.seeds import SEED_RANGE
 
@@ -24,6 +26,8 @@ class Replaying(NamedTuple):
 
 
 class VectorEnv:
+    is_full = False  # before the rollout's last row
+
     def __init__(
         self,
         envs: Sequence[CheckedEnv],
@@ -88,8 +92,8 @@ class VectorEnv:
         self._began = list(self._episodes), [env.length for env in self.envs]
         return rollout
 
-    def step(self, t: int, actions: Action) -> Leaves:
-        """Take the policy's actions at row t, fill row t + 1, and give its observation."""
+    def step(self, t: int, actions: Action) -> tuple[Leaves, np.ndarray]:
+        """Take the policy's actions at row t, and fill row t + 1. Gives its frames and `first`."""
         rollout, envs = self._previous, self.envs
         if type(actions) is np.ndarray:  # a tree's functions are slow beside a fast environment
             rollout.action[t] = actions
@@ -114,30 +118,26 @@ class VectorEnv:
             else:
                 for part, value in zip(row, arrays, strict=True):
                     part[index] = value
-        return tuple(row)
+        return tuple(row), rollout.first[t + 1]
+
+    def finish(self, extras: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """From a value for each step to one for each row."""
+        return extras
 
     def fault(self, limit: float, reward_limit: float) -> tuple[int, str] | None:
         """The first value in this rollout that is not finite, or is over its limit in size.
 
         Gives its environment's column, and the value with its place.
         """
-        rollout = self._previous
-        floats = [part for part in rollout.observation if part.dtype.kind == "f"]
-        if _within(rollout.reward, reward_limit) and all(_within(part, limit) for part in floats):
+        if (found := first_fault(self._previous, self._spaces, limit, reward_limit)) is None:
             return None
-        for part in floats:  # a termination's observation is not learned from
-            ends = part[rollout.terminal]
-            part[rollout.terminal] = np.where(
-                np.isfinite(ends) & checks.beyond(ends, limit), 0, ends
-            )
-        for row, index in np.ndindex(rollout.first.shape):
-            fault = self._spaces.out_of_range([a[row, index] for a in rollout.observation], limit)
-            if row and not _within(paid := rollout.reward[row - 1, index], reward_limit):
-                fault = fault or f"{paid!s} as its reward"
-            if fault:
-                seed, step = self._place(row, index)
-                return index, f"{fault}, at step {step} of the episode with seed {seed}"
-        return None
+        row, index, fault = found
+        seed, step = self._place(row, index)
+        return index, f"{fault}, at step {step} of the episode with seed {seed}"
+
+    @property
+    def copies(self) -> list[Copy]:
+        return [env.copy for env in self.envs]
 
     def take_finished(self) -> list[Episode]:
         finished, self._finished = self._finished, []
@@ -198,6 +198,32 @@ class VectorEnv:
     def _is_at(self, index: int, arrays: list[Any]) -> bool:
         pairs = zip(arrays, self.observation, strict=True)
         return all(np.array_equal(np.asarray(a, part.dtype), part[index]) for a, part in pairs)
+
+
+def first_fault(
+    rollout: Rollout, spaces: Spaces, limit: float, reward_limit: float
+) -> tuple[int, int, str] | None:
+    """The row, the column and the text of a value that is not finite, or is over its limit."""
+    floats = [part for part in rollout.observation if part.dtype.kind == "f"]
+    if _within(rollout.reward, reward_limit) and all(_within(part, limit) for part in floats):
+        return None
+    for part in floats:  # a termination's observation is not learned from
+        ends = part[rollout.terminal]
+        part[rollout.terminal] = np.where(np.isfinite(ends) & checks.beyond(ends, limit), 0, ends)
+    for row, index in np.ndindex(rollout.first.shape):
+        fault = spaces.out_of_range([a[row, index] for a in rollout.observation], limit)
+        if row and not _within(paid := rollout.reward[row - 1, index], reward_limit):
+            fault = fault or f"{paid!s} as its reward"
+        if fault:
+            return row, index, fault
+    return None
+
+
+def refusal(name: str, env: int, fault: str) -> RunError:
+    cure = NOT_FINITE
+    if not fault.startswith(("nan", "inf", "-inf")):
+        cure = "Its square overflows the statistics. Have the environment clip it."
+    return RunError(f"{name} (environment {env}) gave {fault}. {cure}")
 
 
 def traces_to_replay(position: Position, restore: Restore, column: int) -> dict[int, Trace]:

@@ -1,19 +1,19 @@
 """`train` and `resume`: from a call's arguments to a run folder that is ready to be trained."""
 
+import functools
 import logging
 import os
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, overload
 
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
 from covey.cluster.pool import Cluster
 from covey.errors import LateUsageError, UsageError
-from covey.experiments import sweep
-from covey.options import refuse_unknown
-from covey.runs import checkpoints, edits
+from covey.experiments import search, seeds
+from covey.experiments.search import Search
+from covey.runs import changes, checkpoints, edits
 from covey.runs.config import parse_config, pick
 from covey.runs.folder import RunFolder, versions
 from covey.runs.metadata import Metadata, opponents_from
@@ -25,8 +25,9 @@ from covey.system import imports, storage
 from covey.training import loop
 from covey.training.clock import Clock
 from covey.training.monitor import Callback, Session
-from covey.training.setup import Setup, choices, set_up
+from covey.training.setup import Setup, choices, cluster_for, set_up
 from covey.training.signals import Interruptions
+from covey.training.stages import Stages, rescored
 from covey.training.warm_start import initial_state, make_buffer, with_source_defaults
 
 log = logging.getLogger("covey")
@@ -55,10 +56,16 @@ def train(
             call = pick(Call, options)
             if call.out is not None:
                 RunFolder(call.out).refuse_overwriting()
-            cluster = _cluster(call, config, stack)
+            cluster = cluster_for(call, config, stack)
             setup = set_up(with_source_defaults(config), call, cluster=cluster, seeds=call.seeds)
             setup = setup._replace(choices=choices(config.algorithm, setup.config.algorithm))
             state = initial_state(setup)
+            stages = Stages(
+                setup.config,
+                setup,
+                0,
+                lambda then: set_up(then, call, setup.metadata.opponents, cluster, call.seeds),
+            )
         session = Session(call, callback, clock, interruptions)
         label = f"{imports.name_of(env).rpartition(':')[2]}-{registry.name_of(config.algorithm)}"
         folder = RunFolder.reserve(label) if call.out is None else RunFolder(call.out)
@@ -66,13 +73,13 @@ def train(
         with folder.locked():
             if call.seeds:
                 del state  # it showed that one can be made; each seed has its own
-                members = sweep.create(folder, setup, call.seeds)
+                members = seeds.create(folder, setup, call.seeds)
                 with _after_changes():
-                    return sweep.SweepRunner(members, setup, session, ()).run(folder)
-            folder.create(setup.config, setup.processor.device.device_kind)
+                    return seeds.train(folder, members, setup, session, ())
+            folder.create(setup.config, setup.processor.description)
             try:
                 with _after_changes(loop.NothingLearnedError):
-                    return loop.run(folder, setup, state, session)
+                    return stages.train(folder, state, session)
             except loop.NothingLearnedError as error:
                 mistake = UsageError(str(error))
         folder.remove_unused(and_itself=is_new)
@@ -81,14 +88,18 @@ def train(
 
 def resume(
     run: str | os.PathLike[str], *, callback: Callback | None = None, **options: Any
-) -> Run | Runs:
+) -> Run | Runs | Search:
     """Continue a run from its latest checkpoint, to the weights that it would have reached.
 
-    Given a folder of seeds, it continues those that are unfinished. `steps` is the new total.
+    Given a folder of seeds, it continues those that are unfinished; given a search, it goes on
+    with that, to `trials` if given. `steps` is the new total. Numbers such as `learning_rate`,
+    `env_arg` and the evaluation's settings change the run from its present step on.
     `workers`, `cluster`, `device`, `target_return`, `time_limit` and `quiet` are as in `train`,
     and are not inherited. Pass `env`, `wrapper`, `reward`, `algorithm` or `network` again if it
     had no import path.
     """
+    if RunFolder(run).search.is_file():
+        return search.resume(RunFolder(run), options)
     return resume_numbered(run, callback, 0, options.keys(), options)
 
 
@@ -104,51 +115,73 @@ def resume_numbered(
     with Interruptions() as interruptions, ExitStack() as stack:
         imports.forget_edited_files()
         given_again(run, options.pop("algorithm", None), options.pop("network", None))
-        refuse_unknown(
-            options, [*CHANGEABLE, *(n for n in Call.model_fields if n not in NEW_RUNS_ONLY)]
+        known = [*CHANGEABLE, *(n for n in Call.model_fields if n not in NEW_RUNS_ONLY)]
+        replaced, call = (
+            _replacements(options),
+            pick(Call, {k: options[k] for k in known if k in options}),
         )
-        changes, call = _changes(options), pick(Call, options)
+        new = {k: value for k, value in options.items() if k not in known and value is not None}
         session = Session(call, callback, clock, interruptions)
         if RunFolder(run).seeds.is_file():
-            return _resume_seeds(RunFolder(run), changes, session, stack)
+            return _resume_seeds(RunFolder(run), replaced, new, session, stack)
         folder = RunFolder.existing(run)
         stack.enter_context(folder.locked())
         with interruptions.allowed():
             checkpoints.refuse_results_without_checkpoint(folder)
-            config = (before := folder.read_config()).model_copy(update=changes)
-            cluster = _cluster(call, config, stack)
-            setup = _set_up_again(folder, config, call, cluster, first_index=first_index)
-            state = _latest_state(folder, setup)
+            config = (before := folder.read_config()).model_copy(update=replaced)
+            if new:  # refused before the slower work
+                changes.with_change(config, standing(folder).steps, new)
+            cluster = cluster_for(call, config, stack)
+            set_up_again = functools.partial(
+                _set_up_again, folder, call=call, cluster=cluster, first_index=first_index
+            )
+            setup, state = _latest_state(folder, config, set_up_again)
             _refuse_fewer_steps(folder, before, config, state.counters.steps)
+            if new:
+                _refuse_change_at_end(folder, config, state.counters.steps)
+                config = changes.with_change(config, state.counters.steps, new)
+            setup = setup._replace(
+                config=setup.config.model_copy(update={"changes": config.changes})
+            )
+            stages = Stages(config, setup, state.counters.changes, set_up_again)
             if edits.review(state.settings, setup.recorded, given):
-                state = replace(state, best=None)
-                state = state.with_counters(best_score=None, eval_return=None, eval_score=None)
+                state = rescored(state)
             _note_other_machine(folder, setup)
         with _after_changes():
             if config != before:
-                folder.write_config(setup.config)
+                folder.write_config(config.model_copy(update={"dataset": setup.config.dataset}))
             checkpoints.roll_back(folder, state, setup.metadata)
-            return loop.run(folder, setup, state, session)
+            return stages.train(folder, state, session)
 
 
 def _resume_seeds(
-    parent: RunFolder, changes: dict[str, Any], session: Session, stack: ExitStack
+    parent: RunFolder,
+    replaced: dict[str, Any],
+    new: dict[str, Any],
+    session: Session,
+    stack: ExitStack,
 ) -> Runs:
     stack.enter_context(parent.locked())
     with session.interruptions.allowed():
         members, changed = read_members(parent), {}
         for folder in members.values():
             checkpoints.refuse_results_without_checkpoint(folder)
-            config = (before := folder.read_config()).model_copy(update=changes)
-            _refuse_fewer_steps(folder, before, config, standing(folder).steps)
+            config = (before := folder.read_config()).model_copy(update=replaced)
+            _refuse_fewer_steps(folder, before, config, taken := standing(folder).steps)
+            if new:
+                config = changes.with_change(config, taken, new)
+                _refuse_change_at_end(folder, config, taken)
             if config != before:
                 changed[folder] = config
-        cluster = _cluster(session.call, config, stack)
-        setup = _set_up_again(folder, config, session.call, cluster, len(members))
+        cluster = cluster_for(session.call, config, stack)
+        set_up_again = functools.partial(
+            _set_up_again, folder, call=session.call, cluster=cluster, seeds=len(members)
+        )
+        Stages(config, setup := set_up_again(config), 0, set_up_again)
     with _after_changes():
         for folder, config in changed.items():
             folder.write_config(config)
-        return sweep.SweepRunner(members, setup, session, changes.keys()).run(parent)
+        return seeds.train(parent, members, setup, session, replaced.keys())
 
 
 @contextmanager
@@ -162,13 +195,7 @@ def _after_changes(*undone: type[UsageError]) -> Iterator[None]:
         raise LateUsageError(str(error)) from error
 
 
-def _cluster(call: Call, config: Config, stack: ExitStack) -> Cluster | None:
-    if not call.cluster:
-        return None
-    return stack.enter_context(closing(Cluster(call.cluster, config.ship)))
-
-
-def _changes(options: dict[str, Any]) -> dict[str, Any]:
+def _replacements(options: dict[str, Any]) -> dict[str, Any]:
     given = {name: options[name] for name in CHANGEABLE if options.get(name) is not None}
     validated = pick(Config, {"algorithm": None, "env": ""} | given)
     return {name: value for name, value in validated if name in given and value}
@@ -194,17 +221,29 @@ def _refuse_fewer_steps(folder: RunFolder, before: Config, config: Config, taken
         )
 
 
-def _latest_state(folder: RunFolder, setup: Setup) -> TrainState:
-    def restored(stored: storage.Stored) -> TrainState:
+def _refuse_change_at_end(folder: RunFolder, config: Config, taken: int) -> None:
+    if taken >= config.steps:
+        raise UsageError(
+            f"{folder.path} has no steps left to apply a change to. Raise --steps too."
+        )
+
+
+def _latest_state(
+    folder: RunFolder, config: Config, set_up_again: Callable[[Config], Setup]
+) -> tuple[Setup, TrainState]:
+    stage = functools.cache(lambda count: set_up_again(changes.after(config, count)))
+
+    def restored(stored: storage.Stored) -> tuple[Setup, TrainState]:
+        setup = stage(stored.header["ledger"].get("changes", 0))
         then, now = Metadata.from_header(stored.header), setup.metadata
         if difference := then.spaces.mismatch(now.spaces):
             raise UsageError(f"The run does not fit this environment any more: {difference}.")
         edits.refuse_other_hyperparameters(then, now)
         expected = now._replace(signature=then.signature)
-        return TrainState.from_stored(stored, expected, make_buffer(setup), folder.replay)
+        return setup, TrainState.from_stored(stored, expected, make_buffer(setup), folder.replay)
 
     try:
-        return checkpoints.latest(folder, restored) or initial_state(setup)
+        return checkpoints.latest(folder, restored) or (stage(0), initial_state(stage(0)))
     except storage.DamagedError as error:
         raise UsageError(
             f"{error}\nNo checkpoint is whole, so the run cannot be resumed."
@@ -213,7 +252,7 @@ def _latest_state(folder: RunFolder, setup: Setup) -> TrainState:
 
 
 def _note_other_machine(folder: RunFolder, setup: Setup) -> None:
-    origin, device = folder.read_origin(), setup.processor.device.device_kind
+    origin, device = folder.read_origin(), setup.processor.description
     then, now = origin.get("versions", {}), versions()
     changed = [f"{name} {then[name]}" for name in now if then.get(name, now[name]) != now[name]]
     if origin.get("device", device) != device:

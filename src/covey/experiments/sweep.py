@@ -1,27 +1,25 @@
-"""The sweep runner, for `--seeds`: whole runs side by side, here or on a cluster."""
+"""The sweep runner, for `--seeds` and `tune`: whole runs side by side, here or on a cluster."""
 
 import functools
 import itertools
 import logging
+import math
 from collections import Counter, deque
 from collections.abc import Collection
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from covey.cluster.pool import Cluster
-from covey.errors import RunError
-from covey.experiments.sweep_display import SweepDisplay
 from covey.processes.pool import MAX_LOSSES, Joined, LocalPool, Lost, Worker
 from covey.processes.starting import ONE_THREAD, cpus
-from covey.runs import checkpoints, multi_seed
+from covey.runs import checkpoints
 from covey.runs.config import code_in
 from covey.runs.folder import RunFolder
 from covey.runs.metadata import policy_from
 from covey.runs.metrics import Record
 from covey.runs.mirror import Difference, Mirror
-from covey.runs.multi_seed import Runs
 from covey.runs.run import Run, equipped
 from covey.system import imports, storage
 from covey.training.monitor import Session
@@ -52,98 +50,104 @@ class Report(NamedTuple):
     policy: storage.Stored | None = None
 
 
-def create(parent: RunFolder, setup: Setup, count: int) -> dict[int, RunFolder]:
-    """Every run's folder with its first checkpoint, so that a worker need only resume it."""
-    settings = setup.config
-    members = {s: multi_seed.member(parent, s) for s in range(settings.seed, settings.seed + count)}
-    for folder in members.values():
-        folder.refuse_overwriting()
-    for seed, folder in members.items():
-        config = settings.model_copy(update={"seed": seed})
-        train_state = initial_state(setup._replace(config=config))
-        with folder.locked():
-            folder.create(config, setup.processor.device.device_kind)
-            checkpoints.write(folder, train_state, setup.metadata)
-    multi_seed.write_seeds(parent, list(members))
-    return members
+class Sweep(Protocol):
+    """Says which runs to train, and hears how they do. It may choose each by those before it."""
+
+    @property
+    def wants_policies(self) -> bool:
+        """With each record."""
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether `next` will never give another."""
+
+    def next(self) -> RunFolder | None:
+        """One with its first checkpoint; or None, if there is none to begin for now."""
+
+    def watch(self, folder: RunFolder, record: Record, run: Run) -> bool:
+        """Whether that run should go on."""
+
+    def ended(self, folder: RunFolder, run: Run | None, failure: str | None) -> None: ...
+
+
+def create(folder: RunFolder, setup: Setup) -> None:
+    """A run's folder with its first checkpoint, so that a worker need only resume it."""
+    train_state = initial_state(setup)
+    with folder.locked():
+        folder.create(setup.config, setup.processor.description)
+        checkpoints.write(folder, train_state, setup.metadata)
 
 
 class SweepRunner:
     def __init__(
-        self, members: dict[int, RunFolder], setup: Setup, session: Session, given: Collection[str]
+        self, setup: Setup, session: Session, most: int, given: Collection[str] = ()
     ) -> None:
-        """The user has `given` those settings again."""
-        self._given = set(given)
-        self._members, self._setup, self._cluster = members, setup, setup.cluster
-        call, self._callback, clock, self._interruptions = session
-        self._call, self._clock, self._code = call, clock, code_in(setup.config)
-        self._runs = {seed: multi_seed.standing(folder) for seed, folder in members.items()}
-        totals = {seed: folder.read_config().steps for seed, folder in members.items()}
-        self._todo = deque(s for s in members if self._runs[s].steps < totals[s])
-        self._busy: dict[Worker, int] = {}
-        self._losses, self._failures = Counter[int](), dict[int, str]()
-        self._display = SweepDisplay(totals, self._runs, clock, call.quiet)
-        most = len(self._todo) if self._cluster else cpus()
-        self._count = min(most if call.workers is None else max(call.workers, 1), len(self._todo))
-        worker_config = setup.worker_config
-        self._copies = int(
-            worker_config.envs + min(worker_config.eval_copies, worker_config.actors)
-        )  # the most of one run
-        if worker_config.train_env.copies:
-            self._count = min(self._count, worker_config.train_env.copies // self._copies)
+        """It has at `most` so many runs to train. The user has `given` those settings again."""
+        self._given, self._setup, self._cluster = set(given), setup, setup.cluster
+        self._call, self._clock, self._interruptions = (
+            session.call,
+            session.clock,
+            session.interruptions,
+        )
+        self._code = code_in(setup.config)
+        self._busy: dict[Worker, RunFolder] = {}
+        self._again, self._losses = deque[RunFolder](), Counter[Path]()
+        self._locks: dict[Path, ExitStack] = {}
+        workers, config = self._call.workers, setup.worker_config
+        usual = most if self._cluster else cpus()
+        self.count = min(usual if workers is None else max(workers, 1), most)  # at a time
+        self._copies = int(config.envs + min(config.eval_copies, config.actors))  # of one run
+        if config.train_env.copies:
+            self.count = min(self.count, config.train_env.copies // self._copies)
         self._first_indices: dict[Worker, int] = {}
 
-    def run(self, parent: RunFolder) -> Runs:
-        self._display.open(self._setup, parent, self._count)
-        try:
-            with ExitStack() as stack:
-                pool = self._pool(parent, stack)
-                stack.enter_context(self._display)
-                while self._assign(pool):
-                    with self._interruptions.allowed():
-                        news = pool.receive()
-                    self._handle(*news)
-        except BaseException:
-            self._display.say_how_to_resume(parent)
-            raise
-        whole = (run for seed, run in self._runs.items() if seed not in self._failures)
-        runs = Runs(parent.path, tuple(equipped(run, self._code) for run in whole))
-        self._display.conclude(runs, parent)
-        if self._failures:
-            seeds = sorted(self._failures)
-            raise RunError(
-                f"{len(seeds)} of {len(self._members)} seeds failed: {', '.join(map(str, seeds))}."
-                f" Seed {seeds[0]}: {self._failures[seeds[0]]}"
-            )
-        return runs
+    @property
+    def is_late(self) -> bool:
+        return self._clock.elapsed >= (self._call.time_limit or math.inf)
+
+    def run(self, sweep: Sweep, parent: RunFolder) -> None:
+        self._sweep = sweep
+        with ExitStack() as stack:
+            self._stack = stack
+            pool = self._pool(parent, stack)
+            while self._assign(pool):
+                with self._interruptions.allowed():
+                    news = pool.receive()
+                self._handle(*news)
 
     def _pool(self, parent: RunFolder, stack: ExitStack) -> LocalPool | Cluster:
         factory = self._setup.worker_config.train_env
         setup = factory.source, self._setup.worker_config.code
         if self._cluster is None:
-            pool = LocalPool(_PROGRAM, setup, self._count, ONE_THREAD | _SHARED_GPU)
+            pool = LocalPool(_PROGRAM, setup, self.count, ONE_THREAD | _SHARED_GPU)
             return stack.enter_context(closing(pool))
-        for folder in self._members.values():  # here they are written to from afar
-            stack.enter_context(folder.locked())
         label = f"{self._setup.label} ({parent.path})"
-        self._cluster.spawn(_PROGRAM, setup, self._count, label, factory)
+        self._cluster.spawn(_PROGRAM, setup, self.count, label, factory)
         return self._cluster
 
     def _assign(self, pool: LocalPool | Cluster) -> bool:
         """Give each idle worker a run, and say whether there is anything left to wait for."""
-        limit = self._call.time_limit
-        if limit is not None and self._clock.elapsed >= limit:
-            self._todo.clear()
         for worker in [worker for worker in pool.workers if worker not in self._busy]:
-            if self._todo:
-                self._busy[worker] = self._todo.popleft()
+            if folder := self._next():
+                self._busy[worker] = folder
                 worker.send(self._assignment(worker))
-            elif self._busy:
+            elif self._busy and self._sweep.is_exhausted:
                 pool.release(worker)
-        return bool(self._todo or self._busy)
+        if not pool.workers and (folder := self._next()):
+            self._again.appendleft(folder)
+        return bool(self._busy or (self._again and not self.is_late))
+
+    def _next(self) -> RunFolder | None:
+        if self.is_late:
+            return None
+        folder = self._again.popleft() if self._again else self._sweep.next()
+        if folder and self._cluster and folder.root not in self._locks:  # it is written from afar
+            self._locks[folder.root] = self._stack.enter_context(ExitStack())
+            self._locks[folder.root].enter_context(folder.locked())
+        return folder
 
     def _assignment(self, worker: Worker) -> Assignment:
-        folder = self._members[self._busy[worker]]
+        folder = self._busy[worker]
         taken = {self._first_indices[other] for other in self._busy if other is not worker}
         free = (first for first in itertools.count(0, self._copies) if first not in taken)
         first = self._first_indices[worker] = next(free)
@@ -155,51 +159,44 @@ class SweepRunner:
             update={name: getattr(self._setup.config, name) for name in given}
         )
         settings = for_workers(config, self._cluster)
-        share = 0 if self._cluster else min(worker_config.actors, cpus() // self._count)
+        share = 0 if self._cluster else min(worker_config.actors, cpus() // self.count)
         options = {
-            "workers": local_workers(share, settings),
+            "workers": 0 if worker_config.form == "compiled" else local_workers(share, settings),
             "device": call.device,
             "target_return": call.target_return,
             "time_limit": limit and max(limit - self._clock.elapsed, 1e-3),
             "quiet": True,
         } | {name: getattr(settings, name) for name in _CODE}
         run = Mirror(folder).difference() if self._cluster else folder.root
-        return Assignment(run, options, given, first, self._callback is not None)
+        return Assignment(run, options, given, first, self._sweep.wants_policies)
 
     def _handle(self, worker: Worker, reply: Report | Lost | Joined) -> None:
         if isinstance(reply, Joined) or worker not in self._busy:
             return
-        seed = self._busy[worker]
+        folder = self._busy[worker]
         if isinstance(reply, Lost):
             self._retry(self._busy.pop(worker), reply)
             return
-        folder = self._members[seed]
         if reply.files:
             reply.files.apply(folder)
-        if reply.run:
-            self._runs[seed] = replace(reply.run, path=folder.path)
-        if reply.record:
-            self._display.show(seed, reply.record)
-            verdict = None
-            if self._callback and reply.policy:
-                current = functools.partial(policy_from, reply.policy)
-                run = equipped(replace(self._runs[seed]), self._code, current)
-                verdict = self._callback(reply.record, run)
-            worker.send(verdict is None or bool(verdict))
+        current = reply.policy and functools.partial(policy_from, reply.policy)
+        run = reply.run and equipped(replace(reply.run, path=folder.path), self._code, current)
+        if reply.record and run:
+            worker.send(self._sweep.watch(folder, reply.record, run))
             return
         del self._busy[worker]
-        if reply.failure:
-            self._fail(seed, reply.failure, worker.node)
+        where = f"On {worker.node}: " if worker.node else ""
+        self._end(folder, run, reply.failure and where + reply.failure)
 
-    def _retry(self, seed: int, how: Lost) -> None:
-        self._losses[seed] += how.crashed
-        if self._losses[seed] == MAX_LOSSES:
-            self._fail(seed, f"Its process died {MAX_LOSSES} times, last with {how.cause}.")
+    def _retry(self, folder: RunFolder, how: Lost) -> None:
+        self._losses[folder.root] += how.crashed
+        if self._losses[folder.root] == MAX_LOSSES:
+            self._end(folder, None, f"Its process died {MAX_LOSSES} times, last with {how.cause}.")
             return
         if how.crashed:
-            log.warning("Seed %d's process ended with %s. It resumes.", seed, how.cause)
-        self._todo.appendleft(seed)
+            log.warning("The process of %s ended with %s. It resumes.", folder.path, how.cause)
+        self._again.appendleft(folder)
 
-    def _fail(self, seed: int, failure: str, node: str = "") -> None:
-        self._failures[seed] = f"On {node}: {failure}" if node else failure
-        log.warning("Seed %d failed, and the others go on: %s", seed, failure.splitlines()[-1])
+    def _end(self, folder: RunFolder, run: Run | None, failure: str | None) -> None:
+        self._locks.pop(folder.root, ExitStack()).close()
+        self._sweep.ended(folder, run, failure)

@@ -65,6 +65,9 @@ class SweepDisplay:
                 f"The last evaluations of {count} seed{'s' * (count > 1)}:"
                 f" mean {score(runs.mean)}{spread or ''}."
             )
+            self._say(
+                f"  Score them on the same episodes:  covey eval {shlex.quote(str(parent.path))}"
+            )
         if any(self._runs[seed].steps < total for seed, total in self._totals.items()):
             self.say_how_to_resume(parent)
 

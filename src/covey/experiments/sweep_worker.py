@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from covey.envs import zoo
 from covey.errors import CoveyError
 from covey.experiments.launch import resume_numbered
 from covey.experiments.sweep import Assignment, Report
@@ -30,6 +31,8 @@ def serve(channel: Channel) -> None:
     code.install()
     if isinstance(source, EnvSpec):  # the user's script may have made it
         gym.registry[source.id] = source
+    elif isinstance(source, zoo.Registration):
+        source.install()
     for assignment in channel:
         channel.send(_train(assignment, channel))
 

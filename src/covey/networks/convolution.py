@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.networks.mlp import Linear
+from covey.networks.product import ON_GPU
 from covey.spec import Field, Image
 
 _MAX_CELLS = 144  # before the dense layer, whose weights grow with them
@@ -69,7 +70,7 @@ class ConvNet(eqx.Module):
     def __call__(self, pixels: jax.Array) -> jax.Array:
         rows = pixels.shape[: pixels.ndim - len(self.field.shape)]
         pixels = pixels.reshape(-1, *self.field.shape)
-        if len(pixels) <= _MAX_ROWS:
+        if len(pixels) <= _MAX_ROWS or ON_GPU.get():
             return self._of_batch(pixels).reshape(*rows, -1)
         features = jax.lax.map(lambda one: self._of_batch(one[None]), pixels, batch_size=_CHUNK)
         return features.reshape(*rows, -1)
@@ -80,10 +81,13 @@ class ConvNet(eqx.Module):
         x = _channels_last(pixels, image)
         layers, _ = layout(image.height, image.width)
         for index, (layer, weights) in enumerate(zip(layers, self.filters, strict=True)):
-            x = patches(x, layer)
+            x = x if ON_GPU.get() else patches(x, layer)
             if not index:  # only now, as bytes are quicker to move about than floats
                 x = (x.astype(jnp.float32) - image.low) * (1 / (image.high - image.low))
-            x = jax.nn.relu(weights(x.reshape(-1, x.shape[-1]))).reshape(*x.shape[:-1], -1)
+            if ON_GPU.get():
+                x = jax.nn.relu(_convolved(x, layer, weights))
+            else:
+                x = jax.nn.relu(weights(x.reshape(-1, x.shape[-1]))).reshape(*x.shape[:-1], -1)
         return jax.nn.relu(self.dense(x.reshape(len(x), -1)))
 
 
@@ -103,6 +107,16 @@ def patches(x: jax.Array, layer: Layer) -> jax.Array:
         for j in range(reach)
     ]
     return jnp.concatenate(shifted, axis=-1)
+
+
+def _convolved(x: jax.Array, layer: Layer, weights: Linear) -> jax.Array:
+    """XLA's own convolution, with the weights that multiply `patches`."""
+    stride, reach = layer.stride, layer.kernel // layer.stride
+    kernel = weights.weight.reshape(reach, reach, stride, stride, -1).swapaxes(1, 2)
+    kernel = kernel.reshape(layer.kernel, layer.kernel, -1, layer.channels)
+    axes = ("NHWC", "HWIO", "NHWC")
+    y = jax.lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=axes)
+    return y + jnp.broadcast_to(weights.bias, y.shape)
 
 
 def _channels_last(pixels: jax.Array, image: Image) -> jax.Array:

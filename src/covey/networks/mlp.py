@@ -24,6 +24,10 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+class TooLargeError(UsageError):
+    pass
+
+
 class Linear(eqx.Module):
     weight: Array  # [inputs, outputs]
     bias: Array  # [outputs]
@@ -37,7 +41,7 @@ class Linear(eqx.Module):
         With `offset`, the bias is drawn as the weights of one more input. Otherwise it is zero.
         """
         if inputs * outputs > MAX_WEIGHTS:
-            raise UsageError(
+            raise TooLargeError(
                 f"A layer of {inputs:,} × {outputs:,} weights is over the limit of {MAX_WEIGHTS:,}."
                 " Make the spaces or --hidden smaller."
             )

@@ -1,15 +1,34 @@
 """A layer's matrix product, with a gradient that suits XLA on a CPU."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+ON_GPU = ContextVar("ON_GPU", default=False)
 
-@functools.partial(jax.jit, inline=True)  # without it, `vmap` over a NumPy constant fails
+
+@contextmanager
+def targeting(gpu: bool) -> Iterator[None]:
+    """Around the tracing of code for a GPU, where XLA's own products and convolutions are best."""
+    token = ON_GPU.set(gpu)
+    try:
+        yield
+    finally:
+        ON_GPU.reset(token)
+
+
 def product(x: jax.Array, weight: jax.Array) -> jax.Array:
     """[..., inputs] and [inputs, outputs] to [..., outputs]."""
+    return jax.numpy.matmul(x, weight) if ON_GPU.get() else _on_cpu(x, weight)
+
+
+@functools.partial(jax.jit, inline=True)  # without it, `vmap` over a NumPy constant fails
+def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
     return _product(x, weight)
 
 

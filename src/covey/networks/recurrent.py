@@ -1,6 +1,6 @@
 """A gated recurrent unit (Cho et al. 2014)."""
 
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -32,15 +32,23 @@ class GRU(eqx.Module):
         """The hidden state after an input: [B, F] and [B, M] to [B, M]."""
         return self._gated(self.of_input(x), state)
 
-    def unroll(self, x: jax.Array, first: jax.Array, state: jax.Array) -> jax.Array:
-        """The hidden state after each row, [T, B, M]. It is cleared before each `first` row."""
+    def unroll(
+        self, x: jax.Array, first: jax.Array, state: jax.Array, present: jax.Array | None = None
+    ) -> jax.Array:
+        """The hidden state after each row, [T, B, M].
 
-        def later(state: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            projected, first_t = row
-            state = self._gated(projected, jnp.where(first_t[:, None], 0.0, state))
+        It is cleared before each `first` row, and stays as it is where an agent is not `present`.
+        """
+
+        def later(state: jax.Array, row: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+            projected, first_t, present_t = row
+            before = jnp.where(first_t[:, None], 0.0, state)
+            state = self._gated(projected, before)
+            if present_t is not None:
+                state = jnp.where(present_t[:, None], state, before)
             return state, state
 
-        return jax.lax.scan(later, state, (self.of_input(x), first))[1]
+        return jax.lax.scan(later, state, (self.of_input(x), first, present))[1]
 
     def _gated(self, projected: jax.Array, state: jax.Array) -> jax.Array:
         x_reset, x_keep, x_new = jnp.split(projected, 3, axis=-1)

@@ -1,8 +1,9 @@
-"""A team's policy is one agent's, mapped over the axis of each group of homogeneous agents.
+"""A team's networks are one agent's, mapped over the axis of each group of homogeneous agents.
 
 Arrays with a value for each agent of a group have the agents on their first axis here.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,39 +13,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.experience import Action, Array, Observation, Rollout
-from covey.networks.encoder import Encoder, Inputs
+from covey.experience import Array, Observation, Rollout
+from covey.networks.encoder import Encoder, Inputs, without
 from covey.networks.optimizer import clipped
-from covey.networks.policies import Exploration, Extras, PolicyNetwork
+from covey.networks.own import OwnNetwork
 from covey.networks.torso import HiddenState, Torso
 from covey.spec import Spec, Status, Team
 
 
 class PerAgent(eqx.Module):
-    """Per-agent parameters: a module for each of a group's agents, or one that they share."""
+    """Per-agent parameters: a module for each of a group's agents, or for several to share."""
 
-    members: Any  # each leaf has a first axis, of the agents or of 1
-    shared: bool = eqx.field(static=True)
+    members: Any  # each leaf has a first axis, of the modules
+    owners: tuple[int, ...] = eqx.field(static=True)  # the number of each agent's
 
     @classmethod
-    def create(cls, make: Callable[[], Any], count: int, shared: bool) -> Self:
-        members = [make() for _ in range(1 if shared else count)]
-        return cls(jax.tree.map(lambda *leaves: np.stack(leaves), *members), shared)
+    def create(cls, make: Callable[[], Any], owners: tuple[int, ...]) -> Self:
+        """`spec.team.owners` says who shares."""
+        members = [make() for _ in range(max(owners) + 1)]
+        return cls(jax.tree.map(lambda *leaves: np.stack(leaves), *members), owners)
+
+    @property
+    def count(self) -> int:
+        """Of the modules."""
+        return max(self.owners) + 1
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(member, *arguments)` for each agent."""
-        if not self.shared:
-            return jax.vmap(function)(self.members, *arguments)
-        member = jax.tree.map(lambda leaf: leaf[0], self.members)
-        return jax.vmap(lambda *own: function(member, *own))(*arguments)
+        if self.count == 1:
+            member = jax.tree.map(lambda leaf: leaf[0], self.members)
+            return jax.vmap(lambda *own: function(member, *own))(*arguments)
+        members = self.members
+        if self.count < len(self.owners):
+            members = jax.tree.map(lambda leaf: leaf[np.array(self.owners)], members)
+        return jax.vmap(function)(members, *arguments)
 
     def map(self, function: Callable[[Any], Any]) -> "PerAgent":
         """With `function(members)` in their place, such as a head around the actors."""
-        return PerAgent(function(self.members), self.shared)
+        return PerAgent(function(self.members), self.owners)
 
     def clipped(self, max_norm: float | None) -> "PerAgent":
         """For a gradient: each member's is clipped by itself."""
-        return PerAgent(jax.vmap(lambda one: clipped(one, max_norm))(self.members), self.shared)
+        return self.map(jax.vmap(lambda one: clipped(one, max_norm), axis_size=self.count))
 
 
 @dataclass(frozen=True)
@@ -53,24 +63,37 @@ class Layout:
 
     counts: tuple[int, ...]  # of the agents in each group
     sizes: tuple[int, ...]  # of one agent's features
-    shared: bool
+    shared: tuple[bool, ...] = ()  # whether any of them share a network
 
     def tags(self, group: int) -> np.ndarray:
         """[agents, ...]: a one-hot by which a shared network tells its agents apart, if needed."""
         count = self.counts[group]
-        return np.eye(count, count if self.shared and count > 1 else 0, dtype=np.float32)
+        return np.eye(count, count if self.shared[group] else 0, dtype=np.float32)
 
     def inputs(self, group: int) -> int:
         return self.sizes[group] + self.tags(group).shape[1]
 
-    def own(self, vector: jax.Array) -> list[jax.Array]:
-        """For each group, its agents' features and tags, [agents, ..., inputs]."""
+    def blocks(self, vector: jax.Array) -> list[jax.Array]:
+        """For each group, its agents' features, [agents, ..., size]."""
         features, start = [], 0
-        for group, (count, size) in enumerate(zip(self.counts, self.sizes, strict=True)):
+        for count, size in zip(self.counts, self.sizes, strict=True):
             block = vector[..., start : (start := start + count * size)]
-            x = jnp.moveaxis(block.reshape(*block.shape[:-1], count, size), -2, 0)
-            features.append(jax.vmap(tagged)(x, self.tags(group)))
+            features.append(jnp.moveaxis(block.reshape(*block.shape[:-1], count, size), -2, 0))
         return features
+
+    def own(self, vector: jax.Array) -> list[jax.Array]:
+        """As `blocks`, with each agent's tag."""
+        return [jax.vmap(tagged)(x, self.tags(i)) for i, x in enumerate(self.blocks(vector))]
+
+    def vector(self, blocks: Iterable[jax.Array], present: jax.Array) -> jax.Array:
+        """Every agent's features, zeros if it is not there, and then who is there."""
+        pairs = zip(blocks, self.split(present), strict=True)
+        shown = joined(jnp.where(there[..., None], x, 0) for x, there in pairs)
+        return jnp.concatenate([shown, present.astype(jnp.float32)], axis=-1)
+
+    @property
+    def size(self) -> int:
+        return int(np.dot(self.counts, np.add(self.sizes, 1)))
 
     def split(self, x: jax.Array) -> list[jax.Array]:
         """From a value for each agent of the team, [..., agents], to each group's."""
@@ -96,26 +119,28 @@ def joined(blocks: Iterable[jax.Array]) -> jax.Array:
 
 
 class TeamEncoder(eqx.Module):
-    """Its vector is every agent's features, zeros if it is not there, and then who is there."""
+    """Its inputs have the team's vector, and each group's images, [..., agents, *shape]."""
 
     groups: tuple[Encoder, ...]
     layout: Layout = eqx.field(static=True)
     frames: int = eqx.field(static=True)
 
     @classmethod
-    def create(cls, spec: Spec, normalize: bool, shared: bool) -> Self:
+    def create(cls, spec: Spec, normalize: bool) -> Self:
         assert spec.team is not None
         groups = tuple(Encoder.create(group.spec, normalize) for group in spec.team.groups)
         counts = tuple(len(group.names) for group in spec.team.groups)
-        return cls(groups, Layout(counts, tuple(g.size for g in groups), shared), spec.frames)
-
-    @property
-    def size(self) -> int:
-        return int(np.dot(self.layout.counts, np.add(self.layout.sizes, 1)))
+        return cls(groups, Layout(counts, tuple(g.size for g in groups)), spec.frames)
 
     def status(self, observation: Observation) -> jax.Array:
         """[..., agents]."""
-        return observation["status"][..., -1, :] if self.frames > 1 else observation["status"]
+        return self._latest(observation["status"])
+
+    def played_by_past(self, observation: Observation) -> jax.Array:
+        """In self-play, the agents that an earlier policy plays, [..., agents]."""
+        if "past" in observation.names:
+            return self._latest(observation["past"])
+        return jnp.zeros(self.status(observation).shape, bool)
 
     def present(self, observation: Observation) -> jax.Array:
         """The agents that have an observation with a value, [..., agents]."""
@@ -124,11 +149,14 @@ class TeamEncoder(eqx.Module):
 
     def __call__(self, observation: Observation) -> Inputs:
         present = self.present(observation)
-        parts = zip(
-            self.groups, self.by_group(observation), self.layout.split(present), strict=True
+        each = [own(x) for own, x in zip(self.groups, self.by_group(observation), strict=True)]
+        images: Any = tuple(
+            jax.tree.map(
+                lambda x: jnp.moveaxis(x, 0, present.ndim - 1), without(own, ~there).images
+            )
+            for own, there in zip(each, self.layout.split(present), strict=True)
         )
-        blocks = (jnp.where(there[..., None], own(x).vector, 0) for own, x, there in parts)
-        return Inputs(jnp.concatenate([joined(blocks), present.astype(jnp.float32)], axis=-1))
+        return Inputs(self.layout.vector((own.vector for own in each), present), images)
 
     def masks(self, observation: Observation) -> list[Array]:
         """Each group's action masks, [agents, ..., options], or None if it has none."""
@@ -136,10 +164,11 @@ class TeamEncoder(eqx.Module):
         return [own(x).mask if own.mask else None for own, x in pairs]
 
     def by_agent(self, rollout: Rollout) -> Rollout:
-        """With flags for each agent, [T+1, B, agents], as if each had an episode of its own."""
-        acting = self.status(rollout.observation) == Status.ACTING
-        last = rollout.last[..., None] | ~acting
-        return rollout._replace(last=last, terminal=~self.present(rollout.observation))
+        """With flags for each agent, [T+1, B, agents]. A row is valid where that agent acts."""
+        status = self.status(rollout.observation)
+        last = rollout.last[..., None] | (status != Status.ACTING)
+        terminal = (status == Status.ABSENT) | (status == Status.TERMINATED)
+        return rollout._replace(last=last, terminal=terminal)
 
     def including(self, rollout: Rollout, counted: jax.Array) -> "TeamEncoder":
         """Move each group's statistics by those of its acting agents that are `counted`."""
@@ -158,79 +187,92 @@ class TeamEncoder(eqx.Module):
         axis = observation["status"].ndim - 1
         return [agents_first(observation.under(f"group{i}"), axis) for i in range(len(self.groups))]
 
+    def _latest(self, leaf: jax.Array) -> jax.Array:
+        return leaf[..., -1, :] if self.frames > 1 else leaf
 
-class _Heads(eqx.Module):
+
+class TeamTorso(eqx.Module):
+    """Each agent's own `Torso`. Its features are a team's vector, and its hidden states a row."""
+
     groups: tuple[PerAgent, ...]
-
-
-class TeamPolicy(PolicyNetwork):
-    """Each agent sees only its own observation. Actions and masks are tuples by group."""
-
-    encoder: TeamEncoder
-    head: Any
+    given: Layout = eqx.field(static=True)  # of its inputs' vector
+    layout: Layout = eqx.field(static=True)  # of its features
 
     @classmethod
-    def create(cls, encoder: TeamEncoder, heads: Iterable[PerAgent]) -> Self:
-        return cls(encoder, Torso((), None, encoder.size), _Heads(tuple(heads)))
-
-    @property
-    def noise_size(self) -> int:
-        return sum(self._noise_sizes)
-
-    def act(
-        self,
-        observation: Observation,
-        hidden_state: HiddenState,
-        exploration: Exploration | None,
-        mask: Any = None,
-    ) -> tuple[Action, Extras, HiddenState]:
-        def act(policy: PolicyNetwork, seen: Observation, mask: Array, noise: Array) -> Action:
-            own = exploration and exploration._replace(noise=noise)
-            return policy.act(seen, None, own, mask)[0]
-
-        noises: list[Array] = [None] * len(self.head.groups)
-        if exploration is not None:
-            blocks = jnp.split(exploration.noise, np.cumsum(self._noise_sizes)[:-1], axis=-1)
-            pairs = zip(blocks, self.encoder.layout.counts, strict=True)
-            noises = [block.reshape(len(block), count, -1) for block, count in pairs]
-        return self._mapped(act, observation, mask, noises), {}, None
-
-    def probabilities(
-        self, observation: Observation, hidden_state: HiddenState, mask: Any = None
-    ) -> Any:
-        """None for a group whose mask is None: `Policy` gives one to each that has choices."""
-
-        def of_agent(policy: PolicyNetwork, seen: Observation, mask: Array) -> Array:
-            return None if mask is None else policy.probabilities(seen, None, mask)
-
-        return self._mapped(of_agent, observation, mask)
-
-    def _mapped(
-        self, function: Callable[..., Any], observation: Observation, masks: Any, *more: Any
-    ) -> tuple[Any, ...]:
-        """`function(policy, observation, mask, *more)` for each agent, as [B, agents, ...]."""
-
-        def of_group(index: int, seen: Observation, *given: Any) -> Any:
-            def of_agent(head: Any, tag: Array, *arguments: Any) -> Any:
-                def encode(own: Observation) -> Inputs:
-                    inputs = self.encoder.groups[index](own)
-                    return inputs._replace(vector=tagged(inputs.vector, tag))
-
-                return function(PolicyNetwork(encode, self.torso, head), *arguments)
-
-            tags = self.encoder.layout.tags(index)
-            found = self.head.groups[index].each(of_agent, tags, seen, *agents_first(given, 1))
-            return jax.tree.map(lambda x: x.swapaxes(0, 1), found)
-
-        groups = self.encoder.by_group(observation)
-        return tuple(
-            map(of_group, range(len(groups)), groups, masks or [None] * len(groups), *more)
+    def create(
+        cls,
+        encoder: TeamEncoder,
+        owners: Iterable[tuple[int, ...]],
+        rng: np.random.Generator,
+        memory_size: int | None = None,
+    ) -> Self:
+        groups = tuple(
+            PerAgent.create(functools.partial(Torso.create, own, rng, memory_size), each)
+            for own, each in zip(encoder.groups, owners, strict=True)
         )
+        sizes = tuple(group.members.size for group in groups)
+        shared = tuple(group.count < len(group.owners) for group in groups)
+        return cls(groups, encoder.layout, Layout(encoder.layout.counts, sizes, shared))
 
     @property
-    def _noise_sizes(self) -> list[int]:
-        pairs = zip(self.encoder.layout.counts, self.head.groups, strict=True)
-        return [count * group.members.noise_size for count, group in pairs]
+    def has_weights(self) -> bool:
+        return any(g.members.own or g.members.gru or g.members.convolutions for g in self.groups)
+
+    @property
+    def own(self) -> OwnNetwork | None:
+        """The user's network in the first group, by which all are recognised."""
+        return self.groups[0].members.own
+
+    @property
+    def memory_size(self) -> int:
+        gru = self.groups[0].members.gru
+        return 0 if gru is None else sum(self.layout.counts) * gru.of_memory.weight.shape[1]
+
+    def empty_memory(self, envs: int) -> HiddenState:
+        return np.zeros((envs, self.memory_size), np.float32) if self.memory_size else None
+
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        """The features, [..., layout.size], if there is no hidden state."""
+        if not self.has_weights:
+            return inputs.vector
+        present, each = self._each(inputs)
+        blocks = (g.each(Torso.__call__, x) for g, x in zip(self.groups, each, strict=True))
+        return self.layout.vector(blocks, present)
+
+    def step(self, inputs: Inputs, memory: HiddenState) -> tuple[jax.Array, HiddenState]:
+        """As a torso's. An agent that is not there keeps its hidden state."""
+        if memory is None:
+            return self(inputs), None
+        (present, each), before = self._each(inputs), self._hidden_states(memory)
+        given = zip(self.groups, each, before, strict=True)
+        features, after = zip(*(group.each(Torso.step, *own) for group, *own in given), strict=True)
+        kept = map(jnp.where, self.layout.split(present[:, None]), after, before)
+        return self.layout.vector(features, present), joined(kept)
+
+    def unroll(
+        self, inputs: Inputs, first: jax.Array, memory: HiddenState
+    ) -> tuple[jax.Array, HiddenState]:
+        if memory is None:
+            return self(inputs), None
+
+        def unroll(torso: Torso, x: Inputs, hidden_state: Array, there: Array) -> Any:
+            return torso.unroll(x, first, hidden_state, there)
+
+        present, each = self._each(inputs)
+        given = each, self._hidden_states(memory), self.layout.split(present)
+        found = (group.each(unroll, *own) for group, *own in zip(self.groups, *given, strict=True))
+        features, before = zip(*found, strict=True)
+        return self.layout.vector(features, present), joined(before)
+
+    def _each(self, inputs: Inputs) -> tuple[jax.Array, list[Inputs]]:
+        """Who is there, and each group's inputs."""
+        images: Any = agents_first(inputs.images, inputs.vector.ndim - 1)
+        present = inputs.vector[..., -sum(self.given.counts) :] > 0
+        return present, list(map(Inputs, self.given.blocks(inputs.vector), images))
+
+    def _hidden_states(self, memory: Array) -> list[jax.Array]:
+        by_agent = memory.reshape(len(memory), sum(self.layout.counts), -1)
+        return self.layout.split(by_agent.swapaxes(1, 2))
 
 
 class Roles(eqx.Module):

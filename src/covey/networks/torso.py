@@ -62,12 +62,12 @@ class Torso(eqx.Module):
         return jnp.concatenate([x, memory], axis=-1), memory
 
     def unroll(
-        self, inputs: Inputs, first: jax.Array, memory: HiddenState
+        self, inputs: Inputs, first: jax.Array, memory: HiddenState, present: Array = None
     ) -> tuple[jax.Array, HiddenState]:
         """The features of consecutive rows, [T, B, size], and the hidden state before each."""
         x = self(inputs)
         if self.gru is None:
             return x, None
         assert memory is not None
-        after = self.gru.unroll(x, first, memory)
+        after = self.gru.unroll(x, first, memory, present)
         return jnp.concatenate([x, after], axis=-1), jnp.concatenate([memory[None], after[:-1]])

@@ -1,6 +1,7 @@
 """Pickling for a worker, the classes of a script or a notebook included."""
 
 import dataclasses
+import functools
 import io
 import pickle
 import sys
@@ -23,6 +24,17 @@ def pack(value: object) -> bytes:
             f" {error}. Make that object inside the function, or use one process with workers=0."
         ) from None
     return stream.getvalue()
+
+
+class Parcel:
+    """A message for many workers, which needs no reply. It is pickled at most once."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @functools.cached_property
+    def content(self) -> bytes:
+        return pack(self.value)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -13,7 +13,7 @@ from covey import shutdown
 from covey.errors import CoveyError
 from covey.processes import channel, children
 from covey.processes.channel import SECONDS_TO_STOP
-from covey.processes.packing import pack
+from covey.processes.packing import Parcel, pack
 from covey.processes.starting import ONE_CPU_THREAD, interpreter
 
 MAX_LOSSES = 3  # of workers, on one piece of work
@@ -33,8 +33,8 @@ class Joined:
 class Worker(Protocol):
     node: str  # its machine; empty for this one
 
-    def send(self, request: Any) -> None:
-        """Queue a request without waiting for it."""
+    def send(self, request: Any, parcel: Parcel | None = None) -> None:
+        """Queue a request without waiting for it, after any parcel."""
 
 
 class WorkerPool(Protocol):
@@ -138,7 +138,9 @@ class _Local(Process):
             program, sys.path, environ, argv=sys.argv, deliver=lambda reply: put((self, reply))
         )
 
-    def send(self, request: Any) -> None:
+    def send(self, request: Any, parcel: Parcel | None = None) -> None:
+        if parcel is not None:
+            self.write(parcel.content)
         self.write(pack(request))
 
 
@@ -150,11 +152,16 @@ class LocalPool:
     ) -> None:
         self._program, self._setup, self._environ = program, pack(setup), environ
         self._inbox = queue.SimpleQueue[tuple[_Local, bytes | None]]()
-        self._processes = [self._start() for _ in range(count)]
+        self._processes = dict.fromkeys(self._start() for _ in range(count))
 
     @property
     def workers(self) -> list[Worker]:
         return list(self._processes)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `receive` would answer at once."""
+        return not self._inbox.empty()
 
     def receive(self) -> tuple[Worker, Any]:
         process, message = None, None
@@ -163,7 +170,8 @@ class LocalPool:
                 process, message = self._inbox.get(timeout=0.2)
         assert process is not None
         if message is None:
-            self._processes[self._processes.index(process)] = self._start()
+            del self._processes[process]
+            self._processes[self._start()] = None
             return process, Lost(process.end())
         reply = pickle.loads(message)
         if isinstance(reply, CoveyError):
@@ -173,7 +181,7 @@ class LocalPool:
     def release(self, worker: Worker) -> None:
         """End an idle worker for good."""
         assert isinstance(worker, _Local)
-        self._processes.remove(worker)
+        del self._processes[worker]
         worker.end()
 
     def close(self) -> None:

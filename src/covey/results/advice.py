@@ -23,13 +23,16 @@ def recommended(
     step_seconds: float,
     has_goals: bool,
     unused_mask: Source | None,
+    sides: Sequence[Sequence[str]] = (),
 ) -> tuple[str, str]:
     """A command for a POSIX shell, and its reason."""
     dear = step_seconds / (10 if spec.has_pixels else 1)  # convolutions make each update dearer
     off_policy = next((name for name in ("dqn", "sac", "maddpg") if name in fitting), None)
     on_policy, flags = "mappo" if spec.agents else "ppo", []
     reason = f"A step takes {step_seconds * 1e3:,.3g} ms"
-    if off_policy and (has_goals or dear > _OFF_POLICY):
+    if spec.team and len(spec.team.groups) == 1 and len(sides) > 1:
+        algorithm, flags, reason = "ippo", ["--self-play"], "Its sides have the same spaces"
+    elif off_policy and (has_goals or dear > _OFF_POLICY):
         algorithm = off_policy
         flags += ["--hindsight"] * has_goals
         reason += (

@@ -1,16 +1,18 @@
 """`evaluate`: play whole episodes with a policy, a run or a plain function."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from covey.acting.evaluation import played
+from covey.acting.opponents import Opponents, sampling
 from covey.acting.policy import Policy
 from covey.envs.checked import checked_env
 from covey.envs.episodes import Episode, means, notices, tally
@@ -20,10 +22,14 @@ from covey.envs.spaces import View
 from covey.errors import UsageError
 from covey.processes.children import in_process
 from covey.results.settings import EvalSettings
+from covey.runs import changes
 from covey.runs.config import env_factory
 from covey.runs.folder import RunFolder
+from covey.runs.multi_seed import Runs, interval_of, read_members, standing
 from covey.runs.run import code_of, loaded, opponents_named
 from covey.system.imports import is_unnamed, refuse_unnamed
+from covey.training import scores
+from covey.training.scores import Fixture
 
 log = logging.getLogger("covey")
 
@@ -36,6 +42,9 @@ class Evaluation:
     lengths: list[int]
     info: dict[str, float]  # the mean over episodes of each `log_info` key
     agents: dict[str, float]  # each one's mean return, if there are several; `mean` is theirs
+    score: float = math.nan  # `mean`; in a game, each side's return against random play
+    runs: dict[str, "Evaluation"] = field(default_factory=dict)  # of a folder of seeds, by path
+    interval: tuple[float, float] | None = None  # of their mean score, at 95%
 
 
 def evaluate(
@@ -48,10 +57,42 @@ def evaluate(
     `policy` is a loaded policy, a function from observation to action, or a run. A run brings its
     own environment, wrappers and evaluation arguments. `options` are those of `covey eval`:
     `episodes`, `seed`, `stochastic`, `checkpoint`, `env_arg`, `max_episode_steps`, `wrapper`,
-    `env_index`, `log_info` and `opponent`. An environment object is left open.
+    `env_index`, `log_info`, `opponent` and `stochastic_opponents`. An environment object is left
+    open. Each run in a folder of seeds plays the same episodes.
     """
+    if isinstance(policy, str | os.PathLike) and RunFolder(policy).seeds.is_file():
+        runs = (
+            policy
+            if isinstance(policy, Runs)
+            else map(standing, read_members(RunFolder(policy)).values())
+        )
+        return _of_seeds({str(run.path): evaluate(run, env, **options) for run in runs})
     trial = Trial.of(policy, EvalSettings(env=env, **options))
-    return trial.run(trial.factory)
+    return trial.run(
+        trial.factory if isinstance(trial.policy, Policy) else trial.factory.as_it_pays, True
+    )
+
+
+def _of_seeds(runs: dict[str, Evaluation]) -> Evaluation:
+    """With all their episodes."""
+    each = list(runs.values())
+    returns, scored = [x for one in each for x in one.returns], [one.score for one in each]
+    info, agents = (
+        {key: float(np.mean([one[key] for one in part if key in one])) for key in part[0]}
+        for part in ([one.info for one in each], [one.agents for one in each])
+    )
+    lengths, mean, std = [n for one in each for n in one.lengths], np.mean(returns), np.std(returns)
+    return Evaluation(
+        float(mean),
+        float(std),
+        returns,
+        lengths,
+        info,
+        agents,
+        float(np.mean(scored)),
+        runs,
+        interval_of(scored),
+    )
 
 
 class Trial(NamedTuple):
@@ -74,8 +115,9 @@ class Trial(NamedTuple):
         if settings.opponent:
             if not isinstance(policy, Policy):
                 raise UsageError("opponent applies to a trained policy, not to a plain function.")
-            opponents = {**policy._opponents, **opponents_named(settings.opponent, policy._spaces)}
-            policy = Policy(policy._network, policy._spaces, policy.step, opponents)
+            policy = _against(policy, opponents_named(settings.opponent, policy._spaces))
+        if settings.stochastic_opponents and isinstance(policy, Policy):
+            policy = _against(policy, sampling(policy._opponents))
         screen_size = policy._spaces.view.screen_size if isinstance(policy, Policy) else 0
         factory = EnvFactory(
             settings.env,
@@ -84,15 +126,23 @@ class Trial(NamedTuple):
             settings.wrapper,
             screen_size if folder is None else env_factory(folder.read_config()).screen_size,
             index_name=settings.env_index,
+            team=isinstance(policy, Policy) and bool(policy._spaces.spec.agents),
         )
         return cls(policy, factory, settings, folder)
 
     def building(self) -> AbstractContextManager[None]:
         return self.folder.finding_user_code() if self.folder else nullcontext()
 
-    def run(self, build: Callable[[], gym.Env]) -> Evaluation:
+    def run(self, build: Callable[[], gym.Env], scores_sides: bool = False) -> Evaluation:
+        policy, name, rivals = self.policy, self.factory.name, dict[str, list[str]]()
+        if isinstance(policy, Policy) and (team := policy._spaces.spec.team):
+            rivals = scores.rivals_in(replace(team, opponents=tuple(policy._opponents)))
         with self.building(), in_process(building=True), closing(build()) as env:
-            episodes = _play(self.policy, env, self.factory.name, self.settings)
+            played = {
+                each: _play(_against(policy, dict.fromkeys(each.others)), env, name, self.settings)
+                for each in scores.fixtures(rivals if scores_sides else {})
+            }
+        episodes = played[Fixture()]
         keys = self.settings.log_info
         for notice in notices(episodes, keys):
             log.warning(notice)
@@ -104,13 +154,20 @@ class Trial(NamedTuple):
             lengths=[episode.length for episode in episodes],
             info={key: averages[f"info/{key}"] for key in keys if f"info/{key}" in averages},
             agents={name: averages[f"{name}/return"] for name in episodes[0].agents or ()},
+            score=float(scores.of_each_episode(rivals if scores_sides else {}, played).mean()),
         )
+
+
+def _against(policy: Any, opponents: Opponents) -> Any:
+    if not opponents:
+        return policy
+    return Policy(policy._network, policy._spaces, policy.step, {**policy._opponents, **opponents})
 
 
 def _with_run_defaults(
     given: EvalSettings, folder: RunFolder, code: Mapping[str, Any]
 ) -> EvalSettings:
-    config = folder.read_config()
+    config = changes.current(folder)
     own = env_factory(config, evaluation=True)
     # Arguments belong to the environment that they were meant for.
     same = given.env in (None, own.source) or is_unnamed(config.env)

@@ -1,21 +1,25 @@
 """Runs as a report sees them: read without importing any of their code, and grouped by settings."""
 
+import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from covey.results.statistics import Series
-from covey.runs import metrics, yaml_text
+from covey.runs import metrics, migrations, yaml_text
 from covey.runs.folder import RunFolder
+from covey.runs.search_folder import Journal
 
 # Beside the seed, those that change neither the weights nor the evaluations.
 _IGNORED = {"seed", "log_every", "checkpoint_every", "keep_every", "ship", "env_timeout"}
 _IGNORED |= {"env_index", "env_copies", "restore"}
+SCORE = "score"  # the column that ranks policies
 _IN_A_LABEL = 3  # settings
 
 
@@ -24,6 +28,12 @@ class Member:
     name: str
     settings: dict[str, Any]
     columns: dict[str, np.ndarray]  # a value for each record, NaN where it has none
+    label: str | None = None  # the user's own
+    rescored: float | None = None  # in episodes that all runs share
+
+    @property
+    def score(self) -> float | None:
+        return self.last(SCORE) if self.rescored is None else self.rescored
 
     def series(self, key: str, by: str = "step") -> Series | None:
         if key not in self.columns:
@@ -43,23 +53,84 @@ class Group:
     settings: dict[str, Any]
     members: list[Member]
 
+    @property
+    def env(self) -> str:
+        return text(self.settings.get("env"))
 
-def read(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
-    """Each path is a run, or a folder with runs one or two levels down."""
-    folders: dict[Path, RunFolder] = {}
-    for path in (Path(each).expanduser() for each in paths):
-        inside = sorted([*path.glob("*/run.json"), *path.glob("*/*/run.json")])
-        alone = (path / "run.json").exists() or not inside
-        for folder in map(RunFolder.existing, [path] if alone else [p.parent for p in inside]):
-            folders.setdefault(folder.root.resolve(), folder)
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array([each.score for each in self.members if each.score is not None])
+
+
+class Findings(NamedTuple):
+    """All that a report shows."""
+
+    groups: list[Group]
+    summaries: list[dict[str, Any]]  # of each
+    aggregate: dict[str, Any] | None
+    searches: dict[str, Journal]  # by path
+    episodes: int | None  # if the runs were scored afresh
+
+    @property
+    def by_env(self) -> dict[str, list[Group]]:
+        envs = dict.fromkeys(group.env for group in self.groups)
+        return {env: [group for group in self.groups if group.env == env] for env in envs}
+
+
+def runs_in(path: Path, depth: int = 2) -> list[Path]:
+    """It is a run itself, or has them up to so many levels down."""
+    found = (file for level in range(depth + 1) for file in path.glob("*/" * level + "run.json"))
+    return (
+        [path]
+        if (path / "run.json").exists()
+        else sorted((file.parent for file in found), key=_naturally)
+    )
+
+
+def members(paths: Sequence[str | os.PathLike[str]], labels: Sequence[str]) -> list[Member]:
+    """Each path is a run or a folder of them. A search stands for its leaders' repeats."""
+    found: dict[Path, Member] = {}
+    for given, label in itertools.zip_longest(paths, labels):
+        path, is_search = Path(given).expanduser(), RunFolder(given).search.is_file()
+        inside = (is_search and runs_in(path / "repeats")) or runs_in(path) or [path]
+        for folder in map(RunFolder.existing, inside):
+            own = label
+            if is_search:
+                number = (
+                    folder.path.name
+                    if folder.path.name.isdecimal()
+                    else folder.path.parent.name[6:]
+                )
+                own = " ".join(
+                    filter(None, [label, f"trial {number}" if number != "0" else "defaults"])
+                )
+            found.setdefault(folder.root.resolve(), _member(folder, own))
+    return list(found.values())
+
+
+def grouped(members: Iterable[Member]) -> list[Group]:
+    """Those with one label have one number, and so one colour, in every environment."""
     alike: dict[str, list[Member]] = {}
-    for member in map(_member, folders.values()):
-        alike.setdefault(repr(sorted(_shared(member).items())), []).append(member)
-    settings = [_shared(members[0]) for members in alike.values()]
-    return [
-        Group(index + 1, _label(settings[index], settings), settings[index], members)
-        for index, members in enumerate(alike.values())
-    ]
+    for member in members:
+        alike.setdefault(repr((member.label, sorted(_shared(member).items()))), []).append(member)
+    everyone = [(own[0].label, _shared(own[0])) for own in alike.values()]
+    groups, numbers = list[Group](), dict[str, int]()
+    for (given, settings), own in zip(everyone, alike.values(), strict=True):
+        label = _label(given, settings, [each for name, each in everyone if name == given])
+        twins = sum(
+            group.label == label and group.env == text(settings.get("env")) for group in groups
+        )
+        label += f" ({twins + 1})" * bool(twins)
+        groups.append(Group(numbers.setdefault(label, len(numbers) + 1), label, settings, own))
+    return groups
+
+
+def telling_apart(own: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> list[str]:
+    """The settings in which it differs from others with its algorithm and environment."""
+    like = [e for e in everyone if all(e.get(key) == own.get(key) for key in ("algorithm", "env"))]
+    keys = differing(like)
+    # A critic's option and the schedules' span mostly follow another setting that differs too.
+    return [k for k in keys if k == (led := k.split("_", 1)[-1]) or led not in keys]
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
@@ -71,23 +142,28 @@ def text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def _member(folder: RunFolder) -> Member:
+def _naturally(path: Path) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
+
+
+def _member(folder: RunFolder, label: str | None) -> Member:
     records = metrics.read(folder)
     keys = dict.fromkeys(key for layout in dict.fromkeys(map(tuple, records)) for key in layout)
     wanted = [key for key in keys if not key.startswith(("data/", "speed/"))]
     columns = {key: np.array([r.get(key, np.nan) for r in records], float) for key in wanted}
-    return Member(str(folder.path), yaml_text.read_settings(folder.config), columns)
+    if (key := metrics.score_key(columns)) in columns:
+        columns[SCORE] = columns[key]
+    settings = migrations.completed(yaml_text.read_settings(folder.config))
+    return Member(str(folder.path), settings, columns, label)
 
 
 def _shared(member: Member) -> dict[str, Any]:
     return {key: value for key, value in member.settings.items() if key not in _IGNORED}
 
 
-def _label(own: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> str:
-    """The algorithm, and what tells it from others with that algorithm and environment."""
-    like = [e for e in everyone if all(e.get(key) == own.get(key) for key in ("algorithm", "env"))]
-    keys = differing(like)
-    # A critic's option and the schedules' span mostly follow another setting that differs too.
-    keys = [k for k in keys if k == (led := k.split("_", 1)[-1]) or led not in keys]
+def _label(given: str | None, own: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> str:
+    keys = telling_apart(own, everyone)
     parts = [f"{key} {text(own.get(key))[:30]}" for key in keys[:_IN_A_LABEL]]
-    return ", ".join([text(own.get("algorithm")), *parts, *["…"] * (len(keys) > _IN_A_LABEL)])
+    return ", ".join(
+        [given or text(own.get("algorithm")), *parts, *["…"] * (len(keys) > _IN_A_LABEL)]
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
 from covey.algorithms import registry
-from covey.envs import goals, keys, probe
+from covey.envs import goals, keys, probe, sides
 from covey.envs.checked import CheckedEnv, checked_env
 from covey.envs.copies import Copy
 from covey.envs.episodes import Episode
@@ -47,18 +47,23 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         index_name=settings.env_index,
     )
     with in_process(building=True), probe.refusing_faults(factory.name):
-        with closing(factory()) as env:
+        with closing(factory() if settings.restore == "reset" else factory.as_it_pays()) as env:
             spaces, warnings = _spaces(
                 env, View(0, settings.image_channels, action_mask=settings.action_mask)
             )
             found = probe.examine(env, spaces, settings.restore, (), settings.action_mask)
             has_goals = goals.lack(env, spaces) is None
-            factory = replace(factory, side_effects=found.side_effects)
+            factory = replace(
+                factory, side_effects=found.side_effects, team=bool(spaces.spec.agents)
+            )
             play = _RandomPlay(checked_env(env, spaces, env.name), settings.action_mask == "auto")
+            guess = sides.guessed(play.env) if len(spaces.spec.agents) > 1 else sides.Guess([])
             flaw = None if settings.restore == "reset" else _difference(play.calls, play.env)
         if settings.env_copies != 1 and settings.restore != "reset":
             with closing(factory()) as second:
-                if not settings.env_index:  # which may pick from copies that exist already
+                if (
+                    not settings.env_index and found.form != "compiled"
+                ):  # which may pick from copies that exist already
                     probe.refuse_same_object(second, found)
                 if not flaw and (
                     flaw := _difference(play.calls, checked_env(second, spaces, env.name))
@@ -77,11 +82,12 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
     episodes, returns = play.episodes, [episode.total_reward for episode in play.episodes]
     fitting, unused = registry.fitting(spaces.spec), play.unused_mask
     command, reason = advice.recommended(
-        factory.name, settings, spaces.spec, fitting, 1 / play.rate, has_goals, unused
+        factory.name, settings, spaces.spec, fitting, 1 / play.rate, has_goals, unused, guess.sides
     )
     return {
         "env": factory.name,
         **({"agents": spaces.spec.agents} if spaces.spec.agents else {}),
+        **({"sides": guess.sides} if guess.sides else {}),
         "observation_space": str(spaces.observation),
         "action_space": str(spaces.action),
         "fields": [{"name": name} | _reading(field) for name, field in _fields(spaces)],

@@ -1,12 +1,14 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
+import functools
 import html
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from covey.results import charts
-from covey.results.charts import Chart
-from covey.results.groups import Group, differing, text
+from covey.results.charts import Chart, Drawing
+from covey.results.groups import SCORE, Findings, Group, differing, text
+from covey.runs.search_folder import Journal
 from covey.training.display import score
 
 _MOST_AGENTS = 12  # with a chart each
@@ -37,34 +39,84 @@ figcaption { font-weight: 600 }
 svg { width: 100%; height: auto }
 </style>
 <h1>Covey report</h1>
-<p>Runs that differ only in their seeds form a group. A line is a group's mean, and its band the
-mean's 95% interval by Student's t. A run's final score is its last evaluation. The interquartile
-mean leaves out the best and the worst quarter of the runs, and its interval is a bootstrap, which
-is too narrow with fewer than about ten.</p>
 """
+
+
+_INTRODUCTION = """Runs that differ only in their seeds form a group, and a thick line is its mean.
+Up to {few} runs are each drawn thinly; with more, a band shows the mean's 95% interval by Student's
+t. A run's final score is {scored}. The interquartile mean leaves out the best and the worst quarter
+of the runs, and its interval is a bootstrap, which is too narrow with fewer than about ten."""
 
 
 class _Markup(str):
     """Any other text is escaped."""
 
 
-def render(by_env: Mapping[str, Sequence[Group]], finals: Mapping[int, dict[str, Any]]) -> str:
-    """`finals` has each group's summary, by its number."""
-    parts = [_HEAD]
-    for env, groups in by_env.items():
-        parts += [_tag("h2", env), _scores(groups, finals), *_curves(groups)]
-    groups = sorted((g for each in by_env.values() for g in each), key=lambda group: group.number)
+def render(findings: Findings) -> str:
+    scored = "its last evaluation"
+    if findings.episodes:
+        scored = f"its policy's mean over {findings.episodes:,} episodes, the same for every run"
+    parts, groups = (
+        [_HEAD, _tag("p", _INTRODUCTION.format(few=charts.FEW, scored=scored))],
+        findings.groups,
+    )
+    if findings.aggregate:
+        parts += _across(findings, findings.aggregate)
+    for name, journal in findings.searches.items():
+        parts += [_tag("h2", f"The search {name}"), *_search(journal)]
+    for env, own in findings.by_env.items():
+        pairs = zip(groups, findings.summaries, strict=True)
+        parts += [
+            _tag("h2", env),
+            _scores([pair for pair in pairs if pair[0].env == env]),
+            *_curves(own),
+        ]
     if keys := differing([group.settings for group in groups]):
         rows = [[k, *(text(g.settings.get(k, "–")) for g in groups)] for k in keys]
         parts += [_tag("h2", "Settings that differ"), _table(["", *map(_key, groups)], rows)]
     return "\n".join([*parts, _tag("h2", "Runs"), _runs(groups), "</html>\n"])
 
 
-def _scores(groups: Sequence[Group], finals: Mapping[int, dict[str, Any]]) -> str:
+def _across(findings: Findings, found: dict[str, Any]) -> list[str]:
+    spans = "; ".join(f"{env}, {_range(ends)}" for env, ends in found["baselines"].items())
+    note = f"Scores are normalised so that these become 0 to 1: {spans}. Intervals are at 95%."
+    if found["left_out"]:
+        note += (
+            f" Left out, for lack of a score in some environment: {'; '.join(found['left_out'])}."
+        )
+    keys = {group.label: _key(group) for group in findings.groups}
+    rows = [[keys[x["label"]], score(x["iqm"]), _range(x["interval"])] for x in found["methods"]]
+    table = _table(["Group", "Interquartile mean", "95% interval"], rows)
+    figures = _figures(charts.comparisons(findings), wide=True)
+    return [_tag("h2", "Across environments"), _tag("p", note), table, figures]
+
+
+def _search(journal: Journal) -> list[str]:
+    names, best = list(dict.fromkeys(k for t in journal.trials for k in t.params)), journal.best
+    rows = [
+        [
+            str(t.number),
+            t.state,
+            _number(t.score),
+            *(text(t.params.get(k, "default")) for k in names),
+        ]
+        for t in sorted(journal.trials, key=lambda t: (t.state != "complete", -(t.score or 0)))
+    ]
+    note = "Its leaders have not yet been repeated on new seeds."
+    if best:
+        ruling = (
+            "beats the defaults" if best["beats_defaults"] else "may be no better than the defaults"
+        )
+        note = f"On new seeds, the best is trial {best['trial']}, which {ruling}."
+        note = note if best["trial"] else "On new seeds, no trial did better than the defaults."
+    table = _table(["Trial", "State", "Score", *names], rows)
+    return [_tag("p", note), _figures(charts.of_search(journal), wide=True), table]
+
+
+def _scores(groups: Sequence[tuple[Group, dict[str, Any]]]) -> str:
     rows = []
-    for group in groups:
-        final = finals[group.number]
-        interval = final["interval"] and "{} to {}".format(*map(score, final["interval"]))
+    for group, final in groups:
+        interval = final["interval"] and _range(final["interval"])
         scores = ", ".join(map(score, sorted(final["scores"]))) or "no evaluation yet"
         numbers = [_number(final["iqm"]), interval or "–", _number(final["mean"])]
         rows.append([_key(group), str(len(group.members)), *numbers, scores])
@@ -75,12 +127,12 @@ def _scores(groups: Sequence[Group], finals: Mapping[int, dict[str, Any]]) -> st
 def _curves(groups: Sequence[Group]) -> Iterator[str]:
     keys = [*dict.fromkeys(key for g in groups for each in g.members for key in each.columns)]
     returns = [
-        Chart(f"{title} return by {axis}", key, by)
-        for title, key in [("Evaluation", "eval/return"), ("Training", "train/return")]
+        Chart(f"{title} by {axis}", key, by)
+        for title, key in [("Evaluation", SCORE), ("Training return", "train/return")]
         for axis, by in [("steps", "step"), ("time", "time")]
         if key in keys
     ]
-    yield _figures(returns, groups, wide=True)
+    yield _figures(_drawings(returns, groups), wide=True)
     infos = [key for key in keys if key.startswith(("eval/info/", "train/info/"))]
     each = [k for k in keys if k.count("/") > 1 and k.endswith("/return") and k not in infos]
     each = [key for key in each if key.startswith("eval/")] or each
@@ -93,7 +145,9 @@ def _curves(groups: Sequence[Group]) -> Iterator[str]:
     ]:
         if chosen:
             yield _tag("h3", title)
-            yield _figures([Chart(k.removeprefix("learn/"), k) for k in chosen], groups, wide=False)
+            yield _figures(
+                _drawings([Chart(k.removeprefix("learn/"), k) for k in chosen], groups), wide=False
+            )
 
 
 def _runs(groups: Sequence[Group]) -> str:
@@ -103,14 +157,22 @@ def _runs(groups: Sequence[Group]) -> str:
             steps, total = run.last("step") or 0, float(run.settings.get("steps", 0))
             done = f"{steps:,.0f}" + f" of {total:,.0f}" * (steps < total)
             facts = [text(run.settings.get("seed")), done, f"{run.last('time') or 0:,.0f}"]
-            rows.append([run.name, _key(group), *facts, _number(run.last("eval/return"))])
+            rows.append([run.name, _key(group), *facts, _number(run.score)])
     return _table(["Run", "Group", "Seed", "Steps", "Seconds", "Final score"], rows)
 
 
-def _figures(chosen: Iterable[Chart], groups: Sequence[Group], wide: bool) -> str:
+def _drawings(chosen: Iterable[Chart], groups: Sequence[Group]) -> list[tuple[str, Drawing]]:
+    return [(chart.title, functools.partial(charts.curves, chart, groups)) for chart in chosen]
+
+
+def _range(ends: Iterable[float]) -> str:
+    return "{} to {}".format(*map(score, ends))
+
+
+def _figures(panels: Iterable[tuple[str, Drawing]], wide: bool) -> str:
     figures = (
-        f"<figure>{_tag('figcaption', chart.title)}{charts.svg(chart, groups, wide)}</figure>"
-        for chart in chosen
+        f"<figure>{_tag('figcaption', title)}{charts.svg(draw, wide)}</figure>"
+        for title, draw in panels
     )
     return f'<div class="{"wide" if wide else "small"}">{"".join(figures)}</div>'
 

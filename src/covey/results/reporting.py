@@ -1,59 +1,113 @@
-"""`report`: compare runs on a page or in a picture."""
+"""`report`: compare runs on a page, in a figure or in a table."""
 
+import csv
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from covey.errors import UsageError
+from covey.results import aggregate, statistics
 from covey.results import groups as grouping
-from covey.results.groups import Group
+from covey.results.evaluation import evaluate
+from covey.results.groups import Findings, Group, text
 from covey.results.output import whole
-from covey.results.statistics import bootstrap_interval, interquartile_mean
+from covey.results.settings import ReportSettings
+from covey.runs.folder import RunFolder
+from covey.runs.search_folder import Journal
 from covey.system import storage
 from covey.system.imports import require
 
+_PAGES, _FIGURES = [".html", ".htm"], [".pdf", ".svg", ".png"]
 
-def report(
-    *runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.html"
-) -> list[dict[str, Any]]:
-    """Write a page about these runs, or with a `.png` only their learning curves.
 
-    A folder stands for the runs in it. Gives each group's `label`, `env`, `runs`, final `scores`,
-    and their `mean`, interquartile mean `iqm` and its `interval`.
+class Report(list[dict[str, Any]]):
+    """Each group's summary."""
+
+    aggregate: dict[str, Any] | None = None  # if there are several environments
+
+
+def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
+    """Write the file `out` about these runs. A folder stands for the runs in it.
+
+    Other `options` are `episodes`, `checkpoint`, `label` and `baseline`. Gives each group's
+    `label`, `env`, `runs`, final `scores`, their `mean`, interquartile mean `iqm` and `interval`.
     """
+    settings = ReportSettings(**options)
     if not runs:
         raise UsageError("Name at least one run to report on.")
-    require("A report", "report", "matplotlib")
+    if settings.label and len(settings.label) != len(runs):
+        raise UsageError(
+            f"There are {len(runs)} paths and {len(settings.label)} labels. Give one each."
+        )
+    if settings.checkpoint is not None and not settings.episodes:
+        raise UsageError("--checkpoint applies only with --episodes.")
+    if Path(settings.out).suffix.lower() != ".csv":
+        require("A report", "report", "matplotlib")
+    members = grouping.members(runs, settings.label)
+    aggregate.parsed(settings.baseline, [text(each.settings.get("env")) for each in members])
+    with whole(settings.out, [*_PAGES, *_FIGURES, ".csv"]) as path:
+        if settings.episodes:
+            known = {os.fspath(run): run for run in runs}  # a `Run` carries a notebook's code
+            how = {"episodes": settings.episodes, "checkpoint": settings.checkpoint}
+            members = [
+                replace(m, rescored=evaluate(known.get(m.name, m.name), **how).score)
+                for m in members
+            ]
+        groups, folders = grouping.grouped(members), map(RunFolder, runs)
+        found = Report(map(_summary, groups))
+        found.aggregate = aggregate.aggregated(groups, settings.baseline)
+        searches = {str(each.path): Journal.read(each) for each in folders if each.search.is_file()}
+        with storage.writing(settings.out):
+            _write(path, Findings(groups, found, found.aggregate, searches, settings.episodes))
+    return found
+
+
+def _write(path: Path, findings: Findings) -> None:
+    if path.suffix == ".csv":
+        with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+            csv.writer(file).writerows(map(_as_text, row) for row in _rows(findings))
+        return
     from covey.results import charts, page
 
-    groups, by_env = grouping.read(runs), dict[str, list[Group]]()
-    for group in groups:
-        by_env.setdefault(grouping.text(group.settings.get("env")), []).append(group)
-    finals = {group.number: _summary(group) for group in groups}
-    with whole(out, [".html", ".htm", ".png"]) as path, storage.writing(out):
-        if path.suffix != ".png":
-            path.write_bytes(page.render(by_env, finals).encode(errors="replace"))
-            return list(finals.values())
-        rows = []
-        for env, own in by_env.items():
-            evaluated = any(finals[group.number]["scores"] for group in own)
-            title, key = ("evaluation", "eval") if evaluated else ("training", "train")
-            by_steps = charts.Chart(f"{env}: {title} return", f"{key}/return")
-            rows.append(([by_steps, by_steps._replace(title="", by="time")], own))
-        charts.png(path, rows)
-    return list(finals.values())
+    if path.suffix in _FIGURES:
+        charts.sheet(path, findings)
+    else:
+        path.write_bytes(page.render(findings).encode(errors="replace"))
+
+
+def _rows(findings: Findings) -> list[list[Any]]:
+    """One for each run, and for each trial of a search."""
+    rows: list[dict[str, Any]] = [
+        {"label": group.label, "env": group.env, "run": run.name, "seed": run.settings.get("seed")}
+        | {"steps": int(run.last("step") or 0), "seconds": run.last("time"), "score": run.score}
+        for group in findings.groups
+        for run in group.members
+    ]
+    rows += [
+        {"label": f"trial {trial.number}", "run": name, "score": trial.score, "state": trial.state}
+        | trial.params
+        for name, journal in findings.searches.items()
+        for trial in journal.trials
+    ]
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    return [header, *([row.get(key) for key in header] for row in rows)]
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
 
 def _summary(group: Group) -> dict[str, Any]:
-    lasts = (member.last("eval/return") for member in group.members)
-    scores = np.array([last for last in lasts if last is not None])
+    scores = group.scores
+    interval = statistics.bootstrap(statistics.pooled_iqm, [scores]) if len(scores) > 1 else None
     return {
         "label": group.label,
         "env": group.settings.get("env"),
         "runs": [member.name for member in group.members],
         "scores": scores.tolist(),
         "mean": float(scores.mean()) if len(scores) else None,
-        "iqm": float(interquartile_mean(scores)) if len(scores) else None,
-        "interval": bootstrap_interval(scores) if len(scores) > 1 else None,
+        "iqm": float(statistics.interquartile_mean(scores)) if len(scores) else None,
+        "interval": None if interval is None else tuple(interval.tolist()),
     }

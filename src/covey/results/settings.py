@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from covey.options import Options, Whole
+from covey.options import OneOrMore, Options, Whole
 from covey.runs.settings import (
     ActionMask,
     Env,
@@ -18,6 +18,7 @@ from covey.runs.settings import (
     PathText,
     Restore,
     Seed,
+    StochasticOpponents,
     Wrapper,
 )
 
@@ -39,6 +40,7 @@ class EvalSettings(Options):
     env_index: EnvIndex = None
     log_info: LogInfo = ()
     opponent: Opponent = {}
+    stochastic_opponents: StochasticOpponents = False
 
 
 class PlaySettings(EvalSettings):
@@ -56,6 +58,23 @@ class ExportSettings(Options):
     onnx: Annotated[PathText, Field(description="the file to write")]
     checkpoint: Checkpoint = None
     agent: Annotated[str | None, Field(description="only this one of several")] = None
+
+
+class ReportSettings(Options):
+    out: Annotated[
+        PathText,
+        Field(description="a .html page; a .pdf, .svg or .png figure; or a .csv of scores"),
+    ] = "report.html"
+    episodes: Annotated[
+        Episodes | None, Field(description="score every run afresh, on the same so many episodes")
+    ] = None
+    checkpoint: Checkpoint = None
+    label: Annotated[
+        tuple[str, ...], OneOrMore, Field(description="a name for each RUN, in order; repeatable")
+    ] = ()
+    baseline: Annotated[
+        dict[str, str], Field(description="the scores that count as 0 and 1 across environments")
+    ] = {}
 
 
 class InspectSettings(Options):

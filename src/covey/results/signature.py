@@ -57,12 +57,19 @@ def _of_agents(policy: Policy, agent: str | None) -> Signature:
     chosen = {
         name: each.network for name, each in players.items() if each and agent in (None, name)
     }
+    if agent is None and joint.view.convention == "turns" and policy._network.torso.memory_size:
+        raise UsageError(
+            f"A hidden state moves only at its agent's turns, so export each: --agent {names[0]}"
+        )
     groups = joint.agent_spaces()
     seats = {
         str(a): (i, row) for i, (agents, _) in enumerate(groups) for row, a in enumerate(agents)
     }
     own = {name: groups[group][1] for name, (group, _) in seats.items()}
     frames = (joint.view.frames,) * (joint.view.frames > 1)
+
+    networks = {id(network): network for network in chosen.values()}
+    sizes = [network.torso.memory_size for network in networks.values()]
 
     def act(seen: Leaves, state: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         given = iter(seen)
@@ -74,20 +81,28 @@ def _of_agents(policy: Policy, agent: str | None) -> Signature:
             ]
             leaves += [jnp.stack(parts, len(frames))[None] for parts in zip(*rows, strict=True)]
         observation = Observation(joint.spec.names[: len(leaves)], leaves)
-        mask, actions, results = joint.masks(observation, joint.view.frames), {}, []
+        mask, actions, results, after, start = (
+            joint.masks(observation, joint.view.frames),
+            {},
+            [],
+            [],
+            0,
+        )
+        for (key, network), size in zip(networks.items(), sizes, strict=True):
+            before = state[None, start : (start := start + size)] if size else None
+            actions[key], _, hidden_state = network.act(observation, before, None, mask)
+            after += [] if hidden_state is None else [hidden_state[0]]
         for name, network in chosen.items():
-            if id(network) not in actions:
-                actions[id(network)] = network.act(observation, None, None, mask)[0]
             group, row = seats[name]
             seat = itemgetter(np.s_[:, row])
             results += own[name].action_arrays(jax.tree.map(seat, actions[id(network)][group]))
-        return [result[0] for result in results], state
+        return [result[0] for result in results], jnp.concatenate(after) if after else state
 
     inputs, outputs = (
         [port for name in chosen for port in ports(own[name], "" if agent else f"{name}.")]
         for ports in (_observations, _actions)
     )
-    return _stateful(inputs, outputs, joint.view.frames, 0, act)
+    return _stateful(inputs, outputs, joint.view.frames, sum(sizes), act)
 
 
 def _stateful(

@@ -1,6 +1,6 @@
 """Summaries of a few runs' scores and curves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +25,35 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     return np.sort(scores)[..., cut : count - cut].mean(-1)
 
 
-def bootstrap_interval(scores: np.ndarray) -> tuple[float, float]:
-    """The interquartile mean's 95% percentile interval (Agarwal et al. 2021)."""
-    resampled = np.random.default_rng(0).choice(np.sort(scores), (_RESAMPLES, len(scores)))
-    low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
-    return float(low), float(high)
+Scores = Sequence[np.ndarray]  # for each environment, its runs' scores: [..., runs]
+
+
+def pooled_iqm(scores: Scores) -> np.ndarray:
+    return interquartile_mean(np.concatenate(scores, axis=-1))
+
+
+def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
+    """The share of runs above each threshold, as a mean over the environments."""
+    return np.mean([(each[..., None] > thresholds).mean(-2) for each in scores], axis=0)
+
+
+def improvement(both: Scores) -> np.ndarray:
+    """The chance that a run of one beats a run of another, whose scores are the second half."""
+    ones, others = both[: len(both) // 2], both[len(both) // 2 :]
+    leads = (x[..., None] - y[..., None, :] for x, y in zip(ones, others, strict=True))
+    return np.mean([(1 + np.sign(lead)).mean((-2, -1)) / 2 for lead in leads], axis=0)
+
+
+def bootstrap(
+    statistic: Callable[[Scores], np.ndarray], scores: Scores, resamples: int = _RESAMPLES
+) -> np.ndarray:
+    """Its 95% percentile interval, with runs drawn anew within each environment: [2, ...].
+
+    This and the three statistics are those of Agarwal et al. 2021.
+    """
+    rng = np.random.default_rng(0)
+    drawn = [rng.choice(np.sort(each), (resamples, len(each))) for each in scores]
+    return np.percentile(statistic(drawn), [2.5, 97.5], axis=0)
 
 
 def band(runs: Sequence[Series], holding: bool = False) -> Band:
@@ -38,7 +62,7 @@ def band(runs: Sequence[Series], holding: bool = False) -> Band:
     With `holding`, as by time, each run keeps its last value, and the band begins once all have
     one. The mean would otherwise fall whenever a quick run ends, or a slow one begins.
     """
-    thinned = [_thinned(*run) for run in runs]
+    thinned = [thinned_out(*run) for run in runs]
     x = np.unique(np.concatenate([x for x, _ in thinned]))
     # Runs begin within a record of each other, and a mean of the earliest alone would mislead.
     start = max(x[0] for x, _ in thinned)
@@ -50,7 +74,7 @@ def band(runs: Sequence[Series], holding: bool = False) -> Band:
     return Band(x, y.mean(0).filled(np.nan), half_width(spread, y.count(0)))
 
 
-def _thinned(x: np.ndarray, y: np.ndarray) -> Series:
+def thinned_out(x: np.ndarray, y: np.ndarray) -> Series:
     """The means of consecutive records, if there are too many to draw."""
     if len(x) <= POINTS:
         return x, y

@@ -13,11 +13,19 @@ from covey.runs.settings import Config
 from covey.system import imports
 
 # The stored state fits no other value of these.
-_FIXED = ("seed", "frame_stack", "image_channels", "screen_size", "opponent", "frozen")
+_FIXED: tuple[str, ...] = (
+    "seed",
+    "frame_stack",
+    "image_channels",
+    "screen_size",
+    "opponent",
+    "frozen",
+)
+_FIXED += ("team", "self_play")
 # With another value of these, earlier evaluations measured something else.
 _TASK = ("env", "env_arg", "eval_env_arg", "max_episode_steps", "wrapper")
-_OTHERS = ("reward", "clip_rewards", "decay_steps", "actors", "learner_threads", "eval_episodes")
-
+_OTHERS: tuple[str, ...] = ("reward", "clip_rewards", "decay_steps", "actors", "learner_threads")
+_OTHERS += ("eval_episodes", "pool_size", "pool_every", "stochastic_opponents")
 log = logging.getLogger("covey")
 
 
@@ -75,12 +83,18 @@ def _refuse(changed: Mapping[str, Any]) -> None:
     if changed:
         listed = ", ".join(f"{_SETTING.get(name, name)} was {old}" for name, old in changed.items())
         raise UsageError(
-            f"config.yaml has been changed since the checkpoint: {listed}. Change it back, or start"
-            " a new run from this one's networks with --init-from."
+            f"config.yaml has been changed since the checkpoint: {listed}. Change it back. Then"
+            " give a new number to `covey resume`, or start a new run from this one's networks with"
+            " --init-from."
         )
 
 
-_SETTING = {"frames": "frame_stack", "channels": "image_channels", "opponents": "opponent"}
+_SETTING = {
+    "frames": "frame_stack",
+    "channels": "image_channels",
+    "opponents": "opponent",
+    "sides": "team",
+}
 
 
 def _text(value: Any) -> str:

@@ -44,6 +44,7 @@ class RunFolder:
         self.policies = root / "policies"
         self.replay = root / "replay"
         self.seeds = root / "seeds.json"  # in a folder that holds a run for each seed
+        self.search = root / "search.json"  # in a folder that holds a run for each trial
         self.aside = root / "set-aside"  # what a resume would otherwise overwrite
         self.root = root
 
@@ -71,7 +72,11 @@ class RunFolder:
         return cls(path)
 
     def refuse_overwriting(self) -> None:
-        if self.seeds.exists() or (self.config.exists() and self.origin.exists()):
+        if (
+            self.seeds.exists()
+            or self.search.exists()
+            or (self.config.exists() and self.origin.exists())
+        ):
             raise UsageError(
                 f"{self.path} already holds a run. Continue it with `covey resume {self.path}`,"
                 " or choose another --out."
@@ -117,6 +122,18 @@ class RunFolder:
         finally:
             with suppress(OSError):
                 lock.release()
+
+    @property
+    def is_in_use(self) -> bool:
+        if (lease := self.root / ".lease").exists():
+            return time.time() - lease.stat().st_mtime < LEASE_SECONDS
+        if not (self.root / ".lock").exists():
+            return False
+        try:
+            with filelock.FileLock(self.root / ".lock", timeout=0, fallback_to_soft=False):
+                return False
+        except OSError as error:  # which its timeout is too
+            return isinstance(error, filelock.Timeout)
 
     def _lock(self) -> filelock.BaseFileLock:
         lock: filelock.BaseFileLock

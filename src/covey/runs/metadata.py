@@ -91,7 +91,8 @@ def player_from(stored: storage.Stored, agent: str) -> Player | None:
     """Whoever plays that agent in a stored policy, which may be one of its own opponents."""
     if agent in stored.header["opponents"]:
         return opponents_from(stored)[agent]
-    header = {key: stored.header[key] for key in ("algorithm", "hyperparameters", "spaces")}
+    kept = ("algorithm", "hyperparameters", "spaces", "signature")
+    header = {key: stored.header[key] for key in kept if key in stored.header}
     return Player(_network("policy", header, stored.arrays)[0], header)
 
 

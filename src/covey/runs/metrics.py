@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -68,6 +68,11 @@ class MetricsLog:
             if name not in ("step", "time"):
                 event.summary.value.add(tag=name, simple_value=value)
         self._events.write_event(event)
+
+
+def score_key(keys: Container[str]) -> str:
+    """What policies are ranked by. With one agent there is only the return."""
+    return "eval/score" if "eval/score" in keys else "eval/return"
 
 
 def read(folder: RunFolder) -> list[Record]:

@@ -16,8 +16,10 @@ from covey.system.storage import Arrays, Stored
 # Every stored config.yaml lists all the keys of its format, so these tell it from a person's file.
 _ALWAYS_STORED = {"decay_steps", "learner_threads", "image_channels", "frozen", "ship", "log_every"}
 
-_SETTINGS_AFTER_1 = {"env_index": None, "env_copies": None, "restore": "replay"}
-_SETTINGS_AFTER_1 |= {"action_mask": "none", "dataset": None}
+_SETTINGS_AFTER_1: dict[str, Any] = {"env_index": None, "env_copies": None, "restore": "replay"}
+_SETTINGS_AFTER_1 |= {"action_mask": "none", "dataset": None, "changes": []}
+_SETTINGS_AFTER_1 |= {"team": {}, "self_play": False, "pool_size": None, "pool_every": None}
+_SETTINGS_AFTER_1 |= {"stochastic_opponents": False}
 _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "recurrent": False,
     "memory_size": None,
@@ -35,6 +37,7 @@ _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "demonstration_share": None,
     "hindsight": False,
     "hindsight_share": None,
+    "diversity_bonus": 0.0,
 }
 
 
@@ -46,7 +49,26 @@ def settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a settings file. One that Covey did not store gets today's defaults."""
     if not is_stored(values):
         return dict(values)
-    return _SETTINGS_AFTER_1 | hyperparameters(registry.find(values.get("algorithm")), values)
+    kind = registry.find(values.get("algorithm"))
+    flattened = {"image_channels": "none"} if kind.multi_agent and "team" not in values else {}
+    return _SETTINGS_AFTER_1 | hyperparameters(kind, values) | flattened
+
+
+def completed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As `settings`, without importing an algorithm of the user's, so that runs can be compared."""
+    return (
+        settings(values)
+        if values.get("algorithm") in registry.BUILT_IN
+        else _SETTINGS_AFTER_1 | dict(values)
+    )
+
+
+def recorded(header: Mapping[str, Any]) -> dict[str, str]:
+    """A checkpoint's note of its settings. A team's images were flattened before it had sides."""
+    found = header.get("settings", {})
+    if found and "team" in header["spaces"] and "team" not in found:
+        return found | {"image_channels": "'none'"}
+    return found
 
 
 def hyperparameters(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,11 +30,7 @@ class Runs:
     @property
     def interval(self) -> tuple[float, float] | None:
         """The mean's 95% confidence interval, by Student's t. It needs two evaluated runs."""
-        if (count := len(self._returns)) < 2:
-            return None
-        mean = float(np.mean(self._returns))
-        half = float(half_width(np.std(self._returns, ddof=1), count))
-        return mean - half, mean + half
+        return interval_of(self._returns)
 
     @property
     def _returns(self) -> list[float]:
@@ -58,6 +54,13 @@ def half_width(std: Any, count: Any) -> Any:
     from scipy.special import stdtrit  # not at the top, as it would slow every run's start
 
     return stdtrit(count - 1, 0.975) * std / np.sqrt(count)
+
+
+def interval_of(values: Sequence[float]) -> tuple[float, float] | None:
+    if len(values) < 2:
+        return None
+    mean, half = float(np.mean(values)), float(half_width(np.std(values, ddof=1), len(values)))
+    return mean - half, mean + half
 
 
 def member(parent: RunFolder, seed: int) -> RunFolder:

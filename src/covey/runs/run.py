@@ -7,14 +7,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from covey.acting.opponents import Opponents, Player
+from covey.acting.opponents import Opponents, Player, sampling
 from covey.acting.policy import Policy
 from covey.envs import masks
 from covey.envs.spaces import Spaces
 from covey.envs.team_spaces import refuse_unknown_agent
 from covey.errors import UsageError, suggestion
 from covey.options import Options, count
-from covey.runs import checkpoints, metrics
+from covey.runs import changes, checkpoints, metrics, yaml_text
 from covey.runs.folder import RunFolder, step_files
 from covey.runs.metadata import Metadata, player_from, policy_from
 from covey.system import imports, storage
@@ -27,7 +27,7 @@ class Run:
     path: Path
     steps: int
     seconds: float  # over all calls
-    eval_return: float | None  # the last evaluation's mean
+    eval_return: float | None  # the last evaluation's mean; for several agents, its score
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -38,6 +38,11 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """The records of `metrics.jsonl`."""
         return metrics.read(RunFolder(self.path))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The keys and values of `config.yaml`. What changed after the start is under "changes"."""
+        return yaml_text.read_settings(RunFolder(self.path).config)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -89,7 +94,9 @@ def given_again(run: Any, algorithm: Any, network: Any) -> None:
         imports.keep(type(each) if isinstance(each, Options) else each)
 
 
-def opponents_named(choices: Mapping[str, str], spaces: Spaces) -> Opponents:
+def opponents_named(
+    choices: Mapping[str, str], spaces: Spaces, stochastic: bool = False
+) -> Opponents:
     """From agents' names to "random" or a run, whose best policy must fit these spaces."""
     opponents: dict[str, Player | None] = {}
     for agent, choice in choices.items():
@@ -109,7 +116,7 @@ def opponents_named(choices: Mapping[str, str], spaces: Spaces) -> Opponents:
         if difference := theirs.mismatch(spaces):
             raise UsageError(f"--opponent {choice} does not fit this environment: {difference}.")
         opponents[agent] = player_from(stored, agent)
-    return opponents
+    return sampling(opponents) if stochastic else opponents
 
 
 def stored_policy(run: str | os.PathLike[str], checkpoint: str | int) -> storage.Stored:
@@ -141,7 +148,7 @@ def _kept(folder: RunFolder, checkpoint: str | int) -> Path:
     kept = step_files(folder.policies)
     files = step_files(folder.checkpoints) | kept
     # Policies are kept at the end of a round, so each also answers to the multiple that it passed.
-    period = folder.read_config().keep_every
+    period = changes.current(folder).keep_every
     if wanted not in files and period and wanted > 0 and wanted % period == 0:
         wanted = min((step for step in kept if step > wanted), default=wanted)
     if wanted not in files:

@@ -4,11 +4,12 @@ import datetime
 import itertools
 import os
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from covey.options import OneOrMore, Options, Seconds, Steps, Whole, unwrapped
+from covey.options import OneOrMore, Options, Seconds, Steps, Whole, count, unwrapped
 from covey.system.imports import Reference, keep
 
 if TYPE_CHECKING:  # importing it would bring JAX
@@ -50,6 +51,23 @@ def _path_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _names(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(str, value))  # an agent's id may be a number
+    return [name.strip() for name in str(value).split(",") if name.strip()]
+
+
+def _in_order(changes: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
+    found = []
+    for change in changes:
+        named = {key.replace("-", "_"): value for key, value in _plain(change).items()}
+        step = count(named.pop("step", None))
+        if not isinstance(step, int | float) or step < 0 or step % 1:
+            raise ValueError("each should have a whole `step`, from which it applies")
+        found.append({"step": int(step)} | named)
+    return tuple(sorted(found, key=itemgetter("step")))
+
+
 def _environment(value: Any) -> Any:
     if not (isinstance(value, str) or callable(value) or hasattr(value, "step")):
         raise ValueError("it should be an id, a class, a function or an environment")
@@ -78,6 +96,9 @@ ScreenSize = Annotated[
 Opponent = Annotated[
     dict[str, PathText],
     Field(description="play an agent at random, or by another run's best policy; repeatable"),
+]
+StochasticOpponents = Annotated[
+    bool, Field(description="opponents from a run sample their actions, and are not greedy")
 ]
 Reward = Annotated[
     Reference | None, Field(description="a function that replaces the rewards in training only")
@@ -164,10 +185,26 @@ class Config(Options):
     frozen: Annotated[
         tuple[str, ...], OneOrMore, Field(description="an agent that keeps its weights; repeatable")
     ] = ()
+    stochastic_opponents: StochasticOpponents = False
+    team: Annotated[
+        dict[str, Annotated[tuple[str, ...], BeforeValidator(_names), Field(min_length=1)]] | None,
+        Field(description="a side and its agents; repeatable; by default read from the rewards"),
+    ] = None
+    self_play: Annotated[
+        bool,
+        Field(description="one policy takes every seat, against itself and its earlier selves"),
+    ] = False
+    pool_size: Annotated[
+        Annotated[Whole, Field(ge=2, le=1000)] | None,
+        Field(description="earlier policies that self-play keeps; by default 10"),
+    ] = None
+    pool_every: Annotated[
+        Steps | None, Field(description="steps between additions to them; by default 50 in a run")
+    ] = None
     log_info: LogInfo = ()
     init_from: Annotated[
         PathText | None,
-        Field(description="start from this run's networks and statistics, with a new optimiser"),
+        Field(description="start from the networks of this run, or of this policy file"),
     ] = None
     replay_from: Annotated[
         PathText | None,
@@ -207,6 +244,9 @@ class Config(Options):
     log_every: Annotated[
         Steps | None, Field(description="steps between metrics records; by default about 200 a run")
     ] = None
+    changes: Annotated[
+        tuple[dict[str, Any], ...], Field(max_length=1000), AfterValidator(_in_order)
+    ] = ()
 
 
 class Call(Options):
@@ -238,9 +278,21 @@ class Call(Options):
     ] = None
 
 
+class SearchOptions(Options):
+    trials: Annotated[Whole, Field(ge=1, le=100_000, description="how many in all")] = 30
+    search: Annotated[
+        _Arguments,
+        Field(description="an option's range or choices; repeatable; by default the usual ones"),
+    ] = {}
+    leaders: Annotated[
+        Whole, Field(ge=1, le=100, description="best trials to repeat, beside the defaults")
+    ] = 2
+    seeds: Annotated[Whole, Field(ge=2, le=1000, description="new seeds to repeat each on")] = 5
+
+
 NEW_RUNS_ONLY = ("out", "seeds")  # of a `Call`
 
-# What a resume may change of a `Config`.
+# What a resume may replace in a `Config`. For what it changes from a step on, see `changes`.
 CHANGEABLE = {
     "steps": "the new total of environment steps",
     "env": "the same environment, if it can no longer be found",
@@ -249,3 +301,12 @@ CHANGEABLE = {
     "dataset": "the same dataset, if it has moved",
     "ship": "replaces the run's patterns; repeatable",
 } | dict.fromkeys(["env_timeout", "env_index", "env_copies", "restore"], "replaces the run's")
+TASK = ("env_arg", "eval_env_arg", "max_episode_steps")  # after a change, scores do not compare
+SCHEDULES = (
+    "decay_steps",
+    "eval_every",
+    "eval_episodes",
+    "checkpoint_every",
+    "keep_every",
+    "log_every",
+)

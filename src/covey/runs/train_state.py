@@ -9,7 +9,7 @@ import numpy as np
 
 from covey.buffers.protocol import Buffer
 from covey.envs.episodes import Totals
-from covey.envs.position import Position, Trace
+from covey.envs.position import Position, Positions, Trace
 from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
 from covey.runs import migrations
@@ -39,6 +39,17 @@ class Counters:
     rivals: dict[str, list[str]] = field(default_factory=dict)  # as when the best was chosen
     best_score: float | None = None
     best_step: int = 0
+    changes: int = 0  # how many of the config's have been applied
+    # Records that wait for the scores of the first of them, with the rivals that it was played by.
+    held: list[dict[str, Any]] = field(default_factory=list)
+    held_rivals: dict[str, list[str]] = field(default_factory=dict)
+    pool: list[int] = field(default_factory=list)  # in self-play, the steps of the earlier policies
+    matches: list[list[float]] = field(default_factory=list)  # that rate them, as `elo.Match`
+
+    @property
+    def written_step(self) -> int:
+        """Up to which `metrics.jsonl` has its records."""
+        return self.held[0]["step"] - 1 if self.held else self.logged_step
 
 
 @dataclass(frozen=True)
@@ -47,9 +58,12 @@ class TrainState:
 
     algorithm: Any  # its own state: networks, optimisers and statistics
     policies: list[PolicyNetwork]  # those of the next round and of each that may run ahead of it
-    positions: list[Position | None]
+    positions: Positions
     buffer: Buffer
     best: PolicyNetwork | None = None
+    evaluating: PolicyNetwork | None = None  # whose scores are awaited
+    pool: list[PolicyNetwork] = field(default_factory=list)  # self-play's earlier policies
+    past: list[PolicyNetwork] = field(default_factory=list)  # the one that meets each of `policies`
     reward_products: np.ndarray | None = None  # which tell the agents that compete
     counters: Counters = field(default_factory=Counters)
     settings: dict[str, str] = field(default_factory=dict)  # as `edits` records them
@@ -64,13 +78,20 @@ class TrainState:
         if name := _not_finite(state, metadata):
             raise RunError(f"Training diverged: {name} is NaN or infinite. {DIVERGENCE_CURE}")
         buffer = self.buffer.save(replay)
-        positions = {env: p for env, p in enumerate(self.positions) if p is not None}
+        each, together = (
+            ([], self.positions) if isinstance(self.positions, dict) else (self.positions, {})
+        )
+        positions = {env: p for env, p in enumerate(each) if p is not None}
         arrays = (
             state
             | metadata.policy_arrays(self.policies[-1])
             | storage.named("rewards", {"products": self.reward_products})
             | storage.named("lagging", self.policies[:-1])
             | storage.named("best", self.best)
+            | storage.named("evaluating", self.evaluating)
+            | storage.named("pool", self.pool)
+            | storage.named("past", self.past)
+            | storage.named("carry", together)
             | storage.named("buffer", buffer.arrays)
         )
         for env, position in positions.items():
@@ -101,15 +122,20 @@ class TrainState:
             positions[header[0]] = _position(arrays, metadata, *header)
         own = {k.removeprefix("buffer/"): v for k, v in arrays.items() if k.startswith("buffer/")}
         buffer.restore(replay, storage.Stored(own, stored.header["buffer"]), upgrade)
+        carry = {k.removeprefix("carry/"): v for k, v in arrays.items() if k.startswith("carry/")}
+        awaits = any(name.startswith("evaluating/") for name in arrays)
         return cls(
             algorithm=state,
             policies=[*lagging, storage.filled("policy", policy, arrays)],
-            positions=positions,
+            positions=carry or positions,
             buffer=buffer,
             best=None if counters.best_score is None else storage.filled("best", policy, arrays),
+            evaluating=storage.filled("evaluating", policy, arrays) if awaits else None,
+            pool=storage.filled("pool", [policy] * len(counters.pool), arrays),
+            past=storage.filled("past", [*lagging, policy] if counters.pool else [], arrays),
             reward_products=arrays.get("rewards/products"),
             counters=counters,
-            settings=stored.header.get("settings", {}),
+            settings=migrations.recorded(stored.header),
             stored_rows=stored.header["buffer"].get("end", 0),
         )
 

@@ -14,6 +14,19 @@ from jax._src.xla_bridge import backends_are_initialized
 gpu_failure: str | None = None  # why JAX was started without its GPU, if it was
 
 
+_IN_A_ROW = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+_FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
+_REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
+
+
+def options(on_gpu: bool, small: bool) -> dict[str, Any]:
+    """XLA's, for a scan. It loses time by sharing `small` operations among a CPU's threads."""
+    return _REPEATABLE if on_gpu else _IN_A_ROW if small else _FEWER_COPIES
+
+
 def work_in_calling_thread() -> None:
     """Every result is needed at once, and handing a small call to another thread doubles its cost.
 

@@ -4,8 +4,9 @@ import shlex
 import sys
 from collections import deque
 from datetime import timedelta
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -16,6 +17,7 @@ from covey.envs.masks import PASSED_IN, PLACES
 from covey.envs.vector import Replaying
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
+from covey.runs.multi_seed import half_width
 from covey.runs.train_state import Counters
 from covey.system.streams import lenient
 from covey.training.clock import Clock
@@ -23,6 +25,20 @@ from covey.training.setup import Setup
 
 LINE_SECONDS = 10  # between plain lines; an evaluation always gets one
 RATE_SECONDS = 20  # the window of the rate and of the time left
+
+
+class Verdict(NamedTuple):
+    """The best policy's scores in episodes that had no part in choosing it."""
+
+    scores: np.ndarray
+    against_random: bool
+
+    def __str__(self) -> str:
+        count = len(self.scores)
+        spread = f" ± {half_width(self.scores.std(ddof=1), count):.3g} (95%)" if count > 1 else ""
+        against = " against random play" if self.against_random else ""
+        episodes = f"{count} new episode{'s' * (count > 1)}"
+        return f"{score(self.scores.mean())}{spread}{against} in {episodes}"
 
 
 class Display:
@@ -55,7 +71,9 @@ class Display:
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True, emoji=False)
 
-    def open(self, setup: Setup, folder: RunFolder) -> None:
+    def open(self, setup: Setup, folder: RunFolder, is_under_way: bool) -> None:
+        if is_under_way:
+            return
         envs, workers, cluster = setup.worker_config.envs, setup.workers, setup.cluster
         hosts, steps = f"{workers} worker{'s' * (workers > 1)}", self._first_step
         hosts = f"on up to {hosts} of {cluster}" if cluster else f"on {hosts}"
@@ -68,13 +86,15 @@ class Display:
         self.say(
             f"{f'Resuming at step {steps:,}' if steps else 'Training'}: {setup.label},"
             f" {source} {hosts},"
-            f" learning on the {setup.processor.device.platform.upper()}, into {folder.path}"
+            f" learning on the {setup.processor.devices[0].platform.upper()}, into {folder.path}"
         )
         if setup.choices:
             self.say(setup.choices)
         if (mask := setup.metadata.spaces.view.action_mask) != "none":
             self._arguments += ", mask=mask" if mask in PASSED_IN else ""
             self.say(f"Only the actions that {PLACES[mask]} allows are taken.")
+        if setup.config.self_play:
+            self.say("An evaluation is a rating on Elo's scale, on which random play is 0.")
         if cluster:
             self.say(f"Shipped {cluster.shipment}.")
 
@@ -101,7 +121,9 @@ class Display:
             self._printed = self._clock.elapsed
             self.say(f"Replaying the environments' episodes: {self._facts()['replaying']}")
 
-    def conclude(self, reason: str, folder: RunFolder, counters: Counters) -> None:
+    def conclude(
+        self, reason: str, folder: RunFolder, counters: Counters, verdict: Verdict | None = None
+    ) -> None:
         path = shlex.quote(str(folder.path))
         self.say(f"{reason}: {counters.steps:,} steps in {_duration(counters.seconds)}.")
         if counters.best_score is None:
@@ -109,9 +131,10 @@ class Display:
                 f"The policy, not yet evaluated, is in {folder.path / folder.checkpoints.name}"
             )
         else:
+            worth = f"scores {verdict}, and " if verdict else ""
             self.say(
-                f"The best policy scored {score(counters.best_score)} at step"
-                f" {counters.best_step:,}, and is in {folder.path / folder.best.name}"
+                f"The best policy, from step {counters.best_step:,}, {worth}is in"
+                f" {folder.path / folder.best.name}"
             )
         more = f" --steps {2 * self._total}" if counters.steps >= self._total else ""
         self.say(f"  Evaluate it:  covey eval {path}")

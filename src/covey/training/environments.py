@@ -1,15 +1,18 @@
 """A run's environments: what a first copy shows, and how many copies there may be."""
 
 import logging
+import sys
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from covey.algorithms.protocol import Algorithm
-from covey.envs import probe
+from covey.envs import probe, sides
+from covey.envs.batched import is_batched
+from covey.envs.checked import checked_env
 from covey.envs.copies import SideEffects
 from covey.envs.factory import EnvFactory, is_instance
-from covey.envs.spaces import View
+from covey.envs.spaces import Spaces, View
 from covey.errors import UsageError
 from covey.experience import OnPolicy
 from covey.options import flag
@@ -18,6 +21,8 @@ from covey.runs.config import env_factory
 from covey.runs.settings import Call, Config
 from covey.system import imports
 
+_LEAST_LENGTH = 32  # of a rollout that is shortened for many environments
+
 log = logging.getLogger("covey")
 
 
@@ -25,12 +30,18 @@ class Environments(NamedTuple):
     train: EnvFactory
     evaluation: EnvFactory  # the same object, if it builds the same
     description: probe.Description  # with evaluation's episode limit
+    sides: dict[str, tuple[str, ...]]
 
 
 def for_one_object(config: Config, call: Call, seeds: int | None) -> Config:
     """An environment object is one copy, in this process, and has been built already."""
     if not is_instance(config.env):
         return config
+    if is_batched(config.env):
+        raise UsageError(
+            "Training and evaluation each need a vector environment of their own. Pass a function"
+            " that builds one; if it has a parameter num_envs, it is told how many copies."
+        )
     given = dict(config) | dict(call) | {"seeds": seeds}
     given["env_copies"] = config.env_copies not in (None, 1)
     for name in (
@@ -61,11 +72,17 @@ def examined(config: Config, first_index: int) -> Environments:
         frozen=config.frozen,
         network=config.network and imports.name_of(config.network),
         action_mask=wish if algorithm.uses_masks else "none",
+        sides=tuple((config.team or {}).values()),
+        self_play=config.self_play,
     )
     if config.env_index in config.env_arg | config.eval_env_arg:
         raise UsageError(f"--env-index sets {config.env_index}, so drop that from --env-arg.")
     train, evaluation = (
-        replace(env_factory(config, evaluation=each).portable(), first_index=first_index)
+        replace(
+            env_factory(config, evaluation=each).portable(),
+            first_index=first_index,
+            team=algorithm.multi_agent,
+        )
         for each in (False, True)
     )
     hindsight = bool(algorithm.model_dump().get("hindsight"))
@@ -78,6 +95,11 @@ def examined(config: Config, first_index: int) -> Environments:
         found = probe.probe(
             train, view, algorithm.reads_state, config.restore, config.log_info, hindsight
         )
+        _refuse_unfit_options(config, found.form, train.name)
+        named = _sides(config, train, found) if config.team is None else config.team
+        if found.spaces.spec.agents:
+            found = found._replace(spaces=found.spaces.with_sides(tuple(named.values())))  # type: ignore[attr-defined]
+            _refuse_unfit_self_play(config, found.spaces)
         if config.eval_env_arg:
             other = probe.probe(
                 evaluation, view, restore="reset" if found.restore == "reset" else "replay"
@@ -97,7 +119,74 @@ def examined(config: Config, first_index: int) -> Environments:
     evaluation = (
         replace(evaluation, side_effects=found.side_effects) if config.eval_env_arg else train
     )
-    return Environments(train, evaluation, found)
+    return Environments(train, evaluation, found, named)
+
+
+def _sides(
+    config: Config, factory: EnvFactory, found: probe.Description
+) -> dict[str, tuple[str, ...]]:
+    """Where `--team` was left out. It is empty if some random play does not tell."""
+    names, guess = found.spaces.spec.agents, sides.Guess([])
+    if len(names) > 1 and found.restore != "reset" and config.algorithm.multi_agent:
+        with closing(factory()) as env, probe.refusing_faults(factory.name):
+            guess = sides.guessed(checked_env(env, found.spaces, factory.name))
+    if config.self_play and not guess.sides:
+        guess = sides.Guess([[name] for name in names], "this is self-play")
+    if len(guess.sides) > 1:
+        listed = " against ".join(", ".join(side) for side in guess.sides)
+        log.warning(
+            "The sides are taken to be %s, since %s. --team says otherwise.", listed, guess.reason
+        )
+    return {f"side_{number}": tuple(side) for number, side in enumerate(guess.sides)}
+
+
+def _refuse_unfit_self_play(config: Config, spaces: Spaces) -> None:
+    team = spaces.spec.team
+    if not (team and config.self_play):
+        return
+    if team.fixed:
+        raise UsageError("--self-play takes every seat, so --opponent and --frozen cannot apply.")
+    if len(team.sides) < 2:
+        raise UsageError(
+            "--self-play needs opposing sides, and these agents are all on one. Leave it out, as"
+            " homogeneous allies share a policy anyway, or name the sides with --team."
+        )
+    seats = [
+        [sum(name in group.names for name in side) for group in team.groups] for side in team.sides
+    ]
+    if any({*map(bool, counts)} != {True} for counts in seats):
+        raise UsageError(
+            f"--self-play needs sides with the same spaces, and those of {team.groups[0].names[0]}"
+            f" and {team.groups[-1].names[0]} differ. Leave it out to train a policy for each side,"
+            " or train one against --opponent AGENT=RUN."
+        )
+
+
+_INSIDE = "Build that into the environment."
+_NOT_BATCHED = {"reward": _INSIDE, "env_copies": "Set their number with --envs."}
+_UNFIT = {
+    "bundled": {"env_copies": _NOT_BATCHED["env_copies"]},
+    "batched": _NOT_BATCHED | {"max_episode_steps": "Give it its own limit, as with --env-arg."},
+    "compiled": _NOT_BATCHED
+    | {"log_info": "Its step gives no info."}
+    | dict.fromkeys(
+        ["env_timeout", "env_index"], "Its copies are one compiled call, so drop that."
+    ),
+}
+
+
+def _refuse_unfit_options(config: Config, form: probe.Form, name: str) -> None:
+    kind = f"{name} is a {'JAX' if form == 'compiled' else 'vector'} environment"
+    for option, cure in _UNFIT.get(form, {}).items():
+        if getattr(config, option):
+            raise UsageError(f"{flag(option)} cannot apply, as {kind}. {cure}")
+    own = {"batched": "reset", "compiled": "state"}.get(form)
+    if own and config.restore not in ("auto", own):
+        raise UsageError(
+            f"--restore {config.restore} cannot apply, as {kind}. Use --restore {own}."
+        )
+    if form == "compiled" and config.algorithm.model_dump().get("arrival_order"):
+        raise UsageError(f"--arrival-order cannot apply, as {kind}. Drop it.")
 
 
 def _ignores_masks(algorithm: Algorithm) -> str:
@@ -107,23 +196,42 @@ def _ignores_masks(algorithm: Algorithm) -> str:
     )
 
 
-def within_limit(given: Any, fitted: Algorithm, limit: int | None) -> Algorithm | None:
-    """The algorithm with fewer environments than its default, if `--env-copies` needs that."""
-    if limit is None or fitted.envs <= limit:
-        return None
-    if "envs" in given.model_fields_set:
+def with_fitting_count(
+    given: Any, fitted: Algorithm, environments: Environments, cluster_cpus: int
+) -> Algorithm | None:
+    """The algorithm with other than its default environments, if there is a reason for that."""
+    factory, found, envs = environments.train, environments.description, fitted.envs
+    limit, is_open = factory.copies, "envs" not in given.model_fields_set
+    if found.form in ("batched", "bundled") and not factory.takes_count:
+        if not is_open and envs % found.copies:
+            raise UsageError(
+                f"{factory.name} has {found.copies} copies, so --envs must be a multiple of that. Or"
+                " give its function a parameter num_envs."
+            )
+        envs = found.copies if is_open else envs
+    elif is_open:
+        envs = min(max(envs, cluster_cpus), limit or sys.maxsize)
+    elif limit and envs > limit:
         raise UsageError(
-            f"--envs {fitted.envs} needs as many copies of the environment, and there may be only"
+            f"--envs {envs} needs as many copies of the environment, and there may be only"
             f" {limit}. Lower --envs, or raise --env-copies."
         )
+    if envs == fitted.envs:
+        return None
     length = fitted.rollout_length
     if isinstance(fitted.data(), OnPolicy):  # an on-policy update should see as much as before
-        length *= fitted.envs // limit
-    return given.preferring(envs=limit, rollout_length=length)
+        length *= max(fitted.envs // envs, 1)
+        while (
+            length >= 2 * _LEAST_LENGTH and length * envs >= 2 * fitted.rollout_length * fitted.envs
+        ):
+            length //= 2
+    return given.preferring(envs=envs, rollout_length=length)
 
 
 def refuse_one_object_for_many(environments: Environments, envs: int, evaluates: bool) -> None:
     factory = environments.train
+    if environments.description.form == "compiled":  # which has no state to share
+        return
     if (envs > 1 or (evaluates and factory.copies != 1)) and factory.may_return_one_object:
         with in_process(building=True), closing(factory(int(envs > 1))) as second:
             probe.refuse_same_object(second, environments.description)

@@ -1,14 +1,17 @@
 """Runs an algorithm's pure functions: compiled, repeated, and on the right device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from covey.algorithms.protocol import EACH_AGENT, Algorithm, Progress
+from covey.algorithms import hyperparameters
+from covey.algorithms.protocol import EACH_AGENT, Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.errors import RunError
-from covey.experience import TD_ERROR, Rollout
+from covey.experience import Rollout
 from covey.networks.policies import PolicyNetwork
 from covey.runs.train_state import DIVERGENCE_CURE
 from covey.spec import Spec
@@ -17,17 +20,25 @@ from covey.training.resources import Processor
 from covey.training.update import Update, Work, compiled
 
 
+class Outcome(NamedTuple):
+    """Of one compiled call. Its arrays may still be under way."""
+
+    metrics: Metrics  # of each step
+    finite: list[jax.Array]
+
+
 class Learner:
     """It keeps only compiled code. The state is passed in and given back."""
 
-    def __init__(self, algorithm: Algorithm, processor: Processor, spec: Spec) -> None:
-        self._algorithm, self._agents, (self._device, self._threads) = (
-            algorithm,
-            spec.agents,
-            processor,
-        )
+    def __init__(self, algorithm: Any, processor: Processor, spec: Spec) -> None:
+        self._algorithm, self._agents, self._threads = algorithm, spec.agents, processor.cpu_threads
+        devices, numbers = processor.devices, hyperparameters.traced(algorithm)
+        self._mesh = Mesh(devices, "batch") if len(devices) > 1 else None
+        self._home = NamedSharding(self._mesh, P()) if self._mesh else devices[0]
+        general = algorithm.model_copy(update=dict.fromkeys(numbers, 1.0))
+        self._functions = compiled(general, not self._threads, tuple(numbers), self._mesh)
+        self._numbers = self.placed(np.array(list(numbers.values()), np.float32))
         self._update: Update | None = None
-        self._observe = compiled(algorithm, on_gpu=not self._threads).observe
         self._has_statistics = True
 
     @property
@@ -35,26 +46,33 @@ class Learner:
         return self._update is not None
 
     def placed(self, state: Any) -> Any:
-        return jax.device_put(state, self._device)
+        return jax.device_put(state, self._home)
 
     def compile(self, state: Any, batches: Batches, rollout: Rollout, progress: Progress) -> None:
         """Compile for data of these shapes now, while the actors are still starting."""
-        update = self._compiled(Work(state, batches, _key(np.random.default_rng(0)), progress))
+        update = self._compiled(
+            Work(state, batches, _key(np.random.default_rng(0)), progress, self._numbers)
+        )
         if self._threads:
             cure = "Lower --batch-size, --hidden, --envs or --rollout-length."
             refuse_beyond_memory("An update, with its activations,", update.bytes, cure)
-        observing = self._observe.lower(state, rollout)
+        observing = self._functions.observe.lower(state, rollout, self._numbers)
         self._has_statistics = bool(observing.out_info)
         if self._has_statistics:
             observing.compile()
 
     def update(
         self, state: Any, batches: Batches, rng: np.random.Generator, progress: Progress
-    ) -> tuple[Any, dict[str, float], np.ndarray | None]:
-        """The new state, the mean metrics, and each row's TD error if the algorithm gives one."""
-        work = Work(state, batches, _key(rng), progress)
+    ) -> tuple[Any, Outcome]:
+        """It does not wait for a device. A model that has diverged stays so, and `means` tells."""
+        work = Work(state, batches, _key(rng), progress, self._numbers)
         state, metrics, finite = self._compiled(work)(work)
-        if not finite:
+        return state, Outcome(metrics, finite)
+
+    def means(self, outcome: Outcome) -> dict[str, float]:
+        """Of an update's metrics."""
+        metrics, finite = outcome
+        if not all(map(np.asarray, finite)):
             raise RunError(
                 f"Training diverged: an update gave NaN or infinite weights. {DIVERGENCE_CURE}"
             )
@@ -65,14 +83,13 @@ class Learner:
             found[name] = found.pop(key)
             found |= {f"{agent}/{name}": found[name][:, i] for i, agent in enumerate(self._agents)}
         known = {name: values[np.isfinite(values)] for name, values in found.items()}
-        means = {name: float(values.mean()) for name, values in known.items() if values.size}
-        return state, means, found.get(TD_ERROR)
+        return {name: float(values.mean()) for name, values in known.items() if values.size}
 
     def observe(self, state: Any, rollout: Rollout) -> Any:
         if not self._has_statistics:
             return state
         leaves, structure = jax.tree.flatten(state)
-        for index, leaf in self._observe(state, rollout).items():
+        for index, leaf in self._functions.observe(state, rollout, self._numbers).items():
             if not np.isfinite(leaf).all() and np.isfinite(leaves[index]).all():
                 raise RunError(
                     "The running statistics overflowed. The environment gave values of up to"
@@ -82,10 +99,15 @@ class Learner:
         return jax.tree.unflatten(structure, leaves)
 
     def policy(self, state: Any, progress: Progress) -> PolicyNetwork:
-        return jax.tree.map(np.asarray, self._algorithm.policy(state, progress))
+        network = self._algorithm.policy(state, progress)
+        return jax.tree.map(np.asarray, network) if self._threads else jax.device_get(network)
 
     def _compiled(self, work: Work) -> Update:
-        self._update = self._update or Update(self._algorithm, work, self._threads)
+        if self._update is None:
+            threads = (
+                1 if self._mesh else self._threads
+            )  # devices must get their calls in one order
+            self._update = Update(self._functions, self._algorithm.data().batch_size, work, threads)
         return self._update
 
 

@@ -1,6 +1,5 @@
 """The one training loop, for every algorithm and wherever its actors run."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -10,37 +9,46 @@ import numpy as np
 from covey import seeds
 from covey.acting import worker
 from covey.acting.collector import Collector, Round, WorkerCollector
+from covey.acting.scan import ScanCollector
 from covey.acting.weight_sync import sharing
 from covey.algorithms.protocol import Progress
-from covey.envs.episodes import tally
+from covey.envs.episodes import added
 from covey.errors import UsageError
-from covey.experience import Rollout
+from covey.experience import TD_ERROR, Rollout
 from covey.processes.pool import LocalPool, WorkerPool
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import MetricsLog
 from covey.runs.run import Run
-from covey.runs.train_state import TrainState
+from covey.runs.settings import Config
+from covey.runs.train_state import Counters, TrainState
 from covey.seeds import Purpose
+from covey.training import self_play
 from covey.training.evaluator import Evaluator
 from covey.training.learner import Learner
 from covey.training.monitor import TIME_IS_UP, Monitor, OutOfTimeError, Session
 from covey.training.offline import DatasetCollector
 from covey.training.setup import Setup
 
-log = logging.getLogger("covey")
+_CHANGE_IS_DUE = "A change is due"
 
 
-def run(folder: RunFolder, setup: Setup, state: TrainState, session: Session) -> Run:
-    """Train on from that state, and leave a checkpoint however it ends."""
+def run(folder: RunFolder, setup: Setup, state: TrainState, session: Session) -> Run | TrainState:
+    """Train on from that state, and leave a checkpoint however it ends.
+
+    If it stops because the settings are to change, it gives the state to go on from.
+    """
     with ExitStack() as stack:
-        metrics = stack.enter_context(closing(MetricsLog(folder, state.counters.logged_step)))
+        metrics = stack.enter_context(closing(MetricsLog(folder, state.counters.written_step)))
         monitor = Monitor(setup, session, folder, metrics, state.counters)
-        loop = Loop(
-            setup, state, _collector(setup, state, _worker_pool(setup, folder, stack)), monitor
-        )
-        reason = loop.train()
-        monitor.display.conclude(reason, folder, loop.state.counters)
-    return monitor.run(loop.state)
+        loop = Loop(setup, state, _collector(setup, state, folder, stack), monitor)
+        if (reason := loop.train()) != _CHANGE_IS_DUE:
+            loop.conclude(reason)
+    return loop.state if reason == _CHANGE_IS_DUE else monitor.run(loop.state)
+
+
+def is_change_due(config: Config, counters: Counters) -> bool:
+    left = config.changes[counters.changes :]
+    return bool(left) and left[0]["step"] <= counters.steps < config.steps
 
 
 class Loop:
@@ -63,7 +71,7 @@ class Loop:
         """Until there is a reason to stop, which it gives."""
         with self._checkpointing(), self._monitor.display:
             while (reason := self._review()) is None:
-                self._collector.request(self.state.counters.rounds, self.state.policies)
+                self._collector.request(self.state.counters.rounds, self_play.acting(self.state))
                 try:
                     with self._monitor.waiting():
                         self._compile_once()  # after a request, so that the workers start meanwhile
@@ -77,12 +85,19 @@ class Loop:
                 self._is_whole = True
             return reason
 
+    def conclude(self, reason: str) -> None:
+        monitor, verdict = self._monitor, None
+        try:
+            verdict = None if monitor.is_quiet else self._evaluator.verdict(self.state)
+        finally:
+            monitor.display.conclude(reason, monitor.folder, self.state.counters, verdict)
+
     def _counted(self, round_: Round) -> TrainState:
         counters = self.state.counters
         state = self.state.with_counters(
             rounds=counters.rounds + 1,
-            steps=counters.steps + int(round_.rollout.valid.sum()),
-            episodes=tally(round_.episodes, counters.episodes),
+            steps=counters.steps + round_.steps,
+            episodes=added(counters.episodes, round_.episodes),
             lag=round_.lag,
             exact=counters.exact and round_.exact,
         )
@@ -99,15 +114,18 @@ class Loop:
         )
         rng = seeds.generator(self._config.seed, Purpose.LEARNING, counters.rounds)
         buffer.add(rollout)
-        progress, losses, steps = self._progress(state), counters.losses, counters.learned_steps
+        progress, outcome, steps = self._progress(state), None, counters.learned_steps
         for batches in buffer.batches(rng):
-            own, losses, td_errors = learner.update(own, batches, rng, progress)
+            own, outcome = learner.update(own, batches, rng, progress)
             steps += batches.order.size * buffer.row_steps
-            buffer.feedback(td_errors)
+            buffer.feedback(outcome.metrics.get(TD_ERROR))
+        losses = learner.means(outcome) if outcome else counters.losses
         own = learner.observe(own, rollout)
         newest = sharing(learner.policy(own, progress), state.policies[-1])
         state = replace(state, algorithm=own, policies=[*state.policies[1:], newest])
-        return state.with_counters(losses=losses, learned_steps=steps)
+        return self_play.advanced(
+            state.with_counters(losses=losses, learned_steps=steps), self._config
+        )
 
     def _review(self) -> str | None:
         """Do what is due between rounds, which never touches the weights, and say why to stop."""
@@ -117,15 +135,26 @@ class Loop:
             reason = "Finished"
         elif monitor.is_late and steps > self._first_step:  # start-up alone must not use it up
             reason = TIME_IS_UP
-        self.state = monitor.kept_policy(self.state)
-        evaluates = evaluator.is_due(self.state.counters, ending=reason is not None)
-        if monitor.is_record_due(self.state.counters, forced=evaluates or reason is not None):
-            scores = evaluator.scores(self.state) if evaluates else {}
-            state = evaluator.ranked(self.state, scores) if scores else self.state
-            self.state, record = monitor.logged(state, scores)
-            reason = monitor.verdict(self.state, record) or reason
+        elif is_change_due(self._config, self.state.counters):
+            reason = _CHANGE_IS_DUE
+        self.state, ending = monitor.kept_policy(self.state), reason is not None
+        if stop := self._log_held(ending):
+            return stop
+        evaluates = evaluator.is_due(self.state, ending)
+        if monitor.is_record_due(self.state.counters, forced=evaluates or ending):
+            state = monitor.holding_record(self.state)
+            self.state = evaluator.begun(state) if evaluates else state
+            reason = self._log_held(ending) or reason
         if reason is None and monitor.is_checkpoint_due(self.state.counters):
             self.state = monitor.checkpointed(self.state)
+        return reason
+
+    def _log_held(self, ending: bool) -> str | None:
+        """Write the records that wait for no evaluation, up to one that gives a reason to stop."""
+        self.state, reason = self._evaluator.applied(self.state, ending), None
+        while self.state.counters.held and self.state.evaluating is None and reason is None:
+            self.state, record = self._monitor.logged(self.state)
+            reason = self._monitor.reason_to_stop(self.state, record)
         return reason
 
     @contextmanager
@@ -167,8 +196,10 @@ class NothingLearnedError(UsageError):
     """A mistake that showed before the first round, so that a new run's folder can go again."""
 
 
-def _collector(setup: Setup, state: TrainState, pool: WorkerPool) -> Collector:
-    config = setup.config
+def _collector(setup: Setup, state: TrainState, folder: RunFolder, stack: ExitStack) -> Collector:
+    if setup.worker_config.form == "compiled" and setup.dataset is None:
+        return ScanCollector(setup.worker_config, setup.processor.devices[0])
+    config, pool = setup.config, _worker_pool(setup, folder, stack)
     workers = WorkerCollector(setup.worker_config, pool, config.algorithm.data().arrival_order)
     if setup.dataset is None:
         return workers

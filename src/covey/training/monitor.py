@@ -6,18 +6,22 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from covey.acting.collector import Round
 from covey.acting.policy import Policy
 from covey.envs.episodes import means
 from covey.envs.ranges import Ranges
 from covey.envs.vector import Replaying
-from covey.runs import checkpoints
+from covey.experience import OnPolicy, Rollout
+from covey.runs import changes, checkpoints
 from covey.runs.config import code_in
 from covey.runs.folder import RunFolder, step_file
-from covey.runs.metrics import MetricsLog, Record
+from covey.runs.metrics import MetricsLog, Record, score_key
 from covey.runs.run import Run, equipped
 from covey.runs.settings import Call
 from covey.runs.train_state import Counters, TrainState
+from covey.spec import Status
 from covey.training.clock import Clock
 from covey.training.display import Display
 from covey.training.setup import Setup
@@ -37,6 +41,15 @@ _INEXACT = (
     " the next, or its episodes are very long, give it get_state and set_state methods."
 )
 
+_BATCHED = (
+    "A vector environment's copies cannot be brought back one by one, so they began new episodes."
+    " Training goes on, but no longer exactly as an undisturbed run would."
+)
+_LONG_WAIT = (
+    "An agent waited for its turn throughout a rollout. An action is learned from only if the"
+    " agent's next turn falls in the same one, so raise --rollout-length."
+)
+
 Callback = Callable[[Record, Run], Any]
 
 log = logging.getLogger("covey")
@@ -49,6 +62,7 @@ class Session(NamedTuple):
     callback: Callback | None
     clock: Clock
     interruptions: Interruptions
+    is_under_way: bool = False  # it has trained already, before a change
 
 
 class OutOfTimeError(Exception):
@@ -69,16 +83,29 @@ class Monitor:
             setup.metadata,
             code_in(setup.config),
         )
-        self._call, self._callback, self.clock, interruptions = session
+        self._call, self._callback, self.clock, interruptions, _ = session
         self.folder, self._metrics, self._first = folder, metrics, first
         self.waiting, self._time_limit = interruptions.allowed, self._call.time_limit or math.inf
         self._saved = (first.steps, self.clock.elapsed)
         self._logged = (first.steps, dict(self.clock.spent), self.clock.acting)
+        self._why_inexact = _BY_RESET if self._config.restore == "reset" else _INEXACT
+        if setup.worker_config.form == "batched":
+            self._why_inexact = _BATCHED
         self._told: set[str] = set()
         spaces = self._metadata.spaces
-        self._ranges = None if first.steps or spaces.view.screen_size else Ranges(spaces)
+        self._ranges = (
+            Ranges(spaces)
+            if any(f.image for f in spaces.spec.observation)
+            and not (first.steps or spaces.view.screen_size)
+            else None
+        )
+        # In a curriculum, only the last task's scores can reach the target.
+        is_final = not any(map(changes.is_new_task, self._config.changes[first.changes :]))
+        self.target = self._call.target_return if is_final else None
+        self.has_callback, self.is_quiet = self._callback is not None, self._call.quiet
+        self._began = self.clock.elapsed if session.is_under_way else 0.0
         self.display = Display(self._config.steps, first, self.clock, self._call.quiet)
-        self.display.open(setup, folder)
+        self.display.open(setup, folder, session.is_under_way)
 
     @property
     def is_late(self) -> bool:
@@ -105,11 +132,13 @@ class Monitor:
         self.clock.acting += round_.busy_seconds
         self.display.advance(after)
         if before.exact and not after.exact:
-            log.warning(_BY_RESET if self._config.restore == "reset" else _INEXACT)
+            log.warning(self._why_inexact)
+        if self._metadata.spaces.spec.agents and self._waits_throughout(round_.rollout):
+            self.tell_once(_LONG_WAIT)
         for notice in sorted(round_.notices):
             self.tell_once(notice)
         if self._ranges is not None:
-            rollout = round_.rollout
+            rollout = jax.device_get(round_.rollout)
             self._ranges.include([part[~rollout.terminal] for part in rollout.observation])
             if after.steps >= min(_STEPS_TO_SEE_RANGES, self._config.steps):
                 for warning in self._ranges.warnings():
@@ -141,7 +170,7 @@ class Monitor:
         return _passed(self._config.checkpoint_every, step, counters.steps)
 
     def checkpointed(self, state: TrainState) -> TrainState:
-        state = state.with_counters(seconds=self._first.seconds + self.clock.elapsed)
+        state = state.with_counters(seconds=self._seconds)
         self._metrics.sync()
         checkpoints.write(self.folder, state, self._metadata)
         self._saved = (state.counters.steps, self.clock.elapsed)
@@ -151,9 +180,10 @@ class Monitor:
         on_schedule = _passed(self._config.log_every, counters.logged_step, counters.steps)
         return counters.steps > counters.logged_step and (forced or on_schedule)
 
-    def logged(self, state: TrainState, evaluation: Record) -> tuple[TrainState, Record]:
-        counters, seconds = state.counters, self._first.seconds + self.clock.elapsed
-        values = means(counters.episodes, "train/") | evaluation | self._speed(counters.steps)
+    def holding_record(self, state: TrainState) -> TrainState:
+        """With a new record, which waits for any scores of its own or of an earlier one."""
+        counters, seconds = state.counters, self._seconds
+        values = means(counters.episodes, "train/") | self._speed(counters.steps)
         values |= {f"learn/{name}": value for name, value in counters.losses.items()}
         values["data/policy_lag"] = counters.lag
         values["data/replay_ratio"] = counters.learned_steps / (
@@ -161,22 +191,36 @@ class Monitor:
         )
         record: Record = {"step": counters.steps, "time": round(seconds, 3)}
         record |= {name: value for name, value in values.items() if math.isfinite(value)}
-        self._metrics.append(record)
-        state = state.with_counters(
-            seconds=seconds, logged_step=counters.steps, episodes={}, learned_steps=0
-        )
+        state = state.with_counters(held=[*counters.held, record], seconds=seconds)
+        return state.with_counters(logged_step=counters.steps, episodes={}, learned_steps=0)
+
+    def logged(self, state: TrainState) -> tuple[TrainState, Record]:
+        """After writing the oldest record that was held."""
+        record, *later = state.counters.held
+        if record["step"] == state.counters.steps:  # training has waited for it
+            state = state.with_counters(seconds=self._seconds)
+            record = record | {"time": round(state.counters.seconds, 3)}
+        self._metrics.append(record := {k: v for k, v in record.items() if math.isfinite(v)})
+        state = state.with_counters(held=later)
         self.display.show(record, state.counters)
         return state, record
 
-    def verdict(self, state: TrainState, record: Record) -> str | None:
-        """The reason to stop that this record gives, if it gives one."""
+    def reason_to_stop(self, state: TrainState, record: Record) -> str | None:
         answer = self._callback and self._callback(dict(record), self.run(state, in_callback=True))
         if answer is not None and not answer:
             return "Stopped by the callback"
-        target = self._call.target_return
-        if target is not None and record.get("eval/return", -math.inf) >= target:
-            return "Reached the target"
-        return None
+        score = record.get(score_key(record), -math.inf)
+        return "Reached the target" if self.target is not None and score >= self.target else None
+
+    @property
+    def _seconds(self) -> float:
+        return self._first.seconds + self.clock.elapsed - self._began
+
+    def _waits_throughout(self, rollout: Rollout) -> bool:
+        status = rollout.observation["status"]
+        latest = status[:, :, -1] if self._metadata.spaces.view.frames > 1 else status
+        is_on_policy = isinstance(self._config.algorithm.data(), OnPolicy)
+        return is_on_policy and bool((latest[1:] == Status.WAITING).all(0).any())
 
     def _speed(self, steps: int) -> Record:
         """Since the last record, and leaving out evaluation."""

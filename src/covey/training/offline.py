@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from covey import seeds
-from covey.acting.collector import Collector, Round
-from covey.envs.episodes import Episode
-from covey.envs.position import Position
+from covey.acting.collector import Collector, Round, Scoring
+from covey.acting.worker import Evaluate
+from covey.envs.position import Position, Positions
 from covey.envs.vector import Replaying
 from covey.experience import Rollout
 from covey.networks.policies import PolicyNetwork
@@ -59,23 +59,20 @@ class DatasetCollector:
         )
         self._evaluating, self._round = evaluating, 0
 
-    def restore(
-        self, positions: Sequence[Position | None], on_replay: Callable[[Replaying], None]
-    ) -> None:
+    def restore(self, positions: Positions, on_replay: Callable[[Replaying], None]) -> None:
         """The number of a round says where it begins."""
 
-    def request(self, round_: int, policies: list[PolicyNetwork]) -> None:
+    def request(self, round_: int, policies: Sequence[PolicyNetwork]) -> None:
         self._round = round_
 
     def collect(self) -> Round:
         length = len(self._like.reward)
         rollout = self._dataset.rollout(self._starts + self._round * length, length, self._frames)
-        return Round(rollout._replace(memory=self._like.memory), [], True, 0.0, 0.0, set())
+        rollout = rollout._replace(memory=self._like.memory)
+        return Round(rollout, int(rollout.valid.sum()), {}, True, 0.0, 0.0, set())
 
     def state(self) -> list[Position | None]:
         return [None] * len(self._starts)
 
-    def evaluate(
-        self, network: PolicyNetwork, seeds: Sequence[int], at_random: Sequence[str], seconds: float
-    ) -> list[Episode] | None:
-        return self._evaluating.evaluate(network, seeds, at_random, seconds)
+    def evaluate(self, network: PolicyNetwork, tasks: Sequence[Evaluate]) -> Scoring:
+        return self._evaluating.evaluate(network, tasks)

@@ -22,8 +22,13 @@ _started_with: int | None = None
 class Processor(NamedTuple):
     """Where the learner runs."""
 
-    device: jax.Device
+    devices: tuple[jax.Device, ...]  # which share each minibatch
     cpu_threads: int  # 0 on a GPU
+
+    @property
+    def description(self) -> str:
+        kind, count = self.devices[0].device_kind, len(self.devices)
+        return kind if count == 1 else f"{kind} × {count}"
 
 
 def start_jax(threads: int | None) -> int:
@@ -58,11 +63,11 @@ def processor(choice: str, threads: int) -> Processor:
     if failure and choice == "auto":
         log.warning("The learner uses the CPU, as JAX could not start the GPU: %s", failure)
     try:
-        device = jax.devices(None if choice == "auto" else choice)[0]
+        devices = jax.local_devices(backend=None if choice == "auto" else choice)
     except RuntimeError:
         cure = missing_extra("An NVIDIA GPU", "cuda")
         raise UsageError(f"--device {choice} was given, but JAX finds none. {cure}") from None
-    return Processor(device, threads if device.platform == "cpu" else 0)
+    return Processor(tuple(devices), threads if devices[0].platform == "cpu" else 0)
 
 
 def actors(asked: int | None, algorithm: Algorithm, available: int) -> int:

@@ -1,7 +1,10 @@
 """Every check and default that comes before a run's folder is touched."""
 
 import logging
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from covey.acting.actor import WorkerConfig
 from covey.acting.opponents import Opponents
@@ -12,6 +15,7 @@ from covey.cluster.shipping import within_project
 from covey.envs import datasets, space_json, watchdog
 from covey.envs.factory import is_instance
 from covey.envs.reward import RewardFunction
+from covey.envs.spaces import Spaces
 from covey.errors import UsageError
 from covey.experience import Goals, OffPolicy, OnPolicy
 from covey.options import shown
@@ -72,6 +76,10 @@ def set_up(
         imports.refuse_unnamed(name, getattr(config, name))
     if call.target_return is not None and config.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
+    if (config.pool_size or config.pool_every) and not config.self_play:
+        raise UsageError("--pool-size and --pool-every apply only with --self-play.")
+    if config.stochastic_opponents and not config.opponent:
+        raise UsageError("--stochastic-opponents applies only with --opponent.")
     if given.offline != (config.dataset is not None):
         raise UsageError(
             f"{type(given).__name__} learns from a Minari dataset. Name one with --dataset PATH."
@@ -83,30 +91,38 @@ def set_up(
     processor = resources.processor(call.device, config.learner_threads or threads)
 
     travelling = for_workers(config, cluster)
-    train_env, eval_env, found = examined = environments.examined(travelling, first_index)
+    train_env, eval_env, found, sides = examined = environments.examined(travelling, first_index)
     spaces, episode_limit, is_atari = found.spaces, found.episode_limit, found.is_atari
     if config.screen_size and not is_atari:
         raise UsageError("--screen-size applies only to the id of an Atari game.")
     if config.reward is not None:
         RewardFunction(config.reward)
     algorithm = _with_defaults(given, spaces.spec)
+    spread_over = cluster.connected.cpus if cluster and not seeds else 0
     if not given.offline and (
-        fewer := environments.within_limit(given, algorithm, config.env_copies)
+        other := environments.with_fitting_count(given, algorithm, examined, spread_over)
     ):
-        algorithm = _with_defaults(fewer, spaces.spec)
-    _refuse_too_large(algorithm, spaces.spec)
+        algorithm = _with_defaults(other, spaces.spec)
+    if found.form == "batched" and algorithm.rollout_length < 2:
+        raise UsageError("A vector environment needs a --rollout-length of at least 2.")
+    _refuse_too_large(algorithm, spaces)
     for warning in algorithm.config_warnings():
         log.warning("%s", warning)
     dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
     envs = 0 if dataset else algorithm.envs  # that are stepped in training
     environments.refuse_one_object_for_many(examined, envs, config.eval_episodes != 0)
-    opponents = opponents or opponents_named(config.opponent, spaces)
+    opponents = opponents or opponents_named(config.opponent, spaces, config.stochastic_opponents)
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
         available = 1 if cluster else max(available // seeds, 1)
-    actors = resources.actors(config.actors, algorithm, available)
+    actors = resources.actors(_actors_asked(config, examined, envs), algorithm, available)
+    if found.form == "compiled" and not seeds and (call.workers or cluster):
+        raise UsageError(
+            f"{train_env.name} is a JAX environment, which steps on the learner's device. Drop"
+            f" {'--cluster, or use it with --seeds' if cluster else '--workers'}."
+        )
     workers = 1 if seeds else resources.workers(call.workers, actors, config, cluster)
-    if is_instance(config.env):
+    if is_instance(config.env) or (found.form == "compiled" and not seeds):
         workers = 0
     if config.env_timeout and not workers and not watchdog.can_interrupt():
         raise UsageError(
@@ -125,7 +141,11 @@ def set_up(
         "frame_stack": spaces.view.frames,
         "screen_size": train_env.screen_size if is_atari else config.screen_size,
         "clip_rewards": is_atari if config.clip_rewards is None else config.clip_rewards,
-        "eval_episodes": _eval_episodes(config.eval_episodes, episode_limit),
+        "eval_episodes": _eval_episodes(config.eval_episodes, episode_limit, len(sides) > 1),
+        "team": sides,
+        "pool_size": config.pool_size or (10 if config.self_play else None),
+        "pool_every": config.pool_every
+        or (max(decay_steps // 50, 1) if config.self_play else None),
         "actors": actors,
         "dataset": config.dataset and datasets.located(config.dataset),
         # A dataset's steps cost nothing, so they say nothing of how many evaluations are worth it.
@@ -151,6 +171,7 @@ def set_up(
         found.restores_exactly,
         algorithm.value_limits(),
         wanted.noise_color if isinstance(wanted := algorithm.data(), OffPolicy) else 0.0,
+        found.form,
     )
     if workers:
         pack(worker_config)
@@ -179,6 +200,12 @@ def choices(given: Any, resolved: Algorithm) -> str:
         and not (name.startswith("critic_") and value == values.get(name.removeprefix("critic_")))
     )
     return listed and f"Defaults chosen for this run: {listed}. config.yaml has every setting."
+
+
+def cluster_for(call: Call, config: Config, stack: ExitStack) -> Cluster | None:
+    if not call.cluster:
+        return None
+    return stack.enter_context(closing(Cluster(call.cluster, config.ship)))
 
 
 def for_workers(config: Config, cluster: Cluster | None) -> Config:
@@ -212,11 +239,28 @@ def _with_defaults(algorithm: Algorithm, spec: Spec) -> Algorithm:
         raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
 
 
-def _refuse_too_large(algorithm: Algorithm, spec: Spec) -> None:
+def _actors_asked(config: Config, examined: environments.Environments, envs: int) -> int | None:
+    found = examined.description
+    if found.form == "compiled":
+        if (config.actors or 1) > 1:
+            log.warning("A JAX environment's copies all step in one call, so there is one actor.")
+        return 1
+    if found.form == "single" or examined.train.takes_count or not envs:
+        return config.actors
+    if config.actors not in (None, actors := envs // found.copies):
+        raise UsageError(
+            f"Each actor has one {examined.train.name}, of {found.copies} copies, so --actors"
+            f" {config.actors} needs --envs {found.copies * (config.actors or 0)}."
+        )
+    return actors
+
+
+def _refuse_too_large(algorithm: Algorithm, spaces: Spaces) -> None:
     """Refuse if a lower bound on the rollouts' or a batch's memory exceeds what is free.
 
     The compiler later tells what an update needs for its activations.
     """
+    spec = spaces.spec
     wanted, row = algorithm.data(), spec.row_bytes * spec.frames
     one_hots = 4 * sum(sum(field.choices) for field in spec.seen)
     noise = 4 * sum(
@@ -225,15 +269,32 @@ def _refuse_too_large(algorithm: Algorithm, spec: Spec) -> None:
     rows = algorithm.envs * (algorithm.rollout_length + 1)
     # A round is held as it was sent, joined, and on the device. On-policy, it is encoded whole.
     needed = rows * (row * (wanted.lag + 3) + (one_hots + noise) * isinstance(wanted, OnPolicy))
-    cure = "Lower --envs or --rollout-length."
+    largest = largest_field(spaces)
+    cure = f"Lower --envs or --rollout-length. {largest}"
     if one_hots > row:
         cure += f" Each observation becomes {one_hots // 4:,} numbers of one-hots; a Box has none."
     refuse_beyond_memory(f"A round of {rows:,} rows", needed, cure)
     if isinstance(wanted, OffPolicy):
         size, pair = wanted.batch_size, 4 * row + 2 * one_hots
-        refuse_beyond_memory(f"A batch of {size:,} rows", size * pair, "Lower --batch-size.")
+        refuse_beyond_memory(
+            f"A batch of {size:,} rows", size * pair, f"Lower --batch-size. {largest}"
+        )
 
 
-def _eval_episodes(asked: int | None, episode_limit: int | None) -> int:
-    """Short episodes are cheap, and each says little."""
-    return min(max(1000 // (episode_limit or 1000), 5), 40) if asked is None else asked
+def largest_field(spaces: Spaces) -> str:
+    """For an error about a size."""
+    fields = spaces.spec.seen
+    sizes = [each.size * np.dtype(each.dtype).itemsize + 4 * sum(each.choices) for each in fields]
+    index = sizes.index(max(sizes))
+    cure = " --critic-input observations leaves it out." * fields[index].name.startswith("state/")
+    name, shape = spaces.field_name(index), fields[index].shape
+    return f"The largest input is the {name}, of shape {shape}.{cure}"
+
+
+def _eval_episodes(asked: int | None, episode_limit: int | None, is_game: bool) -> int:
+    """Short episodes are cheap, and each says little. So does one win or loss."""
+    return (
+        min(max(1000 // (episode_limit or 1000), 20 if is_game else 5), 40)
+        if asked is None
+        else asked
+    )

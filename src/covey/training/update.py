@@ -1,30 +1,27 @@
 """An algorithm's gradient steps as compiled calls, arranged to suit their size."""
 
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from operator import or_
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Jaxpr
 from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from covey.algorithms.protocol import Algorithm, Metrics, Progress
+from covey.algorithms.protocol import Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.experience import Array, Rollout
+from covey.networks.product import targeting
+from covey.system import compilation
 
 # Below this product of batch size and weights, a step's operations are so short that XLA loses
 # time by sharing them among threads.
 _SMALL = 2_000_000
-_IN_A_ROW = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
-_FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
-_REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
-
 _ALGORITHMS_KEPT = 4  # compiled; each holds about 20 MB, and hundreds of the process's mappings
 
 
@@ -33,6 +30,7 @@ class Work(NamedTuple):
     batches: Batches
     key: Array
     progress: Progress
+    numbers: Array = None  # the traced hyperparameters
 
 
 class _Share(NamedTuple):
@@ -43,11 +41,12 @@ class _Share(NamedTuple):
 
 
 class Update:
-    def __init__(self, algorithm: Algorithm, example: Work, cpu_threads: int) -> None:
+    def __init__(
+        self, functions: "Compiled", batch_size: int, example: Work, cpu_threads: int
+    ) -> None:
         """Compile for work of these shapes. A GPU has no `cpu_threads`."""
         weights = sum(leaf.size for leaf in jax.tree.leaves(example.state.model))
-        small = algorithm.data().batch_size * weights < _SMALL
-        functions = compiled(algorithm, on_gpu=not cpu_threads)
+        small = batch_size * weights < _SMALL
         self._call = functions.small_share if small else functions.large_share
         self._helper = ThreadPoolExecutor(1)
 
@@ -56,7 +55,9 @@ class Update:
         apart = set()
         if small and cpu_threads > 1:
             minibatch = functions.minibatch.eval_shape(example)
-            step = functions.step.trace(example.state, *minibatch, example.progress)
+            step = functions.step.trace(
+                example.state, *minibatch, example.progress, example.numbers
+            )
             apart = independent(step.jaxpr.jaxpr, len(jax.tree.leaves(state)))
         model = set(jax.tree.leaves(state.model))
         self._shares = [
@@ -68,8 +69,8 @@ class Update:
         needs = [call.memory_analysis() for call in calls]
         self.bytes = sum(n.temp_size_in_bytes + n.output_size_in_bytes for n in needs if n)
 
-    def __call__(self, work: Work) -> tuple[Any, Metrics, bool]:
-        """The new state, each step's metrics, and whether the model is still finite."""
+    def __call__(self, work: Work) -> tuple[Any, Metrics, list[jax.Array]]:
+        """The new state, each step's metrics, and whether each share of the model is finite."""
         helped = [self._helper.submit(self._call, share, work) for share in self._shares[1:]]
         done = [self._call(self._shares[0], work), *(future.result() for future in helped)]
         found = {
@@ -78,7 +79,7 @@ class Update:
             for number, leaf in zip(share.results, results, strict=True)
         }
         state, metrics = jax.tree.unflatten(self._structure, map(found.get, range(len(found))))
-        return state, metrics, all(np.asarray(finite) for _, finite in done)
+        return state, metrics, [finite for _, finite in done]
 
 
 def independent(step: Jaxpr, state_size: int) -> set[int]:
@@ -114,14 +115,28 @@ class Compiled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=_ALGORITHMS_KEPT)
-def compiled(algorithm: Algorithm, on_gpu: bool) -> Compiled:
-    """Functions of this algorithm's own, since JAX keeps compiled code as long as its function."""
-    step = jax.jit(lambda *given: algorithm.step(*given), inline=True)
-    prepare = jax.jit(lambda *given: algorithm.prepare(*given), inline=True)
+def compiled(
+    algorithm: Any, on_gpu: bool, names: tuple[str, ...] = (), mesh: Mesh | None = None
+) -> Compiled:
+    """Functions of this algorithm's own, since JAX keeps compiled code as long as its function.
+
+    Their `numbers` take the place of the hyperparameters with these names. Each minibatch is shared
+    among the devices of a `mesh`.
+    """
+
+    def method(name: str) -> Callable[..., Any]:
+        def call(*given: Any) -> Any:
+            values = {name: given[-1][index] for index, name in enumerate(names)}
+            with targeting(on_gpu):
+                return getattr(algorithm.model_copy(update=values), name)(*given[:-1])
+
+        return call
+
+    step, prepare = (jax.jit(method(name), inline=True) for name in ("step", "prepare"))
 
     def prepared(work: Work) -> tuple[Any, jax.Array]:
         key = jax.random.wrap_key_data(work.key, impl="threefry2x32")
-        rows = prepare(work.state, work.batches.data, work.progress)
+        rows = prepare(work.state, work.batches.data, work.progress, work.numbers)
         return rows, jax.random.split(key, len(work.batches.order))
 
     @jax.jit
@@ -134,7 +149,12 @@ def compiled(algorithm: Algorithm, on_gpu: bool) -> Compiled:
         rows, keys = prepared(work)
 
         def later(state: Any, chosen: tuple[jax.Array, jax.Array]) -> tuple[Any, Metrics]:
-            return step(state, _taken(rows, chosen[0]), chosen[1], work.progress)
+            taken = _taken(rows, chosen[0])
+            if mesh is not None:
+                taken = jax.lax.with_sharding_constraint(
+                    taken, NamedSharding(mesh, P(*mesh.axis_names))
+                )
+            return step(state, taken, chosen[1], work.progress, work.numbers)
 
         return jax.lax.scan(later, work.state, (jnp.asarray(work.batches.order), keys))
 
@@ -143,17 +163,21 @@ def compiled(algorithm: Algorithm, on_gpu: bool) -> Compiled:
         weights, _ = ravel_pytree([leaves[number] for number in share.weights])
         return [leaves[number] for number in share.results], jnp.isfinite(weights.sum())
 
-    def observe(state: Any, rollout: Rollout) -> dict[int, jax.Array]:
+    def observe(state: Any, rollout: Rollout, numbers: Array) -> dict[int, jax.Array]:
         """Only the leaves that change, by number. A compiled call would copy the others too."""
-        pairs = zip(*map(jax.tree.leaves, (state, algorithm.observe(state, rollout))), strict=True)
+        moved = method("observe")(state, rollout, numbers)
+        pairs = zip(*map(jax.tree.leaves, (state, moved)), strict=True)
         return {index: new for index, (old, new) in enumerate(pairs) if new is not old}
 
-    def jitted(function: Any, on_cpu: dict[str, Any], *static: int) -> Any:
-        options = _REPEATABLE if on_gpu else on_cpu
-        return jax.jit(function, static_argnums=static, compiler_options=options)
+    def jitted(function: Any, small: bool, *static: int) -> Any:
+        alike = None if mesh is None else NamedSharding(mesh, P())
+        options = compilation.options(on_gpu, small)
+        return jax.jit(
+            function, static_argnums=static, compiler_options=options, out_shardings=alike
+        )
 
-    shares = jitted(share, _IN_A_ROW, 0), jitted(share, _FEWER_COPIES, 0)
-    return Compiled(step, minibatch, traced, *shares, jitted(observe, {}))
+    shares = jitted(share, True, 0), jitted(share, False, 0)
+    return Compiled(step, minibatch, traced, *shares, jitted(observe, False))
 
 
 def _taken(rows: Any, indices: jax.Array) -> Any:

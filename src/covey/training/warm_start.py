@@ -24,6 +24,7 @@ from covey.envs import datasets
 from covey.envs.spaces import View
 from covey.errors import UsageError
 from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy
+from covey.networks.mlp import TooLargeError
 from covey.options import flag
 from covey.runs import migrations
 from covey.runs.folder import RunFolder, step_files
@@ -33,7 +34,8 @@ from covey.runs.settings import Config
 from covey.runs.train_state import TrainState
 from covey.seeds import Purpose
 from covey.system import storage
-from covey.training.setup import Setup
+from covey.training import self_play
+from covey.training.setup import Setup, largest_field
 
 _DEMONSTRATION_SHARE = 0.5  # Ball et al. 2023
 # The options that a model's arrays depend on.
@@ -46,6 +48,7 @@ _SHAPING: tuple[str, ...] = (
     "dueling",
 )
 _SHAPING += ("atoms", "layer_norm", "batch_norm", "actor_batch_norm", "recurrent", "memory_size")
+_SHAPING += ("mixer", "mixer_size", "share_weights")
 _SHAPING += ("normalize_observations", "normalize_rewards", "normalize_returns", "distribution")
 
 log = logging.getLogger("covey")
@@ -64,6 +67,14 @@ def with_source_defaults(config: Config) -> Config:
             config = config.preferring(**_settings_of(theirs.spaces.view))
         if isinstance(theirs.algorithm, BC | type(algorithm)):
             algorithm = _shaped_like(algorithm, theirs.algorithm.model_dump())
+        if theirs.spaces.spec.agents:  # its networks are shared and see as they did
+            view = theirs.spaces.view
+            config = config.preferring(
+                image_channels=view.channels, self_play=view.self_play and not config.opponent
+            )
+            config = config.preferring(
+                team={f"side_{i}": side for i, side in enumerate(view.sides)}
+            )
     return config.model_copy(update={"algorithm": algorithm})
 
 
@@ -84,11 +95,12 @@ def _shaped_like(algorithm: Any, theirs: dict[str, Any]) -> Any:
 def initial_state(setup: Setup) -> TrainState:
     algorithm, config = setup.config.algorithm, setup.config
     rng = seeds.generator(config.seed, Purpose.NETWORKS)
-    state, buffer, wanted = (
-        algorithm.init(setup.metadata.spaces.spec, rng),
-        make_buffer(setup),
-        algorithm.data(),
-    )
+    spaces = setup.metadata.spaces
+    try:
+        state = algorithm.init(spaces.spec, rng)
+    except TooLargeError as error:
+        raise UsageError(f"{error} {largest_field(spaces)}") from None
+    buffer, wanted = make_buffer(setup), algorithm.data()
     if config.init_from is not None:
         state = replace(state, model=_inherited(state, config.init_from, setup.metadata))
     if config.replay_from is not None:
@@ -104,7 +116,8 @@ def initial_state(setup: Setup) -> TrainState:
         state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
     )
     policies = [policy] * (wanted.lag + 1)
-    return TrainState(state, policies, [None] * algorithm.envs, buffer, settings=setup.recorded)
+    first = TrainState(state, policies, [None] * algorithm.envs, buffer, settings=setup.recorded)
+    return self_play.started(first) if config.self_play else first
 
 
 def make_buffer(setup: Setup) -> Buffer:

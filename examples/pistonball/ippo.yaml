@@ -1,0 +1,11 @@
+algorithm: ippo
+env: butterfly/pistonball-v6
+wrapper: small.py:Shrunken
+frame_stack: 2
+steps: 100_000
+envs: 8
+rollout_length: 32
+batch_size: 32
+epochs: 4
+learning_rate: 5e-4
+entropy_bonus: 0

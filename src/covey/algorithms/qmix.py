@@ -1,0 +1,225 @@
+"""QMIX (Rashid et al. 2018), with VDN (Sunehag et al. 2018) and independent Q-learning."""
+
+import functools
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from pydantic import Field
+
+from covey.algorithms import hyperparameters as hp
+from covey.algorithms import off_policy, teams
+from covey.algorithms.batches import every, reward_factor
+from covey.algorithms.dqn import at
+from covey.algorithms.off_policy import EpsilonSchedule, SequenceOptions
+from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.teams import Groups, Scene, TeamBatch
+from covey.errors import UsageError
+from covey.experience import TD_ERROR, Rollout
+from covey.networks.critics import QNetwork
+from covey.networks.encoder import Encoder
+from covey.networks.mlp import MLP
+from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
+from covey.networks.statistics import Moments
+from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
+from covey.networks.team_policy import TeamPolicy
+from covey.networks.torso import Torso
+from covey.options import Whole
+from covey.spec import Spec, Status
+
+_HYPERNETWORK = 64  # units in its hidden layer
+
+
+class Mixer(eqx.Module):
+    """The team's value from the agents'. Its weights come from the state, and are never negative,
+    so that each agent's best action is also the team's (equation 5).
+    """
+
+    hypernetwork: MLP  # gives both layers' weights, and then their biases
+
+    @classmethod
+    def create(cls, state: int, agents: int, size: int, rng: np.random.Generator) -> Self:
+        sizes = [state, _HYPERNETWORK, (agents + 2) * size + 1]
+        return cls(MLP.create(sizes, "relu", rng, output_gain=0.3))
+
+    def __call__(self, q: jax.Array, state: jax.Array) -> jax.Array:
+        """[N, agents] and [N, S] to [N]."""
+        given, agents = self.hypernetwork(state), q.shape[1]
+        rows = given[:, :-1].reshape(len(q), agents + 2, -1)
+        first, second, bias = jnp.abs(rows[:, :agents]), jnp.abs(rows[:, -2]), rows[:, -1]
+        hidden = jax.nn.elu((q[..., None] * first).sum(1) + bias)
+        return (hidden * second).sum(-1) + given[:, -1]
+
+
+class Networks(eqx.Module):
+    torso: TeamTorso
+    q: Groups
+    state_torso: Torso | None
+    mixer: Mixer | None
+
+
+class Model(eqx.Module):
+    encoder: TeamEncoder
+    state_encoder: Encoder | None
+    reward_moments: Moments | None
+    online: Networks
+    target: Networks
+
+
+class State(eqx.Module):
+    model: Model
+    roles: Roles
+    adam: OptimizerState
+
+
+class QMIX(EpsilonSchedule, SequenceOptions):
+    """Q-learning for a team with one discrete action each, which is valued as a whole."""
+
+    multi_agent: ClassVar[bool] = True
+
+    envs: hp.Envs = 8
+    batch_size: hp.BatchSize = 128
+    updates_per_step: off_policy.UpdatesPerStep = 0.0625
+    warmup_steps: off_policy.WarmupSteps = 2000
+    gamma: hp.Gamma = 0.95
+    hidden: hp.Hidden = (64, 64)
+    learning_rate_floor: hp.LearningRateFloor = 0.1
+    normalize_observations: hp.NormalizeObservations = True
+    mixer: Annotated[
+        Literal["qmix", "vdn", "none"],
+        Field(description="the team's value is a monotonic network's, a sum, or not learned"),
+    ] = "qmix"
+    mixer_size: Annotated[Whole, Field(ge=1, le=1024, description="its hidden units")] = 32
+    critic_input: teams.CriticInput = "auto"
+    share_weights: teams.ShareWeights = True
+    max_grad_norm: hp.MaxGradNorm = 10.0
+    tau: off_policy.Tau = 1.0
+    target_every: off_policy.TargetEvery = 2000
+
+    @property
+    def reads_state(self) -> bool:
+        return self.mixer == "qmix" and self.critic_input != "observations"
+
+    def fitted(self, spec: Spec) -> Self:
+        team = teams.checked_team(spec, self.share_weights)
+        for group in team.groups:
+            name, action = group.names[0], group.spec.action
+            if action.continuous:
+                raise UsageError(f"QMIX needs discrete actions, and {name}'s are continuous.")
+            if action.size > 1:
+                raise UsageError(f"QMIX makes one choice a step, and {name} has {action.size}.")
+        sides = {team.side_of(name) for name in team.names if name not in team.fixed}
+        if self.mixer != "none" and len(sides) > 1:
+            raise UsageError(
+                f"--mixer {self.mixer} values one side as a whole, and {len(sides)} would learn"
+                " here. Use --mixer none, or fix the others with --opponent."
+            )
+        chosen = teams.critic_input(team, self.critic_input if self.reads_state else "observations")
+        return off_policy.resolve_defaults(self, spec).model_copy(update={"critic_input": chosen})
+
+    def init(self, spec: Spec, rng: np.random.Generator) -> State:
+        assert spec.team is not None
+        encoder, torso = teams.perception(self, spec, rng)
+        state_encoder, state_torso = teams.perception_of_state(self, spec, rng)
+        q = []
+        for index, group in enumerate(spec.team.groups):
+            assert group.spec.action.choices is not None
+            sizes = torso.layout.inputs(index), group.spec.action.choices.counts[0]
+            make = functools.partial(self.make_critic, *sizes, rng)
+            members = PerAgent.create(make, torso.groups[index].owners)
+            q.append(members.map(lambda mlp: QNetwork(mlp, dueling=False)))
+        mixer = None
+        if self.mixer == "qmix":
+            world = (state_torso or torso.layout).size
+            mixer = Mixer.create(world, len(spec.agents), self.mixer_size, rng)
+        networks = Networks(torso, tuple(q), state_torso, mixer)
+        moments = Moments.create(1) if self.normalize_rewards else None
+        model = Model(encoder, state_encoder, moments, networks, networks)
+        return State(
+            model, Roles.create(spec.team), Optimizer(self.make_optimizer()).init(networks)
+        )
+
+    def policy(self, state: State, progress: Progress) -> PolicyNetwork:
+        def heads(group: PerAgent) -> PerAgent:
+            epsilon = np.full(group.count, self.epsilon_at(progress))
+            return group.map(lambda q: EpsilonGreedyHead(q, epsilon))
+
+        encoder, online = state.model.encoder, state.model.online
+        return TeamPolicy.create(encoder, online.torso, map(heads, online.q), True)
+
+    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
+        model = state.model
+        factor = reward_factor(model.reward_moments, self.reward_scale)
+        data = data._replace(reward=factor * data.reward)
+        return teams.encoded(data, model.encoder, model.state_encoder, state.roles)
+
+    def mixed(self, networks: Networks, q: jax.Array, scene: Scene, there: jax.Array) -> jax.Array:
+        """From each agent's value, [N, agents], to the team's, [N, 1], unless there is no mixer."""
+        q = jnp.where(there, q, 0)
+        if networks.mixer is None:
+            return q if self.mixer == "none" else q.sum(1, keepdims=True)
+        world = jax.lax.stop_gradient(scene.features)
+        if networks.state_torso is not None and scene.state is not None:
+            world = networks.state_torso(scene.state)
+        return networks.mixer(q, world)[:, None]
+
+    def target(self, model: Model, batch: TeamBatch, behind: Scene) -> jax.Array:
+        """The y of equation 6, by double Q-learning. `behind` is by the target's torso."""
+        later = batch.later
+        online, values = _values(model.online, later), _values(model.target, behind)
+        best = map(best_action, online, agents_first(later.masks, 1))
+        q_next = jnp.concatenate(list(map(at, values, best))).T
+        total = self.mixed(model.target, q_next, behind, later.present & later.learns)
+        if self.mixer == "none":
+            return batch.reward + batch.discount[:, None] * total
+        playing = later.learns & (later.present | (later.status == Status.WAITING))
+        reward = batch.reward.mean(1, keepdims=True, where=batch.now.learns)
+        return reward + batch.discount[:, None] * jnp.where(playing.any(1, keepdims=True), total, 0)
+
+    def loss(self, online: Networks, model: Model, rows: Any) -> tuple[jax.Array, Metrics]:
+        """Equation 6."""
+        batch, behind = (teams.batch_of(rows, each.torso) for each in (online, model.target))
+        target = self.target(model, jax.lax.stop_gradient(batch), behind.later)
+        now, chosen = batch.now, (action[..., 0] for action in agents_first(batch.action, 1))
+        each = jnp.concatenate(list(map(at, _values(online, now), chosen))).T
+        q = self.mixed(online, each, now, (now.status == Status.ACTING) & now.learns)
+        counted = batch.counted if self.mixer == "none" else batch.weight[:, None] > 0
+        error = jnp.where(counted, q - target, 0)
+        loss = (batch.weight[:, None] * optax.l2_loss(error)).sum(1).mean()
+        td_error = jnp.abs(error).sum(1) / jnp.maximum(counted.sum(1), 1)
+        return loss, {"q_loss": loss, "q_mean": q.mean(where=counted), TD_ERROR: td_error}
+
+    def step(
+        self, state: State, rows: Any, key: jax.Array, progress: Progress
+    ) -> tuple[State, Metrics]:
+        model, optimizer = state.model, Optimizer(self.make_optimizer())
+        rate = progress.decayed(1.0, self.learning_rate_floor) * self.learning_rate
+        gradient, metrics = jax.grad(self.loss, has_aux=True)(model.online, model, rows)
+        online, adam = optimizer.apply_gradients(
+            model.online, gradient, state.adam, rate, self.max_grad_norm
+        )
+        target, _ = every(
+            self.in_updates(self.target_every),
+            optimizer.steps_taken(adam),
+            lambda target: (polyak_update(target, online, self.tau), {}),
+            model.target,
+        )
+        return replace(
+            state, model=replace(model, online=online, target=target), adam=adam
+        ), metrics
+
+    def observe(self, state: State, rollout: Rollout) -> State:
+        model = teams.observed(state.model, state.roles, rollout)
+        of_state = teams.state_including(model.state_encoder, rollout)
+        return replace(state, model=replace(model, state_encoder=of_state))
+
+
+def _values(networks: Networks, scene: Scene) -> list[jax.Array]:
+    """Each group's Q, [agents, N, actions]."""
+    pairs = zip(networks.q, networks.torso.layout.own(scene.features), strict=True)
+    return [group.each(QNetwork.__call__, x) for group, x in pairs]

@@ -1,0 +1,79 @@
+"""Changes in the middle of a run. `config.yaml` has the first settings, and each change by step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from covey.errors import UsageError
+from covey.options import flag, refuse_unknown
+from covey.runs import checkpoints
+from covey.runs.config import pick
+from covey.runs.folder import RunFolder
+from covey.runs.settings import SCHEDULES, TASK, Config
+
+# Numbers that shape what is stored, or that apply only at the start.
+_FIXED = {"envs", "rollout_length", "lag", "replay_capacity", "sequence_length", "warmup_steps"}
+_FIXED |= {"memory_size", "critics", "atoms", "mixer_size", "initial_std", "demonstration_share"}
+CURE = "Start a new run from this one's networks with --init-from."
+
+
+def after(config: Config, count: int) -> Config:
+    """The settings once so many of its changes have been applied."""
+    for change in config.changes[:count]:
+        config = _changed(config, {name: x for name, x in change.items() if name != "step"})
+    return config
+
+
+def applied(folder: RunFolder) -> int:
+    """How many changes the latest checkpoint has behind it."""
+    return checkpoints.latest(folder, lambda stored: stored.header["ledger"].get("changes")) or 0
+
+
+def current(folder: RunFolder) -> Config:
+    config = folder.read_config()
+    return after(config, applied(folder)) if config.changes else config
+
+
+def with_change(config: Config, step: int, given: Mapping[str, Any]) -> Config:
+    """With those of the values that are new at that step recorded, before any later change."""
+    count = sum(change["step"] <= step for change in config.changes)
+    before = after(config, count)
+    old, new = (_values(each) for each in (before, _changed(before, given)))
+    change = {name: new[name] for name in given if new[name] != old[name]}
+    for name in change.keys() & {"env_arg", "eval_env_arg"}:
+        change[name] = {key: new[name][key] for key in given[name]}
+    entries = list(config.changes)
+    entries[count:count] = [{"step": step} | change] if change else []
+    return config.model_copy(update={"changes": tuple(entries)})
+
+
+def is_new_task(change: Mapping[str, Any]) -> bool:
+    return not change.keys().isdisjoint(TASK)
+
+
+def _values(config: Config) -> dict[str, Any]:
+    return dict(config) | config.algorithm.model_dump()
+
+
+def _changed(config: Config, change: Mapping[str, Any]) -> Config:
+    kind, old = type(config.algorithm), config.algorithm.model_dump()
+    refuse_unknown(change, [*old, *Config.model_fields])
+    own = {name: value for name, value in change.items() if name in old}
+    new = pick(kind, old | own).model_dump()  # type: ignore[type-var]
+    for name in change:
+        is_number = name in own and type(new[name]) in (int, float) and name not in _FIXED
+        if name == "alpha" and old.get("learn_alpha"):
+            is_number = False
+        if not (
+            is_number or name in (*TASK, *SCHEDULES) or (name in own and new[name] == old[name])
+        ):
+            raise UsageError(f"{name} ({flag(name)}) cannot change in the middle of a run. {CURE}")
+    for name in own:  # a critic's value that was the actor's goes on following it
+        if old.get(f"critic_{name}", ()) == old[name] and f"critic_{name}" not in own:
+            new[f"critic_{name}"] = new[name]
+    rest = {name: value for name, value in change.items() if name not in own}
+    checked = dict(pick(Config, {"algorithm": None, "env": ""} | rest))
+    settings = {
+        name: getattr(config, name) | checked[name] if name.endswith("env_arg") else checked[name]
+        for name in rest
+    }
+    return config.model_copy(update=settings | {"algorithm": kind(**new)})

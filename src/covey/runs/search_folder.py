@@ -1,0 +1,60 @@
+"""A search's folder: its settings, a run for each trial, and the record of how each went."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from covey.runs.folder import RunFolder
+from covey.system import storage
+
+
+@dataclass
+class Trial:
+    number: int
+    params: dict[str, Any]  # empty for the defaults
+    state: Literal["running", "complete", "pruned", "failed"] = "running"
+    score: float | None = None  # its last evaluation
+    curve: list[list[float]] = field(default_factory=list)  # each evaluation's step and score
+    seconds: float = 0.0
+    failure: str | None = None
+    repeats: dict[str, float | None] = field(default_factory=dict)  # by new seed; None if it failed
+
+
+@dataclass
+class Journal:
+    """`search.json`. It is written whole, before anything is done that follows from a change."""
+
+    options: dict[str, Any]  # of the search itself
+    trials: list[Trial] = field(default_factory=list)
+    best: dict[str, Any] | None = None
+    importances: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Journal":
+        try:
+            with storage.reading(folder.search):
+                found = json.loads(folder.search.read_bytes())
+            storage.check_format(folder.search, found.pop("format"))
+            return cls(**found | {"trials": [Trial(**each) for each in found["trials"]]})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise storage.DamagedError(f"{folder.search} is damaged: {error!r}.") from None
+
+    def write(self, folder: RunFolder) -> None:
+        content = json.dumps({"format": storage.FORMAT} | asdict(self), indent=1)
+        storage.write_atomically(folder.search, content.encode() + b"\n")
+
+
+def settings_file(folder: RunFolder) -> Path:
+    """What all trials share, as the user gave it."""
+    return folder.root / "settings.yaml"
+
+
+def best_file(folder: RunFolder) -> Path:
+    return folder.path / "best.yaml"
+
+
+def trial_folder(folder: RunFolder, number: int, seed: int | None = None) -> RunFolder:
+    """With a seed, that of a leader's repeat."""
+    inner = f"trials/{number}" if seed is None else f"repeats/trial-{number}/seed-{seed}"
+    return RunFolder(folder.path / inner)
