@@ -84,6 +84,24 @@ def scaling(algorithm: str) -> dict[str, Any]:
     return {"steps_per_second": rate, "share_of_ideal": rate * SLEEP / ACTORS}
 
 
+def evaluating() -> dict[str, Any]:
+    """With 1000-step episodes and the default evaluation, over two periods of that."""
+    line = f"impala Pendulum-v1 --max-episode-steps 1000 {SLEEPY.partition(' ')[2]}"
+    with cluster(ACTORS // 3) as nodes, measuring.scratch_run() as run:
+        for _ in range(2):
+            nodes.join(ACTORS // 3)
+        process = nodes.head.begin(
+            f"train {line} --cluster {nodes.address} --log-every 1 --quiet --out {run}", HERE
+        )
+        while len(evaluated := measuring.curve(run)) < 3 and process.poll() is None:
+            time.sleep(1)
+        process.terminate()
+        process.communicate()
+    first, _, last = evaluated
+    rate = (last["step"] - first["step"]) / (last["time"] - first["time"])
+    return {"steps_per_second": rate, "share_of_ideal": rate * SLEEP / ACTORS}
+
+
 def elasticity() -> dict[str, Any]:
     """Four actors on two workers. Seconds count from the `join` command, or from the fault."""
     found, half = {}, 2 / SLEEP
@@ -159,5 +177,7 @@ def seeds() -> dict[str, Any]:
 
 if __name__ == "__main__":
     measures = {name: functools.partial(scaling, name) for name in ("impala", "apex")}
-    others = {each.__name__: each for each in (elasticity, overhead, ceiling, grid, seeds)}
+    others = {
+        each.__name__: each for each in (evaluating, elasticity, overhead, ceiling, grid, seeds)
+    }
     measuring.run_chosen(__doc__, measures | others, "cluster-")

@@ -97,7 +97,7 @@ def self_play(name: str, flags: str, seed: int, games: int, *players: Player) ->
 
 def tictactoe() -> dict[str, Any]:
     return {
-        "runs": [self_play("classic/tictactoe-v3", "", seed, 1000, perfect) for seed in range(3)]
+        "runs": [self_play("classic/tictactoe-v3", "--steps 4e5", seed, 1000, perfect) for seed in range(3)]
     }
 
 
@@ -106,13 +106,14 @@ def connect_four() -> dict[str, Any]:
 
 
 def every() -> dict[str, Any]:
-    """With the defaults, for one round and its update. None stands for success."""
+    """For one short round and its update. None stands for success."""
     import mpe2  # noqa: F401  it registers its own
 
     found = {}
     for name in [name for name in pettingzoo.aec_registry if not name.startswith("atari/")]:
         with measuring.scratch_run() as run:
             line = f"train ippo {name} --steps 1 --max-episode-steps 30 --eval-episodes 1 --quiet"
+            line += " --envs 2 --rollout-length 8 --epochs 1"
             command = [*measuring.COVEY, *shlex.split(line), "--workers", "0", "--out", run]
             ended = subprocess.run(command, capture_output=True, text=True)
         found[name] = ended.stderr[-400:] if ended.returncode else None

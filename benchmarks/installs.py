@@ -33,7 +33,7 @@ COMMANDS = {
     "mujoco": [f"train ppo Hopper-v5 {_SHORT}"],
     "box2d": [f"train ppo LunarLander-v3 {_SHORT}"],
     "atari": [f"train ppo ALE/Pong-v5 {_SHORT}"],
-    "mpe": [f"train mappo mpe2.simple_push_v3 {_SHORT}"],
+    "mpe": [f"train mappo mpe/simple_push-v3 {_SHORT}"],
     "grid": [f"train ddpg --config 14_buses.yaml {_SHORT} --workers 0"],
     "video": [_CARTPOLE, "play run --video run.mp4", "play run --video run.gif"],
     "onnx": [_CARTPOLE, "export run --onnx run.onnx"],
@@ -43,10 +43,11 @@ COMMANDS = {
         "record run --episodes 2 --out data",
         f"train bc CartPole-v1 --dataset data {_SHORT}",
     ],
+    "tune": [f"tune ppo CartPole-v1 {_SHORT} --trials 2 --leaders 1 --seeds 2 --workers 1"],
     "cuda": [_CARTPOLE],  # which must work where there is no GPU, too
     "all": [_CARTPOLE],
 }
-LOWEST = ["mujoco", "atari", "mpe", "video", "onnx", "report", "minari"]
+LOWEST = ["mujoco", "atari", "mpe", "video", "onnx", "report", "minari", "tune"]
 
 
 def check(name: str, wheel: Path, directory: Path) -> None:

@@ -1,5 +1,6 @@
 """The commands and programs in the docs work as written, at small step counts."""
 
+import io
 import re
 import runpy
 import shlex
@@ -25,6 +26,10 @@ WITH_CODE = [n for n in NAMES if "```" in (ROOT / n).read_text() and n != "docs/
 SHORTER = {
     "README.md": {"covey train": "--steps 100"},
     "docs/fewer-steps.md": {"covey train": "--max-episode-steps 20 --eval-episodes 1 --hidden 8"},
+    "docs/several-agents.md": {"covey train": "--eval-episodes 1 --envs 2 --hidden 8"},
+    "docs/batched.md": {"covey train": "--eval-episodes 1 --envs 4"},
+    "docs/experiments.md": {"covey tune": "--leaders 1 --workers 1 --envs 2 --eval-episodes 1"},
+    "examples/connect_four/README.md": {"covey train": "--eval-episodes 0 --envs 2"},
     "docs/results.md": {"covey play": "--max-episode-steps 9"},
     "examples/pong/README.md": {
         "covey train": "--steps 80 --envs 2 --max-episode-steps 70 --eval-episodes 1"
@@ -40,7 +45,7 @@ RECIPE_ENVS = {"maddpg": "teams:Mixed", "sac": "Pendulum-v1", "ddpg": "Pendulum-
 
 
 def shrunk(block):
-    code = re.sub(r"(steps[ =:]+)(\d)[\d_e]+", r"\g<1>\g<2>00", block)
+    code = re.sub(r"(steps?[ =:]+)(\d)[\d_e]+", r"\g<1>\g<2>00", block)
     code = re.sub(r"(episodes|trials|seeds)([ =])\d+", r"\1\g<2>2", code)
     return re.sub(r"(check_learns\(A2C\()", r"\1learning_rate=0.01, gamma=0.9", code)
 
@@ -71,6 +76,7 @@ def test_a_page_can_be_followed_from_top_to_bottom(page, monkeypatch):
     examples = "." if page == "docs/extending.md" else "examples"
     shutil.copytree(ROOT / "examples", examples, ignore=lambda *_: ["runs"], dirs_exist_ok=True)
     Path("my_envs.py").write_text("from probes import Aim as MyEnv")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("x\n" + "1\n2\n3\n4\n5\n6\n7\n" * 20))
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     for language, block in re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         code = shrunk(block)
@@ -98,9 +104,12 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_an_algorithms_pages_name_all_its_options(name):
-    kind, based_on = registry.find(name), {"ddpg": ["td3"], "apex": ["dqn"]}.get(name, [])
+    kind, based_on = (
+        registry.find(name),
+        {"ddpg": ["td3"], "apex": ["dqn"], "ippo": ["mappo"]}.get(name, []),
+    )
     pages = [
-        name,
+        *[name] * (name != "ippo"),
         *based_on,
         "off-policy" if "replay_capacity" in kind.model_fields else "on-policy",
     ]

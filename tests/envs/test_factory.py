@@ -65,10 +65,6 @@ class NotGymnasium:
         return 0, 0, False, {}
 
 
-class TurnBased:
-    possible_agents, agent_iter = ("a", "b"), None
-
-
 @pytest.mark.parametrize(
     ("source", "arguments", "message"),
     [
@@ -85,7 +81,6 @@ class TurnBased:
         ("probes:OldStep", {}, "(?s)four values.*terminated, truncated"),
         ("ProbeOld-v0", {}, "(?s)four values.*terminated, truncated"),
         (NotGymnasium, {}, "subclass gymnasium.Env"),
-        (TurnBased, {}, "turn-based.*parallel_env"),
     ],
 )
 def test_a_mistake_is_refused_with_its_cure(source, arguments, message):

@@ -7,9 +7,9 @@ import covey
 from covey.algorithms.protocol import Progress
 from covey.envs.spaces import Spaces, View
 from covey.networks.convolution import ConvNet, Layer, layout, patches
+from covey.networks.encoder import Encoder
 from covey.networks.product import targeting
 from covey.spec import Field, Image
-from covey.networks.encoder import Encoder
 from covey.system import storage
 
 import harness

@@ -42,7 +42,7 @@ RULES = (
     ),
     _rule("qmix maddpg", "pixels", envs=4, batch_size=16, learning_rate=3e-4, warmup_steps=1000),
     # A game pays at its end, and a policy that narrows early never meets most positions.
-    _rule("mappo", "self-play", gamma=0.99, entropy_bonus=0.05, hidden=(128, 128)),
+    _rule("mappo", "self-play", gamma=0.99, entropy_bonus=0.25, hidden=(128, 128)),
     _rule("mappo", "self-play vectors", envs=64, rollout_length=32, epochs=4),
     # Convolutions take most of an update, and their features need no more layers.
     _rule("ppo impala bc", "pixels", hidden=()),

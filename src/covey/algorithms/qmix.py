@@ -33,8 +33,9 @@ from covey.options import Whole
 from covey.spec import Spec, Status
 
 _HYPERNETWORK = 64  # units in its hidden layer
-
-
+# The paper has 0. But in a state where an agent ranks its actions wrongly its weights then fall to
+# that, and leave no gradient that could put it right.
+_LEAST_WEIGHT = 0.03
 class Mixer(eqx.Module):
     """The team's value from the agents'. Its weights come from the state, and are never negative,
     so that each agent's best action is also the team's (equation 5).
@@ -51,9 +52,9 @@ class Mixer(eqx.Module):
         """[N, agents] and [N, S] to [N]."""
         given, agents = self.hypernetwork(state), q.shape[1]
         rows = given[:, :-1].reshape(len(q), agents + 2, -1)
-        first, second, bias = jnp.abs(rows[:, :agents]), jnp.abs(rows[:, -2]), rows[:, -1]
-        hidden = jax.nn.elu((q[..., None] * first).sum(1) + bias)
-        return (hidden * second).sum(-1) + given[:, -1]
+        weights, bias = jnp.abs(rows[:, :-1]) + _LEAST_WEIGHT, rows[:, -1]
+        hidden = jax.nn.elu((q[..., None] * weights[:, :-1]).sum(1) + bias)
+        return (hidden * weights[:, -1]).sum(-1) + given[:, -1]
 
 
 class Networks(eqx.Module):
@@ -154,7 +155,8 @@ class QMIX(EpsilonSchedule, SequenceOptions):
 
     def prepare(self, state: State, data: Any, progress: Progress) -> Any:
         model = state.model
-        factor = reward_factor(model.reward_moments, self.reward_scale)
+        # With smaller values the mixer is all but linear.
+        factor = reward_factor(model.reward_moments, self.reward_scale, wanted_size=1)
         data = data._replace(reward=factor * data.reward)
         return teams.encoded(data, model.encoder, model.state_encoder, state.roles)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from covey.envs import watchdog
 from covey.envs.joint import Joint
-from covey.envs.parallel import Parallel
+from covey.envs.parallel import Parallel, Turns
 from covey.errors import RaisedError, user_code
 
 log = logging.getLogger("covey")
@@ -180,6 +180,8 @@ def _load(layer: Any, saved: dict[str, Any]) -> None:
     if "acting" in saved:
         layer.acting = [layer.agents[number] for number in saved["acting"]]
         layer.waiting = [layer.agents[number] for number in saved.get("waiting", ())]
+        if isinstance(layer.env, Turns):
+            layer.env.agents = [*layer.acting, *layer.waiting]
     if "np_random" in saved:
         layer.np_random.bit_generator.state = saved["np_random"]
     if "own" in saved:

@@ -41,11 +41,7 @@ class Turns(Parallel):
         super().__init__(env)
         self.possible_agents = getattr(env, "possible_agents", None)
         self.observation_space, self.action_space = env.observation_space, env.action_space
-
-    @property
-    def agents(self) -> list[Any]:
-        env = self.env
-        return [a for a in env.agents if not (env.terminations[a] or env.truncations[a])]
+        self.agents: list[Any] = []
 
     def action_masks(self) -> Any:
         method = getattr(self.unwrapped, "action_masks", None)
@@ -53,29 +49,36 @@ class Turns(Parallel):
 
     def reset(self, seed: int | None = None) -> Step:
         self.env.reset(seed=seed)
-        return self._next_turn(), dict(self.env.infos)
+        return self._next_turn(self.env.terminations, self.env.truncations), dict(self.env.infos)
 
     def step(self, actions: Mapping[Any, Any]) -> Step:
+        """It reads each attribute once, as PettingZoo's wrappers make that slow."""
         env, before = self.env, self.agents
-        env.step(actions[env.agent_selection])
+        env.step(*actions.values())
         # Copied now, as an agent's parting step clears the rewards and removes its entries.
-        rewards, infos = dict(env.rewards), dict(env.infos)
-        terminated = {agent: env.terminations.get(agent, True) for agent in before}
-        truncated = {agent: env.truncations.get(agent, False) for agent in before}
-        cut = {a: env.observe(a) for a in before if truncated[a] and not terminated[a]}
-        return cut | self._next_turn(), rewards, terminated, truncated, infos
+        rewards, infos, stops, cuts = (
+            dict(env.rewards),
+            dict(env.infos),
+            env.terminations,
+            env.truncations,
+        )
+        terminated = {agent: stops.get(agent, True) for agent in before}
+        truncated = {agent: cuts.get(agent, False) for agent in before}
+        shown = {a: env.observe(a) for a in before if truncated[a] and not terminated[a]}
+        return shown | self._next_turn(stops, cuts), rewards, terminated, truncated, infos
 
-    def _next_turn(self) -> dict[Any, Any]:
-        env = self.env
-        for _ in range(len(env.agents) + 1):
-            if not (live := self.agents):
-                return {}
-            if env.agent_selection in live:
-                return {env.agent_selection: env.observe(env.agent_selection)}
+    def _next_turn(self, stops: Mapping[Any, Any], cuts: Mapping[Any, Any]) -> dict[Any, Any]:
+        env, listed = self.env, self.env.agents
+        self.agents = [agent for agent in listed if not (stops[agent] or cuts[agent])]
+        if not self.agents:
+            return {}
+        for _ in range(len(listed)):
+            if (agent := env.agent_selection) in self.agents:
+                return {agent: env.observe(agent)}
             env.step(None)
         raise MisfitError(
-            f"Its agent_selection stays at {env.agent_selection!r}, who has ended, while {live}"
-            " have not. Have step(None) call self._was_dead_step(None)."
+            f"Its agent_selection stays at {agent!r}, who has ended, while {self.agents} have not."
+            " Have step(None) call self._was_dead_step(None)."
         )
 
 

@@ -67,7 +67,7 @@ class TeamSpaces(Spaces):
             if agent not in self._places:
                 raise UsageError(f"{agent!r} is not among the possible agents, {self.agents}.")
             number, own, first, row = self._places[agent]
-            arrays[0][number] = status
+            arrays[0][number] = int(status)
             if status in _SHOWN:
                 try:
                     parts = own.split(observation.observations[agent])
@@ -90,12 +90,12 @@ class TeamSpaces(Spaces):
 
     def include_mask(self, arrays: list[Any], given: Any, live: bool, name: str = "") -> None:
         """What is `given` is a dict by agent."""
-        given = _by_agent(given)
+        given, status = _by_agent(given), arrays[0].tolist()
         for agent, (number, own, first, row) in self._places.items():
-            if own.spec.mask and arrays[0][number] in _SHOWN:
+            if own.spec.mask and status[number] in _SHOWN:
                 parts = [array[row] for array in arrays[first : first + len(own.routes)]]
                 try:
-                    acts = live and arrays[0][number] == Status.ACTING
+                    acts = live and status[number] == Status.ACTING
                     own.include_mask(parts, given.get(agent), acts, name)
                 except MisfitError as misfit:
                     raise _of_agent(agent, misfit) from None

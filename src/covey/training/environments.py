@@ -205,8 +205,8 @@ def with_fitting_count(
     if found.form in ("batched", "bundled") and not factory.takes_count:
         if not is_open and envs % found.copies:
             raise UsageError(
-                f"{factory.name} has {found.copies} copies, so --envs must be a multiple of that. Or"
-                " give its function a parameter num_envs."
+                f"{factory.name} has {found.copies} copies, so --envs must be a multiple of that."
+                " Or give its function a parameter num_envs."
             )
         envs = found.copies if is_open else envs
     elif is_open:

@@ -215,4 +215,5 @@ class Evaluator:
         config, length = self._config, max(measured_length, self._usual_length)
         assert config.decay_steps is not None
         by_cost = round(max(RATIO * self._episodes, 2 * (config.actors or 0)) * length)
-        return config.eval_every or max(by_cost, config.decay_steps // 100, 1)
+        most = 25 if config.self_play else 100  # in a run; a rating takes many matches
+        return config.eval_every or max(by_cost, config.decay_steps // most, 1)
