@@ -113,7 +113,7 @@ AS_COVEY |= {"ent_coef": "auto_0.05", "policy_kwargs": {"net_arch": [128, 128], 
 RACES = {
     # Covey's default evaluation of Hopper is the peer's: 5 episodes every 40k steps.
     "ppo-hopper-race": Race(
-        "ppo Hopper-v5 --steps 1e6 --target-return 2500",
+        "ppo Hopper-v5 --steps 1e6 --target-return 2500 --learning-rate 1e-3",
         {
             "Stable-Baselines3": SB3
             | {"algorithm": "PPO", "env": "Hopper-v5", "envs": 8, "normalize": True}
@@ -124,7 +124,8 @@ RACES = {
         peer_seeds=range(5),
     ),
     "sac-hopper-race": Race(
-        "sac Hopper-v5 --steps 4e5 --target-return 3000 --eval-every 1e4",
+        "sac Hopper-v5 --steps 4e5 --target-return 3000 --eval-every 1e4 --hidden 128 128"
+        " --batch-size 256 --n-step 3 --noise-color 0 --recency 0",
         {"SBX": SAC_RACE, "SBX as Covey": SAC_RACE | {"envs": 4, "settings": AS_COVEY}},
         seeds=range(3),
         peer_seeds=range(1),

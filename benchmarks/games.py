@@ -97,7 +97,10 @@ def self_play(name: str, flags: str, seed: int, games: int, *players: Player) ->
 
 def tictactoe() -> dict[str, Any]:
     return {
-        "runs": [self_play("classic/tictactoe-v3", "--steps 4e5", seed, 1000, perfect) for seed in range(3)]
+        "runs": [
+            self_play("classic/tictactoe-v3", "--steps 4e5", seed, 1000, perfect)
+            for seed in range(3)
+        ]
     }
 
 

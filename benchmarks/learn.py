@@ -158,7 +158,14 @@ TASKS = {
         "ppo BipedalWalker-v3 --steps 1e6 --eval-every 2.5e5", 250, evaluation=FINAL
     ),
     "hindsight-reach": fetch("Reach", "--steps 2e4", 0.95, seeds=3),
-    "hindsight-push": fetch("Push", "--steps 4e5 --eval-every 2e4", 0.8, seeds=1),
+    "hindsight-push": Task(
+        f"sac panda_gym:PandaPush-v3 --hindsight {PRESET} --noise-color 0 --recency 0 --gamma 0.95"
+        " --log-info is_success --steps 1.5e5 --eval-every 1e4 --eval-episodes 10",
+        0.8,
+        seeds=1,
+        evaluation=FINAL,
+        packages=("panda-gym==3.0.7", "pybullet==3.2.7"),
+    ),
     "dqn-lunarlander-soonest": soonest("dqn LunarLander-v3 --steps 3e5 --eval-episodes 10", 200),
     "preset-lunarlander": soonest(
         f"dqn LunarLander-v3 --steps 3e5 --eval-episodes 10 {PRESET}", 200

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import covey
+from covey.acting.actor import Actor
 from covey.acting.collector import WorkerCollector
 from covey.acting.scan import ScanCollector
 from covey.acting.worker import InlinePool
@@ -109,6 +110,20 @@ def test_a_batch_begins_new_episodes_at_a_resume_and_says_so(caplog):
     run = harness.resume(harness.train(batches.counting, "run", "impala", **options), steps=400)
     assert "began new episodes" in caplog.text
     assert run.metrics[-1]["train/info/t"] == run.metrics[-1]["train/length"]
+
+
+def test_each_actor_passes_its_own_seed_to_a_function_that_takes_one():
+    given = []
+
+    def make(num_envs, seed):
+        given.append(seed)
+        return batches.cartpoles(num_envs)
+
+    for seed in (0, 1):
+        setup, _ = harness.started(make, seed=seed)
+        for index in range(2):
+            Actor(setup.worker_config, index, [None] * 2)
+    assert len({seed for seed in given if seed > 1}) == 4
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Turns, sides, self-play, and what teams share with a single agent."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -176,6 +177,29 @@ def test_self_play_solves_nim_and_rates_its_policies():
     assert (len(pool), pool[0], pool[-1]) == (4, 0, run.steps)
     result = covey.evaluate(run, episodes=30)
     assert (result.mean, result.score > 0.6) == (0, True)
+
+
+def test_a_game_is_not_taken_for_a_team_because_its_first_steps_pay_alike():
+    class Duel(teams.Pennies):
+        def is_over(self):
+            return self.t == 300
+
+        def rewards(self, actions):
+            return super().rewards(actions) if self.is_over() else dict.fromkeys(actions, -0.001)
+
+    assert harness.started(Duel, "ippo")[0].config.team == {}  # so training's rewards will tell
+    assert len(harness.started(Duel, "ippo", self_play=True)[0].config.team) == 2
+
+
+def test_a_mixer_leaves_out_the_steps_whose_turns_are_unfinished():
+    (rollout, *_), setup, state = harness.collected(
+        teams.Relay, "qmix", team={}, mixer="vdn", rollout_length=4
+    )
+    state.buffer.add(rollout)
+    qmix, own = setup.config.algorithm, state.algorithm
+    rows = qmix.prepare(own, state.buffer.transitions(np.arange(4), 1, 0.5), None)
+    _, metrics = jax.jit(qmix.loss)(own.model.online, own.model, rows)
+    assert (metrics["td_error"] > 0).tolist() == [True, True, False, False]
 
 
 def test_in_self_play_an_earlier_policy_takes_each_seat_in_turn():

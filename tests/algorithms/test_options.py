@@ -111,7 +111,7 @@ BASES = {
     "dqn": ("CartPole-v1", NORMALIZED | {"normalize_rewards": True, "exploration_fraction": 1}),
     "apex": ("CartPole-v1", {}),
     "maddpg": ("teams:Mixed", NORMALIZED | {"share_weights": True}),
-    "qmix": ("teams:TwoSteps", {"exploration_fraction": 1}),
+    "qmix": ("teams:Watched", {"exploration_fraction": 1}),
     "mappo": (
         "teams:Mixed",
         {"env_arg": {"discrete": False}, "distribution": "gaussian", "recurrent": True},

@@ -25,9 +25,9 @@ from harness import records, resume, train, weights
 )
 def test_config_yaml_repeats_a_run_that_was_changed_at_a_resume(algorithm, env, flags):
     options = {"steps": 200, "decay_steps": 400, "max_episode_steps": 30}
-    step = train(env, "run", algorithm, **options).steps
+    train(env, "run", algorithm, **options)
     assert main(f"resume run --steps 400 --workers 0 {flags}".split()) == 0
-    assert [change["step"] for change in resume("run").config["changes"]] == [step]
+    assert [change["step"] for change in resume("run").config["changes"]] == [200]  # for any seed
     assert main(["train", "--config", "run/config.yaml", "--workers", "0", "--out", "again"]) == 0
     assert (weights("again"), records("again")) == (weights("run"), records("run"))
     assert weights("run") != weights(train(env, "plain", algorithm, **options | {"steps": 400}))

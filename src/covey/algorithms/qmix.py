@@ -36,6 +36,8 @@ _HYPERNETWORK = 64  # units in its hidden layer
 # The paper has 0. But in a state where an agent ranks its actions wrongly its weights then fall to
 # that, and leave no gradient that could put it right.
 _LEAST_WEIGHT = 0.03
+
+
 class Mixer(eqx.Module):
     """The team's value from the agents'. Its weights come from the state, and are never negative,
     so that each agent's best action is also the team's (equation 5).
@@ -190,7 +192,10 @@ class QMIX(EpsilonSchedule, SequenceOptions):
         now, chosen = batch.now, (action[..., 0] for action in agents_first(batch.action, 1))
         each = jnp.concatenate(list(map(at, _values(online, now), chosen))).T
         q = self.mixed(online, each, now, (now.status == Status.ACTING) & now.learns)
-        counted = batch.counted if self.mixer == "none" else batch.weight[:, None] > 0
+        counted = batch.counted
+        if self.mixer != "none":  # the team's step counts if the turn of each who acted does
+            unfinished = (now.status == Status.ACTING) & now.learns & ~counted
+            counted = (batch.weight[:, None] > 0) & ~unfinished.any(1, keepdims=True)
         error = jnp.where(counted, q - target, 0)
         loss = (batch.weight[:, None] * optax.l2_loss(error)).sum(1).mean()
         td_error = jnp.abs(error).sum(1) / jnp.maximum(counted.sum(1), 1)

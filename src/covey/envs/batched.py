@@ -1,6 +1,6 @@
 """A Gymnasium vector environment, whose copies step in one call: what it declares and gives."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from covey.envs import checks
 from covey.errors import UsageError
+from covey.seeds import SEED_RANGE
 
 
 class Stepped(NamedTuple):
@@ -99,6 +100,7 @@ class FirstCopy(gym.Env):
 
     def __init__(self, batched: Batched) -> None:
         self.batched, env = batched, batched.env
+        self.rebuilt: Callable[[int], Any] | None = None  # another such, from a seed
         self.observation_space, self.action_space = batched.observation_space, batched.action_space
         self.metadata = getattr(env, "metadata", None) or {}
         holders = (getattr(env, "unwrapped", env), getattr(env, "spec", None))
@@ -106,6 +108,9 @@ class FirstCopy(gym.Env):
         self.max_episode_steps = next(filter(None, limits), None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if seed is not None and self.rebuilt and _is_envpool(self.batched.env):
+            self.close()  # it is seeded only as it is built
+            self.batched = self.rebuilt(seed % SEED_RANGE).batched
         observation, info = self.batched.reset(seed)
         return self.batched.by_copy(observation)[0], info_of(info, 0)
 

@@ -103,16 +103,20 @@ class EnvFactory:
         arguments = copy.deepcopy(dict(self.arguments))
         if self.index_name:
             arguments.setdefault(self.index_name, self.first_index + index)
+        parameters = self._parameters()
         if self.takes_count:
             arguments["num_envs"] = count
-            if seed is not None and "seed" in self._parameters():
-                arguments.setdefault("seed", seed)
+        takes_seed = "seed" in parameters and "seed" not in arguments
+        if takes_seed and (seed is not None or "num_envs" in parameters):
+            arguments["seed"] = index if seed is None else seed
         with user_code(f"Building {self.name}"), chdir(directory):
             env = self._build(found, arguments)
             for wrapper, name in wrappers:
                 env = _wrapped(env, wrapper, name)
             bundled = type(env) is gym.vector.SyncVectorEnv
             envs = self._copies_in(env) if bundled else [self._as_gymnasium(env)]
+            if takes_seed and isinstance(first := envs[0].unwrapped, FirstCopy):
+                first.rebuilt = lambda seed: self.build(index, count, seed)[0].unwrapped
             moved = self.side_effects.changes_directory or Path.cwd() != home
             side_effects = self.side_effects._replace(changes_directory=moved)
             owned = not is_instance(found)

@@ -92,10 +92,11 @@ class Lockstep:
             rollout.last[row:, column] = True
             for part in rollout.observation:
                 part[row:, column] = part[row, column]
-        placed = {k: np.zeros((length, *x.shape[1:]), x.dtype) for k, x in extras.items()}
-        for name, values in extras.items():
-            placed[name][np.stack(self._acted), self._columns] = values
-        return placed
+        # A row in which nothing acted gets the step before it, whose value is the nearest known.
+        steps = np.zeros(rollout.reward.shape, int)
+        steps[np.stack(self._acted), self._columns] = np.arange(len(self._acted))[:, None]
+        steps = np.maximum.accumulate(steps)
+        return {name: values[steps, self._columns] for name, values in extras.items()}
 
     def fault(self, limit: float, reward_limit: float) -> tuple[int, str] | None:
         found = first_fault(self._previous, self._spaces, limit, reward_limit)

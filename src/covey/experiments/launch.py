@@ -139,7 +139,7 @@ def resume_numbered(
             _refuse_fewer_steps(folder, before, config, state.counters.steps)
             if new:
                 _refuse_change_at_end(folder, config, state.counters.steps)
-                config = changes.with_change(config, state.counters.steps, new)
+                config = changes.with_change(config, min(state.counters.steps, before.steps), new)
             setup = setup._replace(
                 config=setup.config.model_copy(update={"changes": config.changes})
             )
@@ -169,7 +169,7 @@ def _resume_seeds(
             config = (before := folder.read_config()).model_copy(update=replaced)
             _refuse_fewer_steps(folder, before, config, taken := standing(folder).steps)
             if new:
-                config = changes.with_change(config, taken, new)
+                config = changes.with_change(config, min(taken, before.steps), new)
                 _refuse_change_at_end(folder, config, taken)
             if config != before:
                 changed[folder] = config

@@ -130,7 +130,7 @@ def _sides(
     if len(names) > 1 and found.restore != "reset" and config.algorithm.multi_agent:
         with closing(factory()) as env, probe.refusing_faults(factory.name):
             guess = sides.guessed(checked_env(env, found.spaces, factory.name))
-    if config.self_play and not guess.sides:
+    if config.self_play and not (guess.sides or guess.are_allies):
         guess = sides.Guess([[name] for name in names], "this is self-play")
     if len(guess.sides) > 1:
         listed = " against ".join(", ".join(side) for side in guess.sides)
@@ -148,8 +148,8 @@ def _refuse_unfit_self_play(config: Config, spaces: Spaces) -> None:
         raise UsageError("--self-play takes every seat, so --opponent and --frozen cannot apply.")
     if len(team.sides) < 2:
         raise UsageError(
-            "--self-play needs opposing sides, and these agents are all on one. Leave it out, as"
-            " homogeneous allies share a policy anyway, or name the sides with --team."
+            "--self-play needs opposing sides, and these agents seem to be all on one. Leave it"
+            " out, as homogeneous allies share a policy anyway, or name the sides with --team."
         )
     seats = [
         [sum(name in group.names for name in side) for group in team.groups] for side in team.sides

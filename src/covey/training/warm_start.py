@@ -73,7 +73,7 @@ def with_source_defaults(config: Config) -> Config:
                 image_channels=view.channels, self_play=view.self_play and not config.opponent
             )
             config = config.preferring(
-                team={f"side_{i}": side for i, side in enumerate(view.sides)}
+                team={f"side_{i}": side for i, side in enumerate(view.sides)} or None
             )
     return config.model_copy(update={"algorithm": algorithm})
 
