@@ -170,6 +170,12 @@ class OffPolicy(NamedTuple):
     demonstration_share: float = 0.0  # of each batch, from stored experience that is never evicted
     noise_color: float = 0.0  # β: the exploration noise's power falls as frequency to the -β
 
+    @property
+    def demonstration_rows(self) -> int:
+        """So many transitions or sequences, at the end of each batch."""
+        rows, share = self.batch_size // self.sequence, self.demonstration_share
+        return min(max(round(share * rows), 1), rows - 1) if share else 0
+
 
 GoalFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

@@ -114,7 +114,7 @@ BASES = {
     "qmix": ("teams:Watched", {"exploration_fraction": 1}),
     "mappo": (
         "teams:Mixed",
-        {"env_arg": {"discrete": False}, "distribution": "gaussian", "recurrent": True},
+        {"env_arg": {"discrete": False}, "distribution": "gaussian"},
     ),
 }
 # The buffer and the loop apply these, alike for every algorithm.
@@ -126,7 +126,7 @@ OF_REPLAY = [
     *OffPolicy._fields[1 : OffPolicy._fields.index("arrival_order")],
 ]
 # These need other environments or data, and have tests of their own.
-OF_SOURCES = ["hindsight", "hindsight_share", "demonstration_share"]
+OF_SOURCES = ["hindsight", "hindsight_share", "demonstration_share", "imitation_weight"]
 OF_SEQUENCES = ["recurrent", "memory_size", "sequence_length"]
 REPLAYING = ["sac", "td3", "dqn", "apex", "maddpg", "qmix"]
 SIBLING = {"apex": "dqn"}  # whose update is the very same code
@@ -166,6 +166,7 @@ def test_each_of_an_algorithms_own_options_changes_its_mathematics(name):
         *OF_THE_QUEUE,
         *(OF_REPLAY if name in REPLAYING else []),
     }
+    elsewhere |= {"recurrent", "memory_size"} if name == "mappo" else set()  # as in test_games.py
     elsewhere |= set(registry.find(SIBLING[name]).model_fields) if name in SIBLING else set()
     own = [option for option in registry.find(name).model_fields if option not in elsewhere]
     assert [option for option in own if mathematics(name, option) == usual] == []

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +40,30 @@ def test_a_stored_folder_of_seeds_resumes():
     for run, records in zip(runs, before, strict=True):
         assert run.steps >= 300
         assert harness.records(run)[: len(records)] == records
+
+
+@pytest.mark.slow
+def test_a_stored_search_goes_on():
+    pytest.importorskip("optuna")
+    shutil.copytree(harness.TESTS / "stored/format-2/search", "search")
+    before = json.loads(Path("search/search.json").read_text())["trials"]
+    after = covey.resume("search", trials=3, workers=1, quiet=True).trials
+    assert ([trial["score"] for trial in after[:2]], len(after)) == (
+        [trial["score"] for trial in before],
+        3,
+    )
+
+
+def test_a_stored_run_takes_up_the_evaluation_that_it_was_waiting_for():
+    shutil.copytree(harness.TESTS / "stored/format-2/awaiting", "run")
+    held = harness.stored("run/run").header["ledger"]["held"]
+    written = [
+        record for record in harness.resume("run/run").metrics if record["step"] >= held[0]["step"]
+    ]
+    assert [record["step"] for record in written[: len(held)]] == [
+        record["step"] for record in held
+    ]
+    assert written[0]["eval/return"] == 6
 
 
 def test_every_algorithm_has_a_stored_run():

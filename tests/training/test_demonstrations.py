@@ -234,3 +234,12 @@ def test_a_start_from_a_clone_has_its_frames_and_obeys_a_mask_that_it_never_saw(
     assert (view.frames, view.action_mask) == (2, "info")
     with pytest.raises(covey.UsageError, match="needs --frame-stack 2"):
         harness.started(masked.Doors, init_from="masked", frame_stack=1, **options)
+
+
+@pytest.mark.slow
+def test_sac_at_first_imitates_demonstrations_whatever_they_earn():
+    covey.record(lambda _: (probes.vector(0.25), 3), probes.Boiler, episodes=40, out="data")
+    options = {"replay_from": "data", "decay_steps": 10**6, "steps": 600, "learning_rate": 0.02}
+    policy = harness.train(probes.Boiler, "run", "sac", eval_episodes=0, **options).policy
+    level, choice = policy.act(probes.Boiler().reset(seed=0)[0])
+    assert (level[0], choice) == (pytest.approx(0.25, abs=0.05), 3)

@@ -28,6 +28,7 @@ from covey.processes.channel import Channel, signal_main_thread
 from covey.processes.children import in_process
 from covey.processes.packing import Parcel
 from covey.processes.pool import LocalPool, Lost, Worker
+from covey.processes.starting import note_origin
 from covey.system.compilation import keep_compiled, work_in_calling_thread
 
 _SECONDS_TO_DELEGATE = 2  # about what a process takes to start
@@ -81,6 +82,7 @@ Reply = Experience | Replaying | list[Episode] | Apart | Enclosed | Failed | Non
 
 def serve(channel: Channel) -> None:
     """The program of a worker process."""
+    note_origin(__name__)  # before the user's code runs
     work_in_calling_thread()
     keep_compiled(threads=1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -130,6 +132,7 @@ class RolloutWorker:
 
         self._may_delegate = may_delegate and not self._borrows
         self._delegate: LocalPool | None = None  # a worker of its own, which only evaluates
+        self._has_acted = False
         self._delegated = 0  # evaluations that it has not answered
         self._step_seconds: dict[type, float] = {Collect: 0.0}  # in the latest task of each kind
 
@@ -222,7 +225,9 @@ class RolloutWorker:
         if replaying := actor.catch_up(task.patience):
             return replaying
         experience = actor.collect(self._compiled[0], task.draw, *self._compiled[1:])
-        self._step_seconds[Collect] = experience.seconds / experience.rollout.last[1:].size
+        if self._has_acted:  # the first rollout's time is mostly compilation
+            self._step_seconds[Collect] = experience.seconds / experience.rollout.last[1:].size
+        self._has_acted = True
         return experience
 
     def _evaluate(self, task: Evaluate) -> list[Episode]:

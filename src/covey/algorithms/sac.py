@@ -21,7 +21,7 @@ from covey.algorithms.batches import Batch, RewardStatistics, every
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.sac_options import SACOptions
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Action, Array, Observation, join_action
+from covey.experience import TD_ERROR, Action, Array, Observation, join_action, split_action
 from covey.networks.critics import Critics, Network
 from covey.networks.distributions import Categorical, categorical, normal
 from covey.networks.encoder import Encoder
@@ -186,6 +186,18 @@ class SAC(SACOptions):
             loss -= choice_alpha * _entropy_per_choice(drawn.choices)
         return batch.mean(loss)
 
+    def imitation_loss(self, actor: Network, spec: ActionSpec, batch: Batch) -> jax.Array:
+        """Behaviour cloning on the demonstrations, which end a batch (Nair et al. 2018)."""
+        wanted, (size, _) = self.data(), _noise_sizes(spec)
+        shown = jax.tree.map(lambda x: x[-wanted.demonstration_rows * wanted.sequence :], batch)
+        output, (choices, continuous) = actor(shown.features), split_action(spec, shown.action)
+        loss = ((jnp.tanh(output[:, :size]) - continuous) ** 2).mean(-1) if size else 0
+        if spec.choices:
+            loss -= categorical(output[:, 2 * size :], spec.choices.counts, shown.mask).log_prob(
+                choices
+            )
+        return shown.mean(loss)
+
     def wanted_entropy(self, progress: Progress) -> float | jax.Array:
         """The continuous part's target, after a start at 0. A short run reaches it by its end.
 
@@ -297,7 +309,11 @@ class SAC(SACOptions):
         def actor_loss(actor: Network) -> tuple[jax.Array, tuple[Sample, Network]]:
             actor = calibrated(actor, batch.features)
             drawn = sample(actor(batch.features), spec, batch.mask, noise)
-            return self.actor_loss(model, batch, drawn), (drawn, actor)
+            loss = self.actor_loss(model, batch, drawn)
+            if self.demonstration_share and self.imitation_weight:
+                weight = self.imitation_weight * jnp.maximum(1 - 2 * progress.fraction, 0)
+                loss += weight * self.imitation_loss(actor, spec, batch)
+            return loss, (drawn, actor)
 
         (loss, (drawn, of_batch)), gradient = jax.value_and_grad(actor_loss, has_aux=True)(
             model.actor

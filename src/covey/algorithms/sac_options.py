@@ -12,7 +12,7 @@ from covey.errors import UsageError
 from covey.experience import OffPolicy
 from covey.networks.critics import Network
 from covey.networks.normalization import with_batch_norm
-from covey.options import Fraction, Positive, Steps, Whole, flag
+from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
 from covey.spec import ActionSpec, Spec
 
 _ENTROPY_STEPS = 500_000
@@ -33,6 +33,12 @@ class SACOptions(SingleAgentOptions, CriticOptions):
     ] = False
     noise_color: off_policy.NoiseColor = 0.0
     critic_warmup_steps: hp.CriticWarmupSteps = 0
+    imitation_weight: Annotated[
+        NonNegative,
+        Field(
+            description="of copying the actions of --demonstration-share; it falls to 0 by mid-run"
+        ),
+    ] = 10.0
     actor_objective: Annotated[
         Literal["min", "mean"], Field(description="which of the critics' values the actor raises")
     ] = "min"

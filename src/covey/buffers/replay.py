@@ -266,7 +266,7 @@ class Replay:
         """As `sample`, with demonstrations at the end of each batch. They have no ids."""
         if self._demonstrations is None:
             return self.sample(rng, batches, size)
-        shown = min(max(round(self._wanted.demonstration_share * size), 1), size - 1)
+        shown = self._wanted.demonstration_rows
         ids, own = self.sample(rng, batches, size - shown)
         _, theirs = self._demonstrations.sample(rng, batches, shown)
 

@@ -76,7 +76,11 @@ def _parse_train(summary: str, arguments: list[str], command: str = "train") -> 
     parser = Parser(command, usage, summary, epilog)
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help="see below")
     parser.add_argument("env", nargs="?", metavar="ENV", help="see below")
-    parser.add_argument("--config", metavar="FILE", help="YAML with any options; flags override it")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="YAML with any options, and any changes by step; flags override it",
+    )
     parser.add_options("the run", Config, skip=["algorithm", "env", "changes"])
     if command == "tune":
         parser.add_options("the search", SearchOptions)
@@ -225,6 +229,8 @@ def _evaluated(result: "covey.Evaluation", **paths: str | None) -> Result:
         )
     optional = ("agents", "runs", "interval")
     data = {key: value for key, value in vars(result).items() if key not in optional or value}
+    if not (result.agents or result.runs):
+        del data["score"]
     if result.runs:
         data["runs"] = [{"run": path} | _evaluated(run).data for path, run in result.runs.items()]
     written = {name: path for name, path in paths.items() if path}

@@ -72,13 +72,18 @@ def interpreter(program: str, environ: Mapping[str, str]) -> Interpreter:
     return Interpreter(process, mark)
 
 
+def note_origin(program: str) -> None:
+    """Its interpreters will start with these variables and this directory."""
+    _origins[program] = dict(os.environ), Path.cwd()
+
+
 @contextmanager
 def head_start(program: str) -> Iterator[None]:
     """Let the first worker do its imports on another core, while this process does its own.
 
     Later ones start as it did, whatever the user's files have changed since.
     """
-    _origins[program] = dict(os.environ), Path.cwd()
+    note_origin(program)
     if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) > 1:
         _ahead[program] = interpreter(program, ONE_CPU_THREAD)
     try:

@@ -38,6 +38,7 @@ _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "hindsight": False,
     "hindsight_share": None,
     "diversity_bonus": 0.0,
+    "imitation_weight": 0.0,
 }
 
 

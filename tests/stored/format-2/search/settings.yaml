@@ -1,0 +1,10 @@
+algorithm: ppo
+env: probes:Match
+steps: 64
+eval_every: 64
+eval_episodes: 2
+envs: 4
+rollout_length: 16
+batch_size: 32
+epochs: 2
+hidden: [8]
