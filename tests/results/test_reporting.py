@@ -114,6 +114,11 @@ def test_a_band_is_students_interval_of_the_runs_that_reach_so_far():
     assert half == pytest.approx([4.303 / 3**0.5, 4.303 * 2 / 3**0.5, 12.706 / 2], rel=1e-3)
 
 
+def test_runs_that_end_a_few_steps_apart_are_averaged_there():
+    x, mean, _ = band([(np.array([8012]), np.array([1])), (np.array([8029]), np.array([3]))])
+    assert (x.tolist(), mean.tolist()) == ([8029], [2])
+
+
 def test_by_time_runs_that_only_improve_never_seem_to_fall():
     runs = [(start + 4.0 * np.arange(1, 6), 100.0 * np.arange(1, 6)) for start in (40, 1, 1)]
     x, mean, _ = band(runs, holding=True)

@@ -243,3 +243,19 @@ def test_sac_at_first_imitates_demonstrations_whatever_they_earn():
     policy = harness.train(probes.Boiler, "run", "sac", eval_episodes=0, **options).policy
     level, choice = policy.act(probes.Boiler().reset(seed=0)[0])
     assert (level[0], choice) == (pytest.approx(0.25, abs=0.05), 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_a_clone_acts_as_it_did_until_its_critics_have_warmed_up(algorithm):
+    pendulum()
+    options = {"steps": 300, "hidden": [8], "workers": 0, "quiet": True, "eval_episodes": 0}
+    clone = covey.train(
+        "bc", "Pendulum-v1", dataset="data", envs=2, rollout_length=16, batch_size=16, **options
+    )
+    run = harness.train("Pendulum-v1", "run", algorithm, init_from=clone, critic_warmup_steps=1000)
+    seen = probes.vector(0.6, -0.8, 1)
+    np.testing.assert_allclose(
+        covey.load(run, "latest").act(seen), clone.policy.act(seen), atol=1e-6
+    )
+    assert "eval/return" in run.metrics[0]

@@ -224,9 +224,8 @@ def _evaluated(result: "covey.Evaluation", **paths: str | None) -> Result:
     if result.runs or abs(result.score - result.mean) > 1e-9 * abs(result.mean):
         spread = result.interval and ", 95% interval {:.6g} to {:.6g}".format(*result.interval)
         rows |= {f"score of {path}": f"{run.score:.6g}" for path, run in result.runs.items()}
-        rows["score"] = f"{result.score:.6g}{spread or ''}" + ", of the sides that learned" * (
-            not result.runs
-        )
+        whose = "" if result.runs else ", the learners' return with any rivals acting at random"
+        rows = {"score": f"{result.score:.6g}{spread or ''}{whose}"} | rows
     optional = ("agents", "runs", "interval")
     data = {key: value for key, value in vars(result).items() if key not in optional or value}
     if not (result.agents or result.runs):
@@ -256,16 +255,22 @@ def _report(values: dict[str, Any]) -> Result:
         count, (low, high) = len(group["runs"]), group["interval"] or (None, None)
         line = f"{group['label']} on {group['env']}, {count} run{'s' * (count > 1)}"
         line += "" if group["iqm"] is None else f": interquartile mean {group['iqm']:.5g}"
-        lines.append(line + ("" if low is None else f", 95% interval {low:.5g} to {high:.5g}"))
+        lines.append(
+            line + ("" if low is None else f", 95% bootstrap interval {low:.5g} to {high:.5g}")
+        )
     for method in (groups.aggregate or {}).get("methods", ()):
         form = "{} across environments: interquartile mean {:.3g}, 95% interval {:.3g} to {:.3g}"
         lines.append(form.format(method["label"], method["iqm"], *method["interval"]))
+    if left_out := (groups.aggregate or {}).get("left_out"):
+        lines.append(f"Not compared across environments, as some lack them: {'; '.join(left_out)}")
+    if any(len(group["runs"]) < 10 for group in groups if group["interval"] or groups.aggregate):
+        lines.append("With fewer than about ten runs, such an interval is too narrow.")
     data = {"out": out, "groups": groups, "aggregate": groups.aggregate}
     return Result(data, "\n".join([*lines, f"Wrote {out}"]))
 
 
 def _runs(values: dict[str, Any]) -> Result:
-    from covey.results.groups import text
+    from covey.results.groups import brief, text
 
     runs, rows = (
         covey.list_runs(**values),
@@ -274,7 +279,7 @@ def _runs(values: dict[str, Any]) -> Result:
     for run in runs:
         steps = "" if run["steps"] is None else "{steps:,} of {total:,}".format(**run)
         score = "" if run["score"] is None else f"{run['score']:.5g}"
-        differing = ", ".join(f"{key} {text(value)}" for key, value in run["settings"].items())
+        differing = ", ".join(brief(key, value) for key, value in run["settings"].items())
         rows.append(
             [
                 run["run"],

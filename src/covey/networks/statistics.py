@@ -35,6 +35,10 @@ class Moments(eqx.Module):
     def std(self) -> jax.Array:
         return jnp.sqrt(self.variance + 1e-8)
 
+    def frozen(self) -> "Moments":
+        """With a count so large that no more rows can move it."""
+        return Moments(np.array(1e30, np.float32), self.mean, self.variance)
+
     def including(self, x: jax.Array, valid: jax.Array) -> "Moments":
         """Merge in the valid rows of x, [..., F], by the formula of Chan et al. 1979."""
         x, valid = x.reshape(-1, x.shape[-1]), valid.reshape(-1, 1)

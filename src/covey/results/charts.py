@@ -75,7 +75,8 @@ def sheet(path: Path, findings: Findings) -> None:
         for number, (title, draw) in enumerate(panels, 1):
             draw(axes := figure.add_subplot(rows, 2, number))
             axes.set_title(title, loc="left")
-        figure.savefig(path, dpi=100)
+        figure.get_layout_engine().set(h_pad=0.12, w_pad=0.12)  # type: ignore[union-attr, call-arg]
+        figure.savefig(path, dpi=200)
 
 
 def comparisons(findings: Findings) -> list[tuple[str, Drawing]]:
@@ -145,11 +146,12 @@ def curves(chart: Chart, groups: Sequence[Group], axes: Any, legend: bool = Fals
                 axes.plot(*thinned_out(*run), color=colour, alpha=0.35, linewidth=0.7)
     _fit(axes, chart, groups)
     axes.set_xlabel("environment steps" if chart.by == "step" else "seconds")
+    axes.set_ylabel("score" if legend and chart.key == SCORE else "return" if legend else "")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if chart.by == "step" else "{x:,g}")
     axes.yaxis.set_major_formatter("{x:.5g}")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
     if legend and lines:
         shown = axes.legend(lines.values(), [""] * len(lines), frameon=False, fontsize=9)
         for entry, name in zip(shown.get_texts(), lines, strict=True):
@@ -163,9 +165,8 @@ def _intervals(
     for place, (name, value, ends, colour) in enumerate(rows):
         axes.plot(ends, [place] * 2, color=colour, linewidth=6, alpha=0.35, solid_capstyle="butt")
         axes.plot(value, place, "o", color=colour)
-        axes.text(
-            0.01, place - 0.18, _short(name), fontsize=9, transform=axes.get_yaxis_transform()
-        )
+        where = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
+        axes.annotate(_short(name), (0, place), (3, 7), fontsize=9, **where)
     axes.set(xlabel=label, yticks=[], ylim=(len(rows) - 0.5, -0.7))
     axes.spines.left.set_visible(False)
 

@@ -138,6 +138,13 @@ def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
     return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
 
 
+def brief(key: str, value: Any) -> str:
+    if key == "changes":
+        steps = [f"{change.get('step'):,}" for change in value or ()]
+        return f"changed at {' and '.join(steps[:2])}" if steps else "unchanged"
+    return f"{key} {shown if len(shown := text(value)) <= 30 else shown[:29] + '…'}"
+
+
 def text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
@@ -163,7 +170,7 @@ def _shared(member: Member) -> dict[str, Any]:
 
 def _label(given: str | None, own: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> str:
     keys = telling_apart(own, everyone)
-    parts = [f"{key} {text(own.get(key))[:30]}" for key in keys[:_IN_A_LABEL]]
+    parts = [brief(key, own.get(key)) for key in keys[:_IN_A_LABEL]]
     return ", ".join(
         [given or text(own.get("algorithm")), *parts, *["…"] * (len(keys) > _IN_A_LABEL)]
     )

@@ -73,7 +73,12 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
                     play.calls, checked_env(second, spaces, env.name), factory
                 )
     warnings += [*found.warnings, *play.warnings()]
-    if flaw and not (found.restore == "state" and found.restores_exactly):
+    if flaw and found.form == "batched":
+        warnings.append(
+            f"The same seed and actions gave {flaw}. It will train, but no run can be repeated. If"
+            " it is seeded as it is built, as EnvPool is, give its function a parameter `seed`."
+        )
+    elif flaw and not (found.restore == "state" and found.restores_exactly):
         warnings.append(
             f"The same seed and actions gave {flaw}. It will train, but no run can be repeated or"
             " resumed exactly. Take all randomness from reset(seed=...), through self.np_random. If"

@@ -63,6 +63,8 @@ def band(runs: Sequence[Series], holding: bool = False) -> Band:
     one. The mean would otherwise fall whenever a quick run ends, or a slow one begins.
     """
     thinned = [thinned_out(*run) for run in runs]
+    end = max(x[-1] for x, _ in thinned)  # runs of one length end within a round of each other
+    thinned = [(np.append(x[:-1], end if x[-1] > 0.98 * end else x[-1]), y) for x, y in thinned]
     x = np.unique(np.concatenate([x for x, _ in thinned]))
     # Runs begin within a record of each other, and a mean of the earliest alone would mislead.
     start = max(x[0] for x, _ in thinned)

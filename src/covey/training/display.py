@@ -136,7 +136,8 @@ class Display:
                 f"The best policy, from step {counters.best_step:,}, {worth}is in"
                 f" {folder.path / folder.best.name}"
             )
-        more = f" --steps {2 * self._total}" if counters.steps >= self._total else ""
+        doubled = 2 * (self._total if counters.steps < 2 * self._total else counters.steps)
+        more = f" --steps {doubled}" if counters.steps >= self._total else ""
         self.say(f"  Evaluate it:  covey eval {path}")
         self.say(f"  Train on:     covey resume {path}{more}")
         self.say(f"  In Python:    covey.load({str(folder.path)!r}).act({self._arguments})")

@@ -87,6 +87,8 @@ class Loop:
 
     def conclude(self, reason: str) -> None:
         monitor, verdict = self._monitor, None
+        if self.state.buffer.warming_up:
+            monitor.display.say("Nothing has been learned yet: the run is within --warmup-steps.")
         try:
             verdict = None if monitor.is_quiet else self._evaluator.verdict(self.state)
         finally:

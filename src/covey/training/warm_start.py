@@ -25,6 +25,7 @@ from covey.envs.spaces import View
 from covey.errors import UsageError
 from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy
 from covey.networks.mlp import TooLargeError
+from covey.networks.statistics import Moments
 from covey.options import flag
 from covey.runs import migrations
 from covey.runs.folder import RunFolder, step_files
@@ -117,6 +118,8 @@ def initial_state(setup: Setup) -> TrainState:
     )
     policies = [policy] * (wanted.lag + 1)
     first = TrainState(state, policies, [None] * algorithm.envs, buffer, settings=setup.recorded)
+    if config.init_from and algorithm.model_dump().get("critic_warmup_steps"):
+        first = first.with_counters(evaluation_due=1)  # so that the best is never worse than this
     return self_play.started(first) if config.self_play else first
 
 
@@ -230,7 +233,11 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
         like = theirs._replace(spaces=ours.spaces).templates()[1]  # with this run's action mask
         network = storage.filled("policy", like, stored.arrays)
         head: Any = network.head
-        clone = replace(template, encoder=network.encoder, torso=network.torso, actor=head.actor)
+        # The policy was fitted to these statistics, and would act otherwise as soon as they moved.
+        encoder = jax.tree.map(
+            Moments.frozen, network.encoder, is_leaf=lambda x: isinstance(x, Moments)
+        )
+        clone = replace(template, encoder=encoder, torso=network.torso, actor=head.actor)
         return ours.algorithm.with_clone(model, clone)
     policy = ours._replace(signature=theirs.signature).policy_of(state)
     if "ledger" in stored.header:
