@@ -28,7 +28,10 @@ SHORTER = {
     "docs/fewer-steps.md": {"covey train": "--max-episode-steps 20 --eval-episodes 1 --hidden 8"},
     "docs/several-agents.md": {"covey train": "--eval-episodes 1 --envs 2 --hidden 8"},
     "docs/batched.md": {"covey train": "--eval-episodes 1 --envs 4"},
-    "docs/experiments.md": {"covey tune": "--leaders 1 --workers 1 --envs 2 --eval-episodes 1"},
+    "docs/experiments.md": {
+        "covey tune": "--leaders 1 --workers 1 --envs 2 --eval-episodes 1",
+        "covey train": "--envs 1 --rollout-length 32 --eval-episodes 1",
+    },
     "examples/connect_four/README.md": {"covey train": "--eval-episodes 0 --envs 2"},
     "docs/results.md": {"covey play": "--max-episode-steps 9"},
     "examples/pong/README.md": {

@@ -57,13 +57,25 @@ def test_a_networks_weights_are_trained(algorithm):
     assert not any(np.array_equal(before[name], after[name]) for name in before)
 
 
+@pytest.mark.slow
+def test_each_agent_trains_its_own_copy_of_a_network_unless_it_is_frozen():
+    options = {"network": probes.small_network, "share_weights": False, "frozen": "b"}
+    _, start = harness.started(teams.Recall, "maddpg", **options)
+    run = harness.train(teams.Recall, "run", "maddpg", **options)
+    before, after = (
+        state.model.torso.own.weights for state in (start.algorithm, harness.state(run))
+    )
+    moved = [[not np.array_equal(before[k][i], after[k][i]) for k in before] for i in range(2)]
+    assert moved == [[True] * 4, [False] * 4]
+    assert set(covey.load(run).act({"a": probes.vector(1, 0)})) == {"a"}
+
+
 @pytest.mark.parametrize(
     ("algorithm", "env", "network", "message"),
     [
         ("ppo", probes.Match, lambda x, key: lambda x: jnp.eye(2), r"vector.*gave \(2, 2\)"),
         ("ppo", probes.Match, lambda x, key: 1 / 0, "(?s)The network.*ZeroDivisionError"),
         ("ppo", probes.Match, "nets.py:Net", "There is no file"),
-        ("mappo", teams.Mixed, probes.small_network, "applies to one agent"),
         ("covey.parts:Options", probes.Match, None, "it has no envs, rollout_length, fitted"),
     ],
 )

@@ -285,7 +285,7 @@ def largest_field(spaces: Spaces) -> str:
     """For an error about a size."""
     fields = spaces.spec.seen
     sizes = [each.size * np.dtype(each.dtype).itemsize + 4 * sum(each.choices) for each in fields]
-    index = sizes.index(max(sizes))
+    index = max((i for i, each in enumerate(fields) if each.is_input), key=sizes.__getitem__)
     cure = " --critic-input observations leaves it out." * fields[index].name.startswith("state/")
     name, shape = spaces.field_name(index), fields[index].shape
     return f"The largest input is the {name}, of shape {shape}.{cure}"
