@@ -59,6 +59,12 @@ def team(algorithm: str, game: str, steps: str, bar: float, margin: float = 0.6)
     return Task(f"{algorithm} mpe2.simple_{game} --steps {steps}", bar, 3, bar + margin, 200)
 
 
+def foraging(algorithm: str, steps: str, seeds: int) -> Task:
+    """A team's score is its mean over agents, so 0.5 stands for all the food."""
+    flags = f"{algorithm} lbforaging:Foraging-8x8-2p-2f-coop-v3 --steps {steps} --eval-every 1e5"
+    return Task(f"{flags} --eval-episodes 50", 0.45, seeds, 0.48, 200)
+
+
 def sample_efficient(env: str, bar: float, steps: str = "1e5", seeds: int = 2) -> Task:
     flags = f"sac {env}-v5 {PRESET} --steps {steps} --eval-every 2.5e4 --eval-episodes 3"
     return Task(flags, bar, seeds, evaluation=FINAL)
@@ -111,6 +117,9 @@ TASKS = {
     "mappo-spread": Task("mappo mpe/simple_spread-v4 --steps 2e6", -9.5, episodes=200),
     "ippo-spread": Task("ippo mpe/simple_spread-v4 --steps 1e6", -9.5, 1, episodes=200),
     "qmix-spread": Task("qmix mpe/simple_spread-v4 --steps 5e5", -9.5, 1, episodes=200),
+    "mappo-foraging": foraging("mappo", "2e6", seeds=3),
+    "ippo-foraging": foraging("ippo", "1e6", seeds=1),
+    "qmix-foraging": foraging("qmix", "5e5", seeds=1),
     "ippo-pistonball": Task("--config ippo.yaml", 50, 1, 70, directory=EXAMPLES / "pistonball"),
     "maddpg-spread-continuous": team(
         "maddpg",

@@ -25,11 +25,11 @@ _RLIABLE = """
 import json, sys, numpy as np
 from rliable import library, metrics
 x, y, thresholds = map(np.array, json.loads(sys.argv[1]))
-iqm = library.get_interval_estimates({"": x}, lambda s: [metrics.aggregate_iqm(s)], reps=10_000)
+iqm = library.get_interval_estimates({"": x}, metrics.aggregate_iqm, reps=10_000)
 both = library.get_interval_estimates({"": (x, y)}, metrics.probability_of_improvement, reps=2000)
 profile = library.create_performance_profile({"": x}, thresholds, reps=2000)
 found = {"iqm": iqm, "improvement": both, "profile": profile}
-print(json.dumps({k: np.hstack([x[""].ravel() for x in v]).tolist() for k, v in found.items()}))
+print(json.dumps({k: np.hstack([np.ravel(x[""]) for x in v]).tolist() for k, v in found.items()}))
 """
 
 

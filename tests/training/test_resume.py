@@ -165,8 +165,8 @@ def test_a_mistaken_resume_is_refused_and_changes_nothing():
     before = config.read_text()
     with pytest.raises(covey.UsageError, match="new total"):
         resume("run", steps=100)
-    with pytest.raises(covey.UsageError, match="no option gamma"):
-        resume("run", gamma=0.5)
+    with pytest.raises(covey.UsageError, match="no option gama"):
+        resume("run", gama=0.5)
     assert config.read_text() == before
     config.write_text(before.replace("epochs: 2", "epochs: 3"))
     with pytest.raises(covey.UsageError, match="epochs was 2"):
