@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from pettingzoo.utils import BaseParallelWrapper
 
-_EVERY = 8  # pixels; the ball is 80 wide
+_EVERY = 7  # pixels; the ball is 80 wide
 
 
 class Shrunken(BaseParallelWrapper):

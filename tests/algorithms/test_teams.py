@@ -146,7 +146,7 @@ def test_the_program_is_no_longer_for_30_homogeneous_agents_than_for_3(algorithm
         setup, train_state = harness.started(teams.Crowd, algorithm, env_arg={"count": count})
         batches = train_state.buffer.example(setup.metadata.example(train_state.policies[0]))
         work = Work(train_state.algorithm, batches, np.zeros(2, np.uint32), START)
-        return compiled(setup.config.algorithm, False).steps.lower(work).as_text().count("\n")
+        return compiled(setup.config.algorithm, 1).steps.lower(work).as_text().count("\n")
 
     assert length(30) <= length(3) + 5  # a wider layer may turn its other factor
 

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 import covey
 from covey.algorithms.protocol import Progress
 from covey.envs.spaces import Spaces, View
-from covey.networks.convolution import ConvNet, Layer, layout, patches
+from covey.networks.convolution import ConvNet, Layer, blocks, layout, patches
 from covey.networks.encoder import Encoder
 from covey.networks.product import targeting
 from covey.spec import Field, Image
@@ -27,7 +27,7 @@ def test_a_product_with_the_patches_is_a_convolution(layer):
     windows = np.lib.stride_tricks.sliding_window_view(x, (k, k), axis=(1, 2))[:, ::s, ::s]
     by_blocks = kernel.reshape(k // s, s, k // s, s, 3, 5).swapaxes(1, 2).reshape(-1, 5)
     np.testing.assert_allclose(
-        np.asarray(patches(x, layer)) @ by_blocks,
+        np.asarray(patches(blocks(x, layer), layer)) @ by_blocks,
         np.einsum("nhwcij,ijco->nhwo", windows, kernel),
         atol=1e-4,
     )
@@ -137,10 +137,24 @@ def test_the_convolution_for_a_gpu_is_the_same_function(side):
         ConvNet.create(field, rng),
         rng.integers(256, size=(2, *field.shape), dtype=np.uint8),
     )
-    with targeting(gpu=True):
+    with targeting(threads=0):
         traced = jax.jit(lambda x: network(x)).trace(pixels)
     assert "conv_general_dilated" in str(traced.jaxpr)
     assert "optimization_barrier" not in str(traced.jaxpr)
     np.testing.assert_allclose(
         traced.lower().compile()(pixels), jax.jit(lambda x: network(x))(pixels), atol=1e-4
     )
+
+
+def test_chunks_of_a_batch_give_the_gradient_of_xlas_own_convolution():
+    rng = np.random.default_rng(0)
+    network = ConvNet.create(field_of((84, 84), frames=4), rng)
+    pixels = rng.integers(256, size=(9, 4, 84, 84), dtype=np.uint8)
+    found = []
+    for threads in (0, 1):
+        with targeting(threads):
+            traced = jax.jit(jax.grad(lambda net: (net(pixels) ** 2).mean())).trace(network)
+        assert ("scan" in str(traced.jaxpr)) == bool(threads)
+        found.append(jax.tree.leaves(traced.lower().compile()(network)))
+    for whole, chunked in zip(*found, strict=True):
+        np.testing.assert_allclose(chunked, whole, atol=1e-4 * np.abs(whole).max())

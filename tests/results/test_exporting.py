@@ -97,7 +97,7 @@ def played(policy, env, agent):
         ("maddpg", teams.Mixed, {}, None),
         ("mappo", "mpe2.simple_spread_v4", {"frame_stack": 2}, "agent_1"),
         ("ippo", teams.Watched, {"recurrent": True}, None),
-        ("qmix", teams.Watched, {"recurrent": True, "sequence_length": 4}, "b"),
+        ("qmix", "mpe2.simple_spread_v4", {"recurrent": True, "sequence_length": 4}, "agent_2"),
     ],
 )
 def test_onnx_runtime_alone_acts_as_the_policy_does(algorithm, env, options, agent, bare_python):

@@ -54,12 +54,12 @@ def cut_short(arrays: dict[str, Array]) -> dict[str, Array]:
 class ScanCollector:
     def __init__(self, config: WorkerConfig, device: jax.Device) -> None:
         self._config, self._device, self._spaces = config, device, space_json.load(config.spaces)
-        self._on_gpu = device.platform != "cpu"
+        self._threads = int(device.platform == "cpu")
         self._colored = ColoredNoise(config.seed, range(config.envs), config.noise_color)
         self._stored: dict[str, Array] = {}
         self._carry: Carry | None = None
         jit = functools.partial(
-            jax.jit, compiler_options=compilation.options(self._on_gpu, small=True)
+            jax.jit, compiler_options=compilation.options(not self._threads, small=True)
         )
         self._collect, self._evaluate = jit(self._rollout), jit(self._episodes)
 
@@ -172,7 +172,7 @@ class ScanCollector:
             reward = jnp.where(carry.last, 0, reward)
             return then, (then._replace(env=[], hidden_state=None), action, reward, extras)
 
-        with targeting(self._on_gpu):
+        with targeting(self._threads):
             end, (later, action, reward, extras) = jax.lax.scan(
                 row, start, (noise, jax.random.split(stepping, rows))
             )
@@ -219,7 +219,7 @@ class ScanCollector:
         def goes_on(standing: tuple[jax.Array, Carry]) -> jax.Array:
             return (standing[0] < max(limit or 0, EVALUATION_CAP)) & ~standing[1].last.all()
 
-        with targeting(self._on_gpu):
+        with targeting(self._threads):
             start = jnp.int32(0), self._begun(functions, network, keys_at(0))
             _, end = jax.lax.while_loop(goes_on, later, start)
         return end.total, end.length, end.last

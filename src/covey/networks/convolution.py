@@ -7,13 +7,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from covey.networks.mlp import Linear
-from covey.networks.product import ON_GPU
+from covey.networks.product import THREADS
 from covey.spec import Field, Image
 
 _MAX_CELLS = 144  # before the dense layer, whose weights grow with them
-_MAX_ROWS, _CHUNK = 256, 64  # a larger batch goes in chunks, since its patches would take gigabytes
+_CHUNK = 64  # a large batch goes in chunks, since its patches would take gigabytes
+_CACHED = 250_000  # floats of patches that fit in a core's own cache
 
 
 class Layer(NamedTuple):
@@ -69,38 +71,68 @@ class ConvNet(eqx.Module):
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
         rows = pixels.shape[: pixels.ndim - len(self.field.shape)]
-        pixels = pixels.reshape(-1, *self.field.shape)
-        if len(pixels) <= _MAX_ROWS or ON_GPU.get():
-            return self._of_batch(pixels).reshape(*rows, -1)
-        features = jax.lax.map(lambda one: self._of_batch(one[None]), pixels, batch_size=_CHUNK)
-        return features.reshape(*rows, -1)
+        x = self._convolved(pixels.reshape(-1, *self.field.shape))
+        return jax.nn.relu(self.dense(x)).reshape(*rows, -1)
 
-    def _of_batch(self, pixels: jax.Array) -> jax.Array:
-        image = self.field.image
+    def _convolved(self, pixels: jax.Array) -> jax.Array:
+        """A lone thread is much quicker on a few images at a time. Several need more to share."""
+        image, threads = self.field.image, THREADS.get()
         assert image is not None
-        x = _channels_last(pixels, image)
-        layers, _ = layout(image.height, image.width)
-        for index, (layer, weights) in enumerate(zip(layers, self.filters, strict=True)):
-            x = x if ON_GPU.get() else patches(x, layer)
-            if not index:  # only now, as bytes are quicker to move about than floats
-                x = (x.astype(jnp.float32) - image.low) * (1 / (image.high - image.low))
-            if ON_GPU.get():
-                x = jax.nn.relu(_convolved(x, layer, weights))
-            else:
-                x = jax.nn.relu(weights(x.reshape(-1, x.shape[-1]))).reshape(*x.shape[:-1], -1)
-        return jax.nn.relu(self.dense(x.reshape(len(x), -1)))
+        x, (layers, _) = _channels_last(pixels, image), layout(image.height, image.width)
+
+        def scaled(x: jax.Array) -> jax.Array:
+            return (x.astype(jnp.float32) - image.low) * (1 / (image.high - image.low))
+
+        if not threads:
+            x = scaled(x)
+            for layer, weights in zip(layers, self.filters, strict=True):
+                x = jax.nn.relu(_by_xla(x, layer, weights))
+            return x.reshape(len(x), -1)
+
+        def of_blocks(x: jax.Array) -> jax.Array:
+            for index, (layer, weights) in enumerate(zip(layers, self.filters, strict=True)):
+                # Bytes are quicker to move about than floats, so they are scaled last.
+                x = patches(blocks(x, layer), layer) if index else scaled(patches(x, layer))
+                y = checkpoint_name(weights(x.reshape(-1, x.shape[-1])), "convolved")
+                x = jax.nn.relu(y).reshape(*x.shape[:-1], -1)
+            return x.reshape(len(x), -1)
+
+        x = blocks(x, layers[0])
+        chunk = max(_CACHED // self._patch_floats(image), 1) if threads == 1 else _CHUNK
+        if len(x) <= 4 * chunk:
+            return of_blocks(x)
+        # The gradient makes each chunk's patches again, as that is quicker than fetching them.
+        kept = jax.checkpoint_policies.save_only_these_names("convolved")
+        chunks = jnp.pad(x, [(0, -len(x) % chunk), (0, 0), (0, 0), (0, 0)])
+        chunks = chunks.reshape(-1, chunk, *x.shape[1:])
+        found = jax.lax.map(jax.checkpoint(of_blocks, prevent_cse=False, policy=kept), chunks)
+        return jax.lax.collapse(found, 0, 2)[: len(x)]
+
+    def _patch_floats(self, image: Image) -> int:
+        """Of one image, at the layer where they are most."""
+        height, width, most = image.height, image.width, 0
+        for layer, weights in zip(layout(height, width)[0], self.filters, strict=True):
+            height, width = layer.after(height), layer.after(width)
+            most = max(most, height * width * len(weights.weight))
+        return most
 
 
-def patches(x: jax.Array, layer: Layer) -> jax.Array:
-    """[N, H, W, C] to each output cell's window, [N, H', W', kernel² × C].
+def blocks(x: jax.Array, layer: Layer) -> jax.Array:
+    """[N, H, W, C] to squares of the stride, [N, H / stride, W / stride, stride² × C]."""
+    count, stride = len(x), layer.stride
+    height, width = x.shape[1] // stride, x.shape[2] // stride
+    x = x[:, : height * stride, : width * stride].reshape(count, height, stride, width, -1)
+    # Without the barrier, XLA repeats this and all before it for each shift of the patches.
+    return jax.lax.optimization_barrier(x.swapaxes(2, 3).reshape(count, height, width, -1))
+
+
+def patches(blocks: jax.Array, layer: Layer) -> jax.Array:
+    """`blocks` to each output cell's window, [N, H', W', kernel² × C].
 
     A convolution is then a matrix product. XLA's own is no faster on a CPU, and its gradient is
     many times slower inside the `lax.scan` that repeats every update.
     """
-    count, stride, reach = len(x), layer.stride, layer.kernel // layer.stride
-    height, width = x.shape[1] // stride, x.shape[2] // stride
-    blocks = x[:, : height * stride, : width * stride].reshape(count, height, stride, width, -1)
-    blocks = blocks.swapaxes(2, 3).reshape(count, height, width, -1)
+    (_, height, width, _), reach = blocks.shape, layer.kernel // layer.stride
     shifted = [
         blocks[:, i : height - reach + 1 + i, j : width - reach + 1 + j]
         for i in range(reach)
@@ -109,7 +141,7 @@ def patches(x: jax.Array, layer: Layer) -> jax.Array:
     return jnp.concatenate(shifted, axis=-1)
 
 
-def _convolved(x: jax.Array, layer: Layer, weights: Linear) -> jax.Array:
+def _by_xla(x: jax.Array, layer: Layer, weights: Linear) -> jax.Array:
     """XLA's own convolution, with the weights that multiply `patches`."""
     stride, reach = layer.stride, layer.kernel // layer.stride
     kernel = weights.weight.reshape(reach, reach, stride, stride, -1).swapaxes(1, 2)

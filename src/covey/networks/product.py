@@ -9,22 +9,23 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-ON_GPU = ContextVar("ON_GPU", default=False)
+# Of the code that is being traced: the CPU threads that will run it, or 0 for a GPU.
+THREADS = ContextVar("THREADS", default=1)
 
 
 @contextmanager
-def targeting(gpu: bool) -> Iterator[None]:
-    """Around the tracing of code for a GPU, where XLA's own products and convolutions are best."""
-    token = ON_GPU.set(gpu)
+def targeting(threads: int) -> Iterator[None]:
+    """Around the tracing of code. On a GPU, XLA's own products and convolutions are best."""
+    token = THREADS.set(threads)
     try:
         yield
     finally:
-        ON_GPU.reset(token)
+        THREADS.reset(token)
 
 
 def product(x: jax.Array, weight: jax.Array) -> jax.Array:
     """[..., inputs] and [inputs, outputs] to [..., outputs]."""
-    return jax.numpy.matmul(x, weight) if ON_GPU.get() else _on_cpu(x, weight)
+    return _on_cpu(x, weight) if THREADS.get() else jax.numpy.matmul(x, weight)
 
 
 @functools.partial(jax.jit, inline=True)  # without it, `vmap` over a NumPy constant fails

@@ -36,7 +36,7 @@ class Learner:
         self._mesh = Mesh(devices, "batch") if len(devices) > 1 else None
         self._home = NamedSharding(self._mesh, P()) if self._mesh else devices[0]
         general = algorithm.model_copy(update=dict.fromkeys(numbers, 1.0))
-        self._functions = compiled(general, not self._threads, tuple(numbers), self._mesh)
+        self._functions = compiled(general, self._threads, tuple(numbers), self._mesh)
         self._numbers = self.placed(np.array(list(numbers.values()), np.float32))
         self._update: Update | None = None
         self._has_statistics = True

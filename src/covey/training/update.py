@@ -116,18 +116,18 @@ class Compiled(NamedTuple):
 
 @functools.lru_cache(maxsize=_ALGORITHMS_KEPT)
 def compiled(
-    algorithm: Any, on_gpu: bool, names: tuple[str, ...] = (), mesh: Mesh | None = None
+    algorithm: Any, threads: int, names: tuple[str, ...] = (), mesh: Mesh | None = None
 ) -> Compiled:
     """Functions of this algorithm's own, since JAX keeps compiled code as long as its function.
 
     Their `numbers` take the place of the hyperparameters with these names. Each minibatch is shared
-    among the devices of a `mesh`.
+    among the devices of a `mesh`. A GPU has no `threads`.
     """
 
     def method(name: str) -> Callable[..., Any]:
         def call(*given: Any) -> Any:
             values = {name: given[-1][index] for index, name in enumerate(names)}
-            with targeting(on_gpu):
+            with targeting(threads):
                 return getattr(algorithm.model_copy(update=values), name)(*given[:-1])
 
         return call
@@ -171,7 +171,7 @@ def compiled(
 
     def jitted(function: Any, small: bool, *static: int) -> Any:
         alike = None if mesh is None else NamedSharding(mesh, P())
-        options = compilation.options(on_gpu, small)
+        options = compilation.options(not threads, small)
         return jax.jit(
             function, static_argnums=static, compiler_options=options, out_shardings=alike
         )
