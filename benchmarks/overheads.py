@@ -50,6 +50,20 @@ def compared() -> dict[str, Any]:
     return against_first_release(works, 3)
 
 
+def preset() -> dict[str, Any]:
+    """Steps a second of the sample-efficient preset, and of SAC with its paper's settings."""
+    lines = {
+        "preset": "sac Hopper-v5 --preset sample-efficient --warmup-steps 100 --log-every 32",
+        "paper": compare.THROUGHPUTS["sac-hopper"].flags,
+    }
+    turns = [
+        {name: measuring.throughput(line, 200, 2400) for name, line in lines.items()}
+        for _ in range(3)
+    ]
+    ratio = statistics.median(turn["paper"] / turn["preset"] for turn in turns)
+    return {"turns": turns, "time_ratio": ratio}
+
+
 def endless() -> dict[str, Any]:
     """One episode of a million steps, with `get_state`, and then a resume for one round."""
     line = "train ppo stand_ins:Endless --envs 1 --rollout-length 2048 --epochs 1 --decay-steps 1e6"
@@ -97,7 +111,5 @@ def many_calls() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    measuring.run_chosen(
-        __doc__,
-        {"checks": checks, "compared": compared, "endless": endless, "many_calls": many_calls},
-    )
+    measures = checks, compared, preset, endless, many_calls
+    measuring.run_chosen(__doc__, {each.__name__: each for each in measures})

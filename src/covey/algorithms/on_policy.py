@@ -182,6 +182,8 @@ def where_valid(action: Action, valid: jax.Array) -> Action:
 
 def as_sequences(x: jax.Array, length: int) -> jax.Array:
     """[T, B, ...] to [N, length, ...]."""
+    if length == 1:  # XLA would copy it all twice, to swap that axis
+        return x.reshape(x.shape[0] * x.shape[1], 1, *x.shape[2:])
     chunks = x.reshape(len(x) // length, length, *x.shape[1:]).swapaxes(1, 2)
     return jax.lax.collapse(chunks, 0, 2)
 
