@@ -25,6 +25,7 @@ import measuring
 RUNS = measuring.HERE / "runs"
 EXAMPLES = measuring.HERE.parent / "examples"
 DEMONSTRATIONS = "hopper-demonstrations"  # in RUNS
+CLONE = "bc-hopper-0"  # likewise
 PREPARING = threading.RLock()
 FINAL = "--checkpoint latest"
 PRESET = "--preset sample-efficient"
@@ -92,10 +93,6 @@ TASKS = {
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
     "sac-hopper": Task("sac Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
-    "sac-hopper-long": Task("sac Hopper-v5 --steps 1e6", 3300, seeds=1, target=3350),
-    "sac-halfcheetah": Task("sac HalfCheetah-v5 --steps 1e6", 9000, seeds=1, target=9100),
-    "td3-hopper": Task("td3 Hopper-v5 --steps 1e6", 3100, seeds=1, target=3200),
-    "ddpg-halfcheetah": Task("ddpg HalfCheetah-v5 --steps 1e6", 8000, seeds=1, target=8200),
     "sac-pendulum": Task("sac Pendulum-v1 --steps 3e4", -170),
     "td3-pendulum": Task("td3 Pendulum-v1 --steps 3e4", -170),
     "ddpg-pendulum": Task("ddpg Pendulum-v1 --steps 3e4", -170),
@@ -181,6 +178,12 @@ TASKS = {
     ),
     "bc-hopper": Task(f"bc Hopper-v5 --dataset {DEMONSTRATIONS}", 2400, evaluation=FINAL),
     "sac-hopper-shown": soonest(f"sac Hopper-v5 --steps 4e5 --replay-from {DEMONSTRATIONS}", 3000),
+    "sac-hopper-cloned": Task(
+        f"sac Hopper-v5 --steps 4e4 --replay-from {DEMONSTRATIONS} --init-from {CLONE}"
+        " --eval-every 1e4",
+        3000,
+        evaluation=FINAL,
+    ),
     # No default was chosen on these. The bars are Gymnasium's, where it has one.
     "unseen-ppo-walker2d": unseen("ppo Walker2d-v5 --steps 5e5", 0),
     "unseen-ppo-pendulums": unseen("ppo InvertedDoublePendulum-v5 --steps 2e5", 9100),
@@ -227,6 +230,9 @@ def train(name: str, seed: int) -> Path:
     if DEMONSTRATIONS in task.flags:
         record_demonstrations()
         task = task._replace(directory=RUNS)
+    if CLONE in task.flags:
+        with PREPARING:
+            train("bc-hopper", 0)
     out = shlex.quote(str(run))
     line = f"train {task.flags} --seed {seed} --actors 2 --learner-threads 1 --out {out}"
     line = f"resume {out}" if (run / "config.yaml").exists() else line

@@ -99,9 +99,14 @@ class Centred(gym.ObservationWrapper):
         return observation - self.mean
 
 
+def never_drawn():
+    return Scripted(Box(0, 255, (5, 5), np.uint8), 255 * np.eye(5, dtype=np.uint8))
+
+
 @pytest.mark.parametrize(
     ("env", "wrapper", "warning"),
     [
+        (never_drawn, (), "steps changed the observation"),
         (grid_of_codes, (), "from 0 to 255, but only 0 to 2 were seen"),
         ("CartPole-v1", gym.wrappers.NormalizeObservation, "NormalizeObservation keeps running"),
         ("CartPole-v1", gym.wrappers.NormalizeReward, "NormalizeReward keeps running"),
@@ -110,7 +115,7 @@ class Centred(gym.ObservationWrapper):
 )
 def test_inspect_and_train_give_the_same_warning(env, wrapper, warning, caplog):
     assert warning in "".join(inspect(env, wrapper=wrapper)["warnings"])
-    harness.train(env, "run", wrapper=wrapper, steps=64)
+    harness.train(env, "run", wrapper=wrapper, steps=128)
     assert caplog.text.count(warning) == 1
 
 

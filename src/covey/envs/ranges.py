@@ -1,4 +1,4 @@
-"""How the values that were seen compare with the bounds that their spaces declare."""
+"""Images that tell a policy too little: with a faint range, or never drawn anew."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 from covey.envs.spaces import Spaces
 
 _HARDLY = 1 / 8  # of an image's declared range
+_STILL_STEPS = 50
 
 
 class Ranges:
@@ -14,6 +15,7 @@ class Ranges:
         self._spaces = spaces
         self._low = [np.inf] * len(spaces.spec.observation)
         self._high = [-np.inf] * len(spaces.spec.observation)
+        self._steps, self._may_be_still = 0, any(field.image for field in spaces.spec.observation)
 
     def include(self, arrays: Sequence[np.ndarray]) -> None:
         """An array for each field, with any first axes."""
@@ -22,8 +24,21 @@ class Ranges:
                 self._low[index] = min(self._low[index], float(np.min(arrays[index])))
                 self._high[index] = max(self._high[index], float(np.max(arrays[index])))
 
+    def compare(
+        self, before: Sequence[np.ndarray], after: Sequence[np.ndarray], steps: int
+    ) -> None:
+        """The observations around some steps that ended no episode."""
+        self._steps += steps
+        self._may_be_still = self._may_be_still and all(map(np.array_equal, before, after))
+
     def warnings(self) -> Iterator[str]:
         """Only an image is scaled by its bounds, so only there does an unused range matter."""
+        if self._may_be_still and self._steps >= _STILL_STEPS:
+            yield (
+                f"None of {self._steps:,} steps changed the observation, so the policy sees nothing"
+                " of what it does. An environment that draws only when it is told to render needs"
+                " --env-arg render_mode=rgb_array."
+            )
         for index, field in enumerate(self._spaces.spec.observation):
             low, high, image = self._low[index], self._high[index], field.image
             if image and 0 < high - low < _HARDLY * (image.high - image.low):

@@ -32,6 +32,8 @@ def recommended(
     reason = f"A step takes {step_seconds * 1e3:,.3g} ms"
     if spec.team and len(spec.team.groups) == 1 and len(sides) > 1:
         algorithm, flags, reason = "ippo", ["--self-play"], "Its sides have the same spaces"
+    elif spec.agents and spec.has_pixels:
+        algorithm, reason = "ippo", "A critic of every agent's image would be slow"
     elif off_policy and (has_goals or dear > _OFF_POLICY):
         algorithm = off_policy
         flags += ["--hindsight"] * has_goals

@@ -144,8 +144,10 @@ class _RandomPlay:
     def _call(self, seed: int | None, action: Any) -> bool:
         before = time.perf_counter()
         arrays, _, terminal, last = given = _made(self.env, seed, action)
-        self._arrays = arrays
         self._stepping += time.perf_counter() - before
+        if seed is None and not last:
+            self._ranges.compare(self._arrays, arrays, 1)
+        self._arrays: Sequence[Any] = self.env.spaces.copied(arrays)
         try:
             self.env.refuse_non_finite(arrays)
         except RunError as fault:

@@ -140,6 +140,12 @@ class Monitor:
         if self._ranges is not None:
             rollout = jax.device_get(round_.rollout)
             self._ranges.include([part[~rollout.terminal] for part in rollout.observation])
+            within = ~rollout.last[:-1] & ~rollout.last[1:]
+            seen, then = (
+                [part[rows][within] for part in rollout.observation]
+                for rows in (slice(-1), slice(1, None))
+            )
+            self._ranges.compare(seen, then, int(within.sum()))
             if after.steps >= min(_STEPS_TO_SEE_RANGES, self._config.steps):
                 for warning in self._ranges.warnings():
                     log.warning("%s", warning)
