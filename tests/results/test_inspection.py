@@ -99,14 +99,17 @@ class Centred(gym.ObservationWrapper):
         return observation - self.mean
 
 
-def never_drawn():
-    return Scripted(Box(0, 255, (5, 5), np.uint8), 255 * np.eye(5, dtype=np.uint8))
+class NeverDrawn(Scripted):
+    def __init__(self):
+        super().__init__(Box(0, 255, (5, 5), np.uint8), 255 * np.eye(5, dtype=np.uint8))
 
-
+    def step(self, action):
+        observation, *_ = super().step(action)
+        return observation, 0.0, self.t == 60, False, {}
 @pytest.mark.parametrize(
     ("env", "wrapper", "warning"),
     [
-        (never_drawn, (), "steps changed the observation"),
+        (NeverDrawn, (), "steps changed the observation"),
         (grid_of_codes, (), "from 0 to 255, but only 0 to 2 were seen"),
         ("CartPole-v1", gym.wrappers.NormalizeObservation, "NormalizeObservation keeps running"),
         ("CartPole-v1", gym.wrappers.NormalizeReward, "NormalizeReward keeps running"),
