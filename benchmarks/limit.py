@@ -91,7 +91,7 @@ def _measure(run: str) -> dict[str, Any]:
         "gflops": matrix / 1e9,
         "arithmetic": steps
         * matrix
-        / operations(update.compiled(algorithm, False).steps.trace(work).jaxpr),
+        / operations(update.compiled(algorithm, 1).steps.trace(work).jaxpr),
         "updates": steps
         * calls_per_second(lambda: learner.means(learner.update(state, batches, rng, progress)[1])),
     }
