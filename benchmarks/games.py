@@ -6,6 +6,8 @@ import shlex
 import subprocess
 from collections import Counter
 from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,12 +83,15 @@ def played(policy: covey.Policy, name: str, player: Player, games: int) -> dict[
     return found
 
 
-def self_play(name: str, flags: str, seed: int, games: int, *players: Player) -> dict[str, Any]:
+def self_play(
+    name: str, flags: str, seed: int, games: int, *players: Player, directory: Path | None = None
+) -> dict[str, Any]:
     run = RUNS / f"{name.partition('/')[2]}-{seed}"
     line = f"train ippo {name} --self-play {flags} --seed {seed} --out {shlex.quote(str(run))}"
     line = f"resume {shlex.quote(str(run))}" if run.exists() else line
-    trained = measuring.covey(f"{line} --quiet")
-    policy = covey.load(run)
+    trained = measuring.covey(f"{line} --quiet", cwd=directory)
+    with chdir(directory or "."):
+        policy = covey.load(run)
     found = {player.__name__: played(policy, name, player, games) for player in players}
     return (
         {"seed": seed, "step": policy.step}
@@ -105,7 +110,8 @@ def tictactoe() -> dict[str, Any]:
 
 
 def connect_four() -> dict[str, Any]:
-    return self_play("classic/connect_four-v3", "--steps 3e6", 0, 250, at_random, two_plies)
+    game, example = "classic/connect_four-v3", measuring.HERE.parent / "examples/connect_four"
+    return self_play(game, "--config ippo.yaml", 0, 250, at_random, two_plies, directory=example)
 
 
 def every() -> dict[str, Any]:

@@ -113,10 +113,10 @@ TASKS = {
     "maddpg-spread": team("maddpg", "spread_v4", "7e5 --decay-steps 2e6", -14, margin=1),
     "mappo-spread": Task("mappo mpe/simple_spread-v4 --steps 2e6", -9.5, episodes=200),
     "ippo-spread": Task("ippo mpe/simple_spread-v4 --steps 1e6", -9.5, 1, episodes=200),
-    "qmix-spread": Task("qmix mpe/simple_spread-v4 --steps 5e5", -9.5, 1, episodes=200),
+    "qmix-spread": Task("qmix mpe/simple_spread-v4 --steps 3e5", -9.5, 1, episodes=200),
     "mappo-foraging": foraging("mappo", "2e6", seeds=3),
     "ippo-foraging": foraging("ippo", "1e6", seeds=1),
-    "qmix-foraging": foraging("qmix", "5e5", seeds=1),
+    "qmix-foraging": foraging("qmix", "3e5", seeds=1),
     "ippo-pistonball": Task("--config ippo.yaml", 50, 1, 70, directory=EXAMPLES / "pistonball"),
     "maddpg-spread-continuous": team(
         "maddpg",

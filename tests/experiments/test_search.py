@@ -59,7 +59,8 @@ def test_a_search_that_is_killed_finishes_every_trial_once_and_finds_what_works(
     line = "tune ppo probes:Match --config base.yaml --search learning_rate=1e-7,0.03,1e38"
     line += " --trials 9 --leaders 1 --seeds 3 --workers 2 --out search"
     journal, ended = Path("search/search.json"), {}
-    for arguments, count in [(line, 2), ("resume search --workers 1", 6)]:
+    again = "resume search --workers 1"
+    for arguments, count in [(line, 2), (again, 4), (again, 6)]:
         process = harness.start(*arguments.split())
         harness.wait_until(
             lambda count=count: (
