@@ -106,6 +106,8 @@ class NeverDrawn(Scripted):
     def step(self, action):
         observation, *_ = super().step(action)
         return observation, 0.0, self.t == 60, False, {}
+
+
 @pytest.mark.parametrize(
     ("env", "wrapper", "warning"),
     [
