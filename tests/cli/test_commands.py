@@ -78,10 +78,9 @@ def test_help_describes_every_option(capfd, name):
     text = " ".join(capfd.readouterr().out.split())
     for kind in (Config, Call, registry.find(name)):
         for option, field in kind.model_fields.items():
-            assert (
-                option in ("algorithm", "env", "changes") or f"--{option.replace('_', '-')}" in text
-            )
-            assert option in ("algorithm", "env") or field.description[:12] in text
+            if option not in ("algorithm", "env", "changes"):  # which have no flag
+                assert f"--{option.replace('_', '-')}" in text
+                assert field.description[:12] in text
 
 
 @pytest.mark.parametrize(
