@@ -14,6 +14,7 @@ hopper: install  ## Teach Hopper to hop
 install: $(VENV)/installed
 
 test: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q src  # for hundreds of processes, which may be told to cache nothing
 	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
 
 quick: $(VENV)/installed-dev  ## The tests that start no process and train to no score

@@ -32,7 +32,7 @@ SHORTER = {
         "covey tune": "--leaders 1 --workers 1 --envs 2 --eval-episodes 1",
         "covey train": "--envs 1 --rollout-length 32 --eval-episodes 1",
     },
-    "examples/connect_four/README.md": {"covey train": "--eval-episodes 0 --envs 2"},
+    "examples/connect_four/README.md": {"covey train": "--steps 100 --eval-episodes 0 --envs 2"},
     "docs/results.md": {"covey play": "--max-episode-steps 9"},
     "examples/pong/README.md": {
         "covey train": "--steps 80 --envs 2 --max-episode-steps 70 --eval-episodes 1"

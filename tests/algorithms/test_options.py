@@ -148,7 +148,7 @@ def mathematics(name, option=None):
     policy = algorithm.policy(state, progress)
     batches = train_state.buffer.example(setup.metadata.example(policy))
     work = Work(state, batches, np.zeros(2, np.uint32), progress)
-    program = compiled.__wrapped__(algorithm, on_gpu=False).steps.lower(work).as_text()
+    program = compiled.__wrapped__(algorithm, threads=1).steps.lower(work).as_text()
     arrays = jax.tree.leaves((state, policy))
     return program, [array.tobytes() for array in arrays]
 

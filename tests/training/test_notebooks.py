@@ -14,6 +14,7 @@ import pytest
 import covey
 from covey.algorithms.batches import reward_factor
 from covey.training import update
+from covey.training.learner import Learner
 
 import harness
 import probes
@@ -81,11 +82,12 @@ def test_in_a_callback_the_policy_is_the_current_one(options):
 def test_a_search_lets_go_of_what_it_has_compiled():
     setup, _ = harness.started(Drift, learning_rate=0.0123)
     train(Drift, "run", learning_rate=0.0123, steps=1)
-    functions = [
-        weakref.ref(each) for each in update.compiled(setup.config.algorithm, on_gpu=False)
-    ]
+    learner = Learner(setup.config.algorithm, setup.processor, setup.metadata.spaces.spec)
+    assert learner._functions.small_share._cache_size()  # they are the ones that the run used
+    functions = list(map(weakref.ref, learner._functions))
+    del learner
     for step in range(update._ALGORITHMS_KEPT):
-        update.compiled(covey.PPO(learning_rate=step + 1), on_gpu=False)
+        update.compiled(covey.PPO(learning_rate=step + 1), threads=1)
     gc.collect()
     assert [each() for each in functions] == [None] * len(functions)
 

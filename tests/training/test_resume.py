@@ -59,6 +59,9 @@ def test_a_signal_checkpoints_and_exits(undisturbed, number, status):
     process.send_signal(number)
     time.sleep(0.01)
     process.send_signal(number)  # as from a launcher that passes on what its group got
+    while number != signal.SIGINT and process.poll() is None:  # however late it does so
+        process.send_signal(number)
+        time.sleep(0.01)
     _, err = process.communicate()
     assert process.returncode == status
     assert "covey resume run" in err

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from covey import __version__
+from covey import __version__, shutdown
 from covey.errors import CoveyError, RunError, UsageError, suggestion
 from covey.system import streams
 
@@ -39,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _status(list(arguments))
     # This process is the command's own. An environment may parse sys.argv, and expects no flags.
     arguments, sys.argv[1:] = sys.argv[1:], []
+    shutdown.is_command = True
     streams.make_lenient()
     # Python drops or garbles an interruption in parts of an import, and nothing needs saving yet.
     signal.signal(signal.SIGINT, _exit_at_once)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+from covey import shutdown
 from covey.shutdown import Terminated
 
 _SECONDS_TO_INSIST = 1  # a Ctrl-C sooner after the first is a bounce, or a launcher's copy of it
@@ -36,9 +37,11 @@ class Interruptions:
             _active.append(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, *_: object) -> None:
         if self in _active:
             _active.remove(self)
+            if kind is Terminated and self._received and shutdown.is_command:
+                self._previous[self._received] = signal.SIG_IGN  # a launcher's copy may follow
             for number, handler in self._previous.items():
                 signal.signal(number, handler)
 
