@@ -13,6 +13,7 @@ import pytest
 
 import covey
 from covey.algorithms.batches import reward_factor
+from covey.networks import own
 from covey.training import update
 from covey.training.learner import Learner
 
@@ -58,6 +59,15 @@ def test_an_edited_file_is_imported_again():
     assert weights(train(Drift, "two", network="net.py:net")) != weights(one)
     with pytest.raises(covey.UsageError, match="computes something else"):
         covey.load("one")
+
+
+def test_a_loaded_policy_needs_its_networks_file_no_more(monkeypatch):
+    Path("net.py").write_text("import equinox\ndef net(x, key): return equinox.nn.Identity()")
+    action = train(Drift, "run", network="net.py:net").policy.act([1, 1])
+    own._structure.cache_clear()  # as in a new process
+    policy = covey.load("run")
+    monkeypatch.chdir("run")
+    assert policy.act_batch([[1, 1]] * 3)[0] == pytest.approx(action)
 
 
 def test_a_run_can_be_evaluated_though_its_code_has_no_import_path():

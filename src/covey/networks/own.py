@@ -92,10 +92,16 @@ class OwnNetwork(eqx.Module):
         return features.reshape(*rows, self.size)
 
 
+@functools.lru_cache(maxsize=16)
+def _maker(name: str, definition: int) -> Any:
+    """Kept from when the weights were made or loaded, as the working directory may change."""
+    return imports.resolve(name)
+
+
 def _built(recipe: Recipe, seed: int) -> tuple[Any, Any]:
     """The module, and the observation of zeros that it was shown."""
     size = sum(sum(f.choices) or f.size for f in recipe.fields if not f.image)
-    make = imports.resolve(recipe.network.name)
+    make = _maker(recipe.network.name, recipe.definition)
     with jax.ensure_compile_time_eval(), user_code(f"The network {recipe.network.name}"):
         zeros = Inputs(jnp.zeros(size), tuple(jnp.zeros(f.shape) for f in recipe.images))
         example = recipe.observation(zeros)
