@@ -14,9 +14,7 @@ SAMPLE_EFFICIENT = "sample-efficient"
 
 
 class Rule(NamedTuple):
-    algorithms: (
-        str  # by their modules; Ape-X derives from DQN, DDPG from TD3, and IPPO lies with MAPPO
-    )
+    algorithms: str  # their modules: Ape-X has DQN's rules too, DDPG TD3's, and IPPO MAPPO's
     when: str  # traits, all of which must hold
     values: dict[str, Any]
 
@@ -63,6 +61,8 @@ RULES = (
     # Most goals in replay lie a few steps ahead, and differ little from the state.
     _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
     _rule("sac td3 dqn", "hindsight vectors", normalize_observations=True),
+    # An actor copies demonstrations closely only from well-scaled inputs.
+    _rule("sac", "demonstrations vectors", normalize_observations=True),
     # Two options' values differ little, so a critic needs long returns and well-scaled inputs.
     _rule("sac", "choices", batch_size=128, warmup_steps=1000, gamma=0.995, n_step=5),
     _rule("sac", "vectors choices", normalize_observations=True),
@@ -101,6 +101,7 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
     traits = {
         "cloned": cloned,
         "hindsight": dict(options).get("hindsight"),
+        "demonstrations": dict(options).get("demonstration_share"),
         "uniform": not dict(options).get("prioritized"),
         "self-play": spec.team and spec.team.self_play,
         "pixels": spec.has_pixels,
