@@ -113,7 +113,7 @@ AS_COVEY |= {"ent_coef": "auto_0.05", "policy_kwargs": {"net_arch": [128, 128], 
 RACES = {
     # Covey's default evaluation of Hopper is the peer's: 5 episodes every 40k steps.
     "ppo-hopper-race": Race(
-        "ppo Hopper-v5 --steps 1e6 --target-return 2500 --learning-rate 1e-3",
+        "ppo Hopper-v5 --steps 1e6 --target-return 2500",
         {
             "Stable-Baselines3": SB3
             | {"algorithm": "PPO", "env": "Hopper-v5", "envs": 8, "normalize": True}

@@ -89,7 +89,6 @@ def fetch(task: str, flags: str, bar: float, seeds: int) -> Task:
 TASKS = {
     "ppo-hopper": Task("ppo Hopper-v5 --steps 1e6", 3000),
     "ppo-halfcheetah": Task("ppo HalfCheetah-v5 --steps 1e6", 4000),
-    "ppo-halfcheetah-bolder": Task("ppo HalfCheetah-v5 --steps 1e6 --learning-rate 1e-3", 4000, 1),
     "ppo-lunarlander": Task("ppo LunarLander-v3 --steps 1e6", 240),
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),

@@ -23,6 +23,8 @@ CHANGES = {
     "gae_lambda": 0.5,
     "clip": 0.001,
     "entropy_bonus": 0.5,
+    "early_entropy_bonus": 0.5,
+    "early_entropy_steps": 7,
     "distribution": "beta",
     "initial_std": 0.9,
     "hidden": [9],
@@ -104,7 +106,10 @@ RUN_CHANGES = {
 }
 NORMALIZED = {"normalize_observations": True}
 BASES = {
-    "ppo": ("Pendulum-v1", {"distribution": "gaussian", "recurrent": True}),
+    "ppo": (
+        "Pendulum-v1",
+        {"distribution": "gaussian", "recurrent": True, "early_entropy_bonus": 0.1},
+    ),
     "impala": ("Pendulum-v1", {"distribution": "gaussian", "recurrent": True}),
     "sac": ("probes:Boiler", NORMALIZED),
     "td3": ("Pendulum-v1", NORMALIZED),

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from scipy import stats
 
 import covey
@@ -18,13 +19,13 @@ SPEC = Spec((Field((1,), "float32"),), Continuous(1, bounded=True))
 LEARNING = {"hidden": [32], "rollout_length": 64, "batch_size": 64, "epochs": 4, "steps": 4000}
 
 
-def started(**options):
-    ppo = covey.PPO(envs=1, hidden=[4], **options).fitted(SPEC)
-    return ppo, ppo.init(SPEC, np.random.default_rng(0))
+def started(spec=SPEC, **options):
+    ppo = covey.PPO(envs=1, hidden=[4], **options).fitted(spec)
+    return ppo, ppo.init(spec, np.random.default_rng(0))
 
 
-def learned(ppo, state, rollout, fraction=0.0):
-    learner, rng = Learner(ppo, processor("cpu", 1), SPEC), np.random.default_rng(0)
+def learned(ppo, state, rollout, fraction=0.0, spec=SPEC):
+    learner, rng = Learner(ppo, processor("cpu", 1), spec), np.random.default_rng(0)
     batches, progress = Queue(ppo.data()).example(rollout), Progress(np.float32(fraction))
     state, outcome = learner.update(state, batches, rng, progress)
     return learner.observe(state, rollout), learner.means(outcome)
@@ -87,6 +88,28 @@ def test_the_horizon_grows_fourfold_by_its_steps_or_by_the_middle_of_the_run():
     found = [ppo.discount(Progress(*moment)) for moment in moments]
     np.testing.assert_allclose(found, [0.6561, 0.81, 0.9, 0.81, 0.9, 0.9], rtol=1e-6)
     assert covey.PPO(gamma=0.9, horizon_steps=0).discount(Progress(0)) == 0.9
+
+
+@pytest.mark.parametrize(("fraction", "weight"), [(0, 0.5), (0.25, 0.3), (0.5, 0.1), (1, 0.1)])
+def test_the_early_entropy_bonus_falls_to_nothing_by_the_middle_of_the_run(fraction, weight):
+    spec, rollout = Spec(SPEC.observation, Continuous(2, bounded=True)), random_rollout(16)
+    rollout = rollout._replace(action=np.concatenate([rollout.action, rollout.action / 2], -1))
+
+    def gradient(**options):
+        state, _ = learned(*started(spec, epochs=1, **options), rollout, fraction, spec)
+        return ravel_pytree(state.actor_adam.mu)[0]
+
+    early = gradient(entropy_bonus=0.1, early_entropy_bonus=0.8)  # 0.4 for each dimension
+    np.testing.assert_allclose(early, gradient(entropy_bonus=weight), atol=1e-7)
+    assert not np.allclose(early, gradient(entropy_bonus=weight + 0.1), atol=1e-7)
+
+
+def test_only_a_beta_policy_with_no_entropy_bonus_of_the_users_gets_an_early_one():
+    assert started()[0].early_entropy_bonus > 0
+    assert started(entropy_bonus=0)[0].early_entropy_bonus == 0
+    assert started(distribution="gaussian")[0].early_entropy_bonus == 0
+    unbounded = Spec(SPEC.observation, Continuous(1, bounded=False))
+    assert started(unbounded)[0].early_entropy_bonus == 0
 
 
 def test_the_step_size_falls_to_its_floor():

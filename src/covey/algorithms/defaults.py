@@ -7,6 +7,7 @@ benchmarks apart, and says little of the next problem. Pixels are the exception,
 import inspect
 from typing import Any, NamedTuple
 
+from covey.networks.distributions import families
 from covey.options import Options
 from covey.spec import Spec
 
@@ -56,8 +57,11 @@ RULES = (
     _rule("impala", "vectors discrete", normalize_advantages=False, entropy_bonus=0.001),
     _rule("impala", "discrete", learning_rate=5e-4, critic_learning_rate=3e-3),
     _rule("impala", "continuous", learning_rate=3e-4, critic_learning_rate=1e-3),
-    # Ten epochs of larger steps narrow a continuous policy around the first thing that works.
-    _rule("ppo", "continuous", learning_rate=3e-4, critic_learning_rate=1e-3),
+    # Ten epochs soon narrow a policy around the first thing that works, such as standing still.
+    # A Beta's entropy has a limit, where the same bonus could widen a Gaussian without end.
+    _rule("ppo", "vectors beta", early_entropy_bonus=0.2),
+    # The noise of a wide policy adds up over a long trace.
+    _rule("ppo", "vectors beta", gae_lambda=0.9),
     # Most goals in replay lie a few steps ahead, and differ little from the state.
     _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
     _rule("sac td3 dqn", "hindsight vectors", normalize_observations=True),
@@ -109,6 +113,8 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
         "choices": spec.action.choices,
         "continuous": spec.action.continuous,
         "discrete": not spec.action.continuous,  # choices alone
+        "beta": "beta" in families(spec.action)
+        and dict(options).get("distribution") in ("auto", "beta"),
         SAMPLE_EFFICIENT: dict(options).get("preset") == SAMPLE_EFFICIENT,
     }
     chosen: dict[str, Any] = {}
@@ -117,10 +123,10 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
         applies = ("cloned" in when) == cloned and all(traits[trait] for trait in when)
         if applies and not names.isdisjoint(rule.algorithms.split()):
             taken = declared | chosen.keys()
-            # Where the actor's value has been set, the critic's follows that.
+            # A value that has been set holds for the critic too, and from the first step.
             chosen |= {
                 name: value
                 for name, value in rule.values.items()
-                if taken.isdisjoint([name, name.removeprefix("critic_")])
+                if taken.isdisjoint([name, name.removeprefix("critic_").removeprefix("early_")])
             }
     return chosen

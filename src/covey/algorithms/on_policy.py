@@ -84,12 +84,16 @@ class OnPolicyOptions(AlgorithmOptions):
         """γ, after a start with a quarter of its horizon.
 
         A young policy that sees far ahead learns mostly to avoid an episode's end, and often
-        settles for doing nothing. A short run reaches γ by its middle.
+        settles for doing nothing.
         """
         if not self.horizon_steps:
             return self.gamma
-        done = jnp.clip(progress.steps / float(self.horizon_steps), 2 * progress.fraction, 1)
-        return self.gamma ** (4 ** (1 - done))
+        return self.gamma ** (4 ** (1 - share_done(progress, self.horizon_steps)))
+
+
+def share_done(progress: Progress, steps: int) -> jax.Array:
+    """Of a start that lasts so many steps, or until the middle of a shorter run."""
+    return jnp.clip(progress.steps / float(steps), 2 * progress.fraction, 1)
 
 
 class RecurrentOptions(OnPolicyOptions):

@@ -16,7 +16,7 @@ from covey.networks.encoder import Inputs, without
 from covey.networks.policies import PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
 from covey.networks.torso import HiddenState
-from covey.options import Fraction, Positive
+from covey.options import Fraction, NonNegative, Positive, Whole
 from covey.spec import Spec
 
 LONGEST_SEQUENCE = 32  # steps that a recurrent policy's gradient reaches back
@@ -80,6 +80,13 @@ def sequence_length(options: RecurrentOptions) -> int:
 class PPO(PPOLosses, RecurrentOptions):
     """Proximal policy optimisation: on-policy, for any action space; best on a fast simulator."""
 
+    early_entropy_bonus: Annotated[
+        NonNegative, Field(description="first weight of the entropy per action dimension")
+    ] = 0.0
+    early_entropy_steps: Annotated[
+        Whole, Field(ge=1, description="steps over which --early-entropy-bonus falls to 0")
+    ] = 400_000
+
     def fitted(self, spec: Spec) -> Self:
         return on_policy.resolve_defaults(self, spec)
 
@@ -126,7 +133,16 @@ class PPO(PPOLosses, RecurrentOptions):
     def step(
         self, state: State, rows: Rows, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        return on_policy.gradient_step(self, state, lambda model: self.loss(model, rows), progress)
+        def loss(model: Model) -> tuple[jax.Array, Metrics]:
+            total, metrics = self.loss(model, rows)
+            if not is_zero(self.early_entropy_bonus):
+                left = 1 - on_policy.share_done(progress, self.early_entropy_steps)
+                # The more dimensions share an advantage, the less each resists the bonus.
+                dimensions = sum(x.shape[-1] for x in jax.tree.leaves(rows.targets.action))
+                total -= self.early_entropy_bonus * left * metrics.get("entropy", 0.0) / dimensions
+            return total, metrics
+
+        return on_policy.gradient_step(self, state, loss, progress)
 
     def observe(self, state: State, rollout: Rollout) -> State:
         return on_policy.observed(state, rollout, self.gamma)

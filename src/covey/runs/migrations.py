@@ -39,6 +39,8 @@ _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "hindsight_share": None,
     "diversity_bonus": 0.0,
     "imitation_weight": 0.0,
+    "early_entropy_bonus": 0.0,
+    "early_entropy_steps": 400_000,
 }
 
 
