@@ -7,7 +7,6 @@ benchmarks apart, and says little of the next problem. Pixels are the exception,
 import inspect
 from typing import Any, NamedTuple
 
-from covey.networks.distributions import families
 from covey.options import Options
 from covey.spec import Spec
 
@@ -113,7 +112,8 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
         "choices": spec.action.choices,
         "continuous": spec.action.continuous,
         "discrete": not spec.action.continuous,  # choices alone
-        "beta": "beta" in families(spec.action)
+        "beta": spec.action.continuous
+        and spec.action.continuous.bounded
         and dict(options).get("distribution") in ("auto", "beta"),
         SAMPLE_EFFICIENT: dict(options).get("preset") == SAMPLE_EFFICIENT,
     }
