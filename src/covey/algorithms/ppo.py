@@ -138,7 +138,7 @@ class PPO(PPOLosses, RecurrentOptions):
             if not is_zero(self.early_entropy_bonus):
                 left = 1 - on_policy.share_done(progress, self.early_entropy_steps)
                 # The more dimensions share an advantage, the less each resists the bonus.
-                dimensions = sum(x.shape[-1] for x in jax.tree.leaves(rows.targets.action))
+                dimensions = model.actor.action.size
                 total -= self.early_entropy_bonus * left * metrics.get("entropy", 0.0) / dimensions
             return total, metrics
 
