@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,report,minari
 BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
-	overheads masks third_party wine games scale tuning
+	overheads masks third_party wine games scale tuning everyday blackjack
 
 .PHONY: hopper install test quick lint installs $(BENCHMARKS)
 

@@ -43,20 +43,24 @@ COMMANDS = {
         "record run --episodes 2 --out data",
         f"train bc CartPole-v1 --dataset data {_SHORT}",
     ],
-    "tune": [f"tune ppo CartPole-v1 {_SHORT} --trials 2 --leaders 1 --seeds 2 --workers 1"],
+    "tune": [f"tune ppo CartPole-v1 {_SHORT} --trials 5 --leaders 1 --seeds 2 --workers 1"],
     "cuda": [_CARTPOLE],  # which must work where there is no GPU, too
     "all": [_CARTPOLE],
 }
 LOWEST = ["mujoco", "atari", "mpe", "video", "onnx", "report", "minari", "tune"]
 
 
-def check(name: str, wheel: Path, directory: Path) -> None:
+def check(name: str, wheel: Path, python: str, directory: Path) -> None:
     venv, extras = directory / "venv", {"bare": [], "lowest": LOWEST}.get(name, [name])
     wanted = [f"{wheel}[{','.join(extras)}]" if extras else str(wheel)]
     if name == "lowest":  # only what is asked for by name counts as direct
         listed = (each for extra in extras for each in PROJECT["optional-dependencies"][extra])
         wanted += ["--resolution=lowest-direct", *PROJECT["dependencies"], *listed]
-    subprocess.run([*UV, "venv", "--python", sys.executable, venv], check=True)
+    subprocess.run([*UV, "venv", "--python", python, venv], check=True)
+    if name == "bare":  # beside the newest JAX that this Python can have
+        subprocess.run([*UV, "pip", "install", "--python", venv, "jax"], check=True)
+        frozen = subprocess.check_output([*UV[:-1], "pip", "freeze", "--python", venv], text=True)
+        wanted += [line for line in frozen.split() if line.startswith("jax==")]
     subprocess.run([*UV, "pip", "install", "--python", venv, *wanted], check=True)
     for part in ["bare", *LOWEST] if name == "lowest" else [name]:
         example = {"grid": "power_grid", "cluster": "ported_simulator"}.get(part)
@@ -117,7 +121,10 @@ def _state(run: Path) -> dict[str, bytes]:
 
 
 def main() -> None:
-    names = measuring.parser_for(__doc__, ["bare", *EXTRAS, "lowest"]).parse_args().only
+    parser = measuring.parser_for(__doc__, ["bare", *EXTRAS, "lowest"])
+    parser.add_argument("--python", help="another interpreter; the lowest versions are left out")
+    arguments = parser.parse_args()
+    names = [name for name in arguments.only if name != "lowest" or not arguments.python]
     os.environ.pop("PYTHONPATH", None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles JAX's source again
     with measuring.scratch_run() as built:
@@ -126,7 +133,9 @@ def main() -> None:
         def timed(name: str) -> None:
             began = time.monotonic()
             with measuring.scratch_run() as directory:
-                check(name, next(built.glob("*.whl")), directory)
+                check(
+                    name, next(built.glob("*.whl")), arguments.python or sys.executable, directory
+                )
             print(f"{name}: works, in {time.monotonic() - began:.0f} s", flush=True)
 
         with ThreadPoolExecutor(2) as pool:

@@ -93,6 +93,8 @@ TASKS = {
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
     "sac-hopper": Task("sac Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
+    "td3-hopper": Task("td3 Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
+    "ddpg-hopper": Task("ddpg Hopper-v5 --steps 4e5 --eval-every 1e4", 2000, target=3200),
     "sac-pendulum": Task("sac Pendulum-v1 --steps 3e4", -170),
     "td3-pendulum": Task("td3 Pendulum-v1 --steps 3e4", -170),
     "ddpg-pendulum": Task("ddpg Pendulum-v1 --steps 3e4", -170),

@@ -1,9 +1,11 @@
-"""Rates against the first release, a resume of an endless episode, and many calls in a process."""
+"""Rates against the first release, resumes of long runs, and many calls in a process."""
 
 import gc
+import json
 import os
 import statistics
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -92,6 +94,26 @@ def endless() -> dict[str, Any]:
     }
 
 
+def long_metrics() -> dict[str, Any]:
+    """A resume for one round, after a hundred records of metrics and after a million."""
+    small = "--envs 2 --rollout-length 32 --hidden 16 --eval-episodes 1 --workers 0 --quiet"
+    found = {}
+    for count in (100, 1_000_000):
+        with measuring.scratch_run() as run:
+            measuring.covey(f"train ppo CartPole-v1 --steps 128 {small} --out {run}")
+            path, filler = run / "metrics.jsonl", measuring.records(run)[-1] | {"step": 1}
+            own = path.read_text()
+            with path.open("w") as file:
+                file.writelines([*[json.dumps(filler) + "\n"] * count, own])
+            began, line = time.monotonic(), f"resume {run} --steps 256 --workers 0 --quiet"
+            process = subprocess.Popen([*measuring.COVEY, *line.split()], env=measuring.ENVIRON)
+            _, status, usage = os.wait4(process.pid, 0)
+            assert status == 0
+            seconds = round(time.monotonic() - began, 2)
+            found[str(count)] = {"seconds": seconds, "megabytes": usage.ru_maxrss >> 10}
+    return found
+
+
 def many_calls() -> dict[str, Any]:
     """200 runs in this process, each with another learning rate."""
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
@@ -111,5 +133,5 @@ def many_calls() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    measures = checks, compared, preset, endless, many_calls
+    measures = checks, compared, preset, endless, long_metrics, many_calls
     measuring.run_chosen(__doc__, {each.__name__: each for each in measures})

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import numpy as np
 
-from covey.spec import ActionSpec, Field, MaskSpec, Spec
+from covey.spec import ActionSpec, Field, MaskSpec, Origins, Spec
 
 Array: TypeAlias = Any  # NumPy's on an actor, JAX's inside an update
 Leaves: TypeAlias = tuple[Array, ...]  # an observation's, with or without their names
@@ -49,6 +49,23 @@ class Observation(tuple[Array, ...]):
 
 
 jax.tree_util.register_pytree_node(Observation, lambda o: (tuple(o), o.names), Observation)
+
+
+def from_origins(origins: Origins, tree: Any) -> Any:
+    """With each `Observation` in it counted from those, as it must be before JAX rounds it."""
+
+    def moved(node: Any) -> Any:
+        if not isinstance(node, Observation):
+            return node
+        leaves = dict(zip(node.names, node, strict=False))
+        for name, origin in origins:
+            if (x := leaves.get(name)) is not None:
+                leaves[name] = (x.reshape(-1, len(origin)) - origin).reshape(x.shape)
+        return Observation(node.names, leaves.values())
+
+    if not origins:
+        return tree
+    return jax.tree.map(moved, tree, is_leaf=lambda node: isinstance(node, Observation))
 
 
 def action_mask(spec: MaskSpec, observation: Leaves, frames: int = 1) -> Array:
@@ -198,6 +215,7 @@ class Transitions(NamedTuple):
     discount: Array  # [N], γ^k, or zero if the episode terminated
     next_observation: Observation  # [N, ...], k steps later
     weight: Array  # [N], corrects for drawing by priority
+    span: Array = None  # [N], the sum of the k rewards' discounts
 
 
 class Sequences(NamedTuple):
@@ -212,3 +230,4 @@ class Sequences(NamedTuple):
     first: Array  # [N, L+1]
     terminal: Array  # [N, L+1]
     hidden_state: Array  # [N, M], of the policy that acted, before row 0
+    span: Array = None  # [N, L], the sum of the k rewards' discounts

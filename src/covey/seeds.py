@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     OPPONENTS = 8
     VERDICT = 9
     SEARCH = 10
+    PLAY_OFF = 11
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

@@ -7,6 +7,12 @@ from typing import Any
 
 import numpy as np
 
+FORMAT = 3  # of the run folder. A run that began in an earlier one learns as it did then.
+GOALS = ("achieved_goal", "desired_goal")  # Gymnasium-Robotics' keys
+
+# By a leaf's name, what is taken off each of its rows before they are rounded to 32 bits.
+Origins = tuple[tuple[str, tuple[float, ...]], ...]
+
 
 @dataclass(frozen=True)
 class Image:
@@ -30,6 +36,8 @@ class Field:
     image: Image | None = None
     name: str = "observation"  # its path in a Dict or Tuple space, such as "arm/angle"
     is_input: bool = True  # otherwise it travels with the observation, and enters no network
+    may_be_flags: bool = False  # then an element that is only ever 0 or 1 is not standardised
+    columns: int = 0  # if not 0, its elements are rows of so many, which share their statistics
 
     @property
     def size(self) -> int:
@@ -139,6 +147,8 @@ class Spec:
     team: "Team | None" = None
     network: Network | None = None
     mask: MaskSpec | None = None
+    format: int = FORMAT
+    origins: Origins = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -244,4 +254,5 @@ class Team:
             fields += [replace(each, name=f"state/{each.name}") for each in state.observation]
         if team.self_play:
             fields.append(Field((len(team.names),), "bool", name="past", is_input=False))
-        return Spec(tuple(fields), JointAction(groups), groups[0].spec.frames, team)
+        one = groups[0].spec
+        return Spec(tuple(fields), JointAction(groups), one.frames, team, format=one.format)

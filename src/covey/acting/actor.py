@@ -52,6 +52,7 @@ class WorkerConfig:
     limits: tuple[float, float] = (math.inf, math.inf)  # on observations' and rewards' sizes
     noise_color: float = 0.0
     form: Form = "single"
+    tasks: int = 1  # copies of a vector environment that evaluation takes in turn
 
     @property
     def frames(self) -> int:
@@ -61,6 +62,9 @@ class WorkerConfig:
     def eval_copies(self) -> float:
         """How many evaluation may have of its own. With none, it borrows environment 0."""
         return (self.train_env.copies or math.inf) - self.envs
+
+    def evaluation_copy(self, index: int) -> Copy:
+        return self.eval_env.with_every_task(index)[0] if self.tasks > 1 else self.eval_env(index)
 
     def envs_of(self, actor: int) -> range:
         return range(actor * self.envs // self.actors, (actor + 1) * self.envs // self.actors)

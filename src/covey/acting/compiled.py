@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from covey.errors import UsageError
-from covey.experience import Action, Leaves, Observation, Rollout
+from covey.experience import Action, Leaves, Observation, Rollout, from_origins
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.torso import HiddenState
 from covey.spec import Spec
+from covey.system import imports
 from covey.system.compilation import cpu_device
 
 
@@ -22,6 +23,7 @@ class CompiledPolicy:
         leaves, structure = jax.tree.flatten(network)
         self._leaves, self._calls = _mover()(leaves), _compile(structure, spec.names)
         self.noise_size, self.empty_hidden_state = network.noise_size, network.torso.empty_memory
+        self._spec = spec
         self._finishes = type(network).final_extras is not PolicyNetwork.final_extras
 
     def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -39,7 +41,7 @@ class CompiledPolicy:
     ) -> tuple[Action, Extras, HiddenState]:
         """Greedy without `noise`."""
         action, extras, hidden_state = self._calls.act(
-            self._leaves, observation, hidden_state, noise, env, mask
+            self._leaves, self._moved(observation), hidden_state, noise, env, mask
         )
         if isinstance(action, dict | tuple):
             return jax.tree.map(np.asarray, action), extras, hidden_state
@@ -47,7 +49,7 @@ class CompiledPolicy:
 
     def probabilities(self, observation: Leaves, hidden_state: HiddenState, mask: Any) -> Any:
         return jax.device_get(
-            self._calls.probabilities(self._leaves, observation, hidden_state, mask)
+            self._calls.probabilities(self._leaves, self._moved(observation), hidden_state, mask)
         )
 
     def extras(self, rollout: Rollout, observation: Leaves, hidden_state: HiddenState) -> Extras:
@@ -55,7 +57,13 @@ class CompiledPolicy:
         if not self._finishes:
             return rollout.extras
         rollout = rollout._replace(observation=Observation(rollout.observation.names, observation))
+        rollout = from_origins(self._spec.origins, rollout)
         return jax.device_get(self._calls.final_extras(self._leaves, rollout, hidden_state))
+
+    def _moved(self, observation: Leaves) -> Leaves:
+        if not (origins := self._spec.origins):
+            return observation
+        return tuple(from_origins(origins, Observation(self._spec.names, observation)))
 
 
 def with_records(rollout: Rollout, network: PolicyNetwork) -> Rollout:
@@ -97,8 +105,20 @@ class _Calls(NamedTuple):
     final_extras: Callable[..., Any]
 
 
-@functools.lru_cache(maxsize=16)
 def _compile(structure: Any, names: tuple[str, ...]) -> _Calls:
+    return _calls(structure, names, imports.edition if _has_users_code(structure) else 0)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_users_code(structure: Any) -> bool:
+    node = structure.node_data()
+    return bool(node) and (
+        imports.is_users(node[0]) or any(map(_has_users_code, structure.children()))
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _calls(structure: Any, names: tuple[str, ...], edition: int) -> _Calls:
     network = structure.unflatten
 
     def act(leaves: Any, seen: Leaves, hidden_state: Any, noise: Any, env: Any, mask: Any) -> Any:

@@ -2,17 +2,19 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from covey.acting.compiled import CompiledPolicy
-from covey.envs import masks
+from covey.envs import masks, space_json
 from covey.envs.spaces import Spaces
 from covey.experience import Action, Leaves
 from covey.networks.policies import PolicyNetwork
 from covey.networks.torso import HiddenState
+from covey.spec import Spec
 
 STOCHASTIC = "stochastic"  # in a player's header: it samples its actions
 
@@ -22,6 +24,10 @@ class Player(NamedTuple):
 
     network: PolicyNetwork
     header: dict[str, Any]  # with which it is stored
+
+    def compiled(self, spec: Spec) -> CompiledPolicy:
+        origins = space_json.origins_in(self.header["spaces"])
+        return CompiledPolicy(self.network, replace(spec, origins=origins))
 
 
 Opponents = Mapping[str, Player | None]  # None plays at random
@@ -56,7 +62,7 @@ class OpponentPolicies:
         for name, player in opponents.items():
             for group, (agents, _) in enumerate(spaces.agent_spaces()):
                 if name in (names := list(map(str, agents))):
-                    policy = player and CompiledPolicy(player.network, spaces.spec)
+                    policy = player and player.compiled(spaces.spec)
                     samples = bool(player and player.header.get(STOCHASTIC))
                     self._seats.append(_Seat(group, names.index(name), policy, samples))
 

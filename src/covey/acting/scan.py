@@ -61,7 +61,7 @@ class ScanCollector:
         jit = functools.partial(
             jax.jit, compiler_options=compilation.options(not self._threads, small=True)
         )
-        self._collect, self._evaluate = jit(self._rollout), jit(self._episodes)
+        self._collect, self._evaluate = jit(self._rollout), jit(self._episodes, static_argnums=2)
 
     def restore(self, positions: Positions, on_replay: Callable[[Replaying], None]) -> None:
         self._stored = positions if isinstance(positions, dict) else {}
@@ -96,10 +96,13 @@ class ScanCollector:
 
     def evaluate(self, network: PolicyNetwork, tasks: Sequence[Evaluate]) -> Scoring:
         def episodes(task: Evaluate) -> list[Episode]:
+            count = len(task.seeds)  # each size is compiled anew
+            numbers = np.resize(np.array(task.seeds, np.uint32), 1 << (count - 1).bit_length())
             with user_code(self._config.eval_env.name), jax.default_device(self._device):
-                given = jax.device_get(self._evaluate(network, np.array(task.seeds, np.uint32)))
+                given = jax.device_get(self._evaluate(network, numbers, task.stochastic))
             found = [
-                Episode(float(r), int(n), {}, not over) for r, n, over in zip(*given, strict=True)
+                Episode(float(r), int(n), {}, not over, digest=float(digest))
+                for r, n, over, digest in zip(*(x[:count] for x in given), strict=True)
             ]
             for seed, episode in zip(task.seeds, found, strict=True):
                 if not np.isfinite(episode.total_reward):
@@ -199,30 +202,51 @@ class ScanCollector:
         accounts = jnp.array([is_sound, rollout.valid.sum(), *ended], jnp.float32)
         return end, rollout if final is None else rollout._replace(extras=final), accounts
 
-    def _episodes(self, network: PolicyNetwork, numbers: jax.Array) -> tuple[jax.Array, ...]:
-        """Each seed's return and length, and whether it ended. They are those of `covey eval`."""
+    def _episodes(
+        self, network: PolicyNetwork, numbers: jax.Array, samples: bool
+    ) -> tuple[jax.Array, ...]:
+        """Each seed's return and length, whether it ended, and the sum of its observations.
+
+        Unless it `samples`, they are those of `covey eval`.
+        """
         with jax.ensure_compile_time_eval():
             env: Any = self._config.eval_env()
         functions, limit = env.unwrapped.functions, episode_limit(env)
         keys_at = functools.partial(jax.vmap(key_of, (0, None)), numbers)
 
-        def later(standing: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
-            t, carry = standing
-            seen = Observation(self._spaces.spec.names, carry.seen)
-            action, _, after = network.act(seen, carry.hidden_state, None)
-            moved, _ = self._stepped(
-                functions, limit, carry._replace(hidden_state=after), action, keys_at(t + 1)
+        def noise(key: jax.Array) -> jax.Array:
+            return jax.random.uniform(
+                jax.random.split(key)[0], (network.noise_size,), minval=2**-24
             )
-            spoiled = sum(0 * jax.vmap(jnp.sum)(x) for x in carry.seen if x.dtype.kind == "f")
-            return t + 1, _chosen(carry.last, carry, moved._replace(total=moved.total + spoiled))
 
-        def goes_on(standing: tuple[jax.Array, Carry]) -> jax.Array:
-            return (standing[0] < max(limit or 0, EVALUATION_CAP)) & ~standing[1].last.all()
+        def later(standing: tuple[jax.Array, Carry, jax.Array]) -> tuple[Any, ...]:
+            t, carry, digest = standing
+            seen, keys = Observation(self._spaces.spec.names, carry.seen), keys_at(t + 1)
+            first = jnp.zeros_like(carry.length)
+            exploration = Exploration(jax.vmap(noise)(keys), first) if samples else None
+            action, _, after = network.act(seen, carry.hidden_state, exploration)
+            moved, _ = self._stepped(
+                functions, limit, carry._replace(hidden_state=after), action, keys
+            )
+            shown = sum(jax.vmap(jnp.sum)(x.astype(jnp.float32)) for x in carry.seen)
+            moved = moved._replace(total=moved.total + 0 * shown)  # a NaN spreads to the return
+            return (
+                t + 1,
+                _chosen(carry.last, carry, moved),
+                digest + jnp.where(carry.last, 0, shown),
+            )
+
+        def goes_on(standing: tuple[Any, ...]) -> jax.Array:
+            return (standing[0] < (limit or EVALUATION_CAP)) & ~standing[1].last.all()
 
         with targeting(self._threads):
-            start = jnp.int32(0), self._begun(functions, network, keys_at(0))
-            _, end = jax.lax.while_loop(goes_on, later, start)
-        return end.total, end.length, end.last
+            start = (
+                jnp.int32(0),
+                self._begun(functions, network, keys_at(0)),
+                jnp.zeros(len(numbers)),
+            )
+            _, end, digest = jax.lax.while_loop(goes_on, later, start)
+        return end.total, end.length, end.last, digest
 
     def _leaves(self, observation: Any) -> Leaves:
         fields = zip(self._spaces.routes, self._spaces.spec.observation, strict=True)

@@ -22,6 +22,7 @@ from covey.envs.checked import checked_env
 from covey.envs.copies import Copy
 from covey.envs.episodes import Episode
 from covey.envs.position import Position
+from covey.envs.reward import RewardFunction
 from covey.envs.vector import Replaying
 from covey.errors import RaisedError, user_code
 from covey.processes.channel import Channel, signal_main_thread
@@ -238,12 +239,13 @@ class RolloutWorker:
                 self._close_eval_env()
         if self._eval_env is None:
             with self._building():
-                self._eval_env = config.eval_env(task.copy)
+                self._eval_env = config.evaluation_copy(task.copy)
         env, spaces = self._eval_env, self._spaces
         opponents, began = {**config.opponents, **task.opponents}, time.monotonic()
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
+        reward = None if config.reward is None else RewardFunction(config.reward)
         checked = checked_env(
-            env, spaces, env.name, config.log_info, episode_kind="evaluation episode"
+            env, spaces, env.name, config.log_info, reward, episode_kind="evaluation episode"
         )
         episodes = played(policy, checked, task.seeds, not task.stochastic, task.seconds)
         steps, seconds = sum(episode.length for episode in episodes), time.monotonic() - began

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, returns
-from covey.algorithms.batches import RewardStatistics, reward_factor
 from covey.algorithms.dqn import QLearning, State, at
 from covey.algorithms.protocol import Progress
+from covey.algorithms.rewards import Scale
 from covey.experience import TD_ERROR, Array, OffPolicy, Rollout
 from covey.networks.policies import (
     EpsilonGreedyHead,
@@ -28,7 +28,7 @@ from covey.options import Fraction, NonNegative
 class RecordingHead(EpsilonGreedyHead):
     """Also records two Q-values: of the action that it took, and of the best legal one."""
 
-    reward_moments: RewardStatistics
+    reward_moments: Scale
 
     def explore(
         self, features: jax.Array, exploration: Exploration, mask: Array = None
@@ -49,7 +49,9 @@ class PrioritizingPolicy(PolicyNetwork):
         extras, inputs = dict(rollout.extras), self.encoder(rollout.observation)
         q = self.head.q(self.torso.step(inputs, hidden_state)[0])
         value = jnp.concatenate([extras.pop("value"), at(q, best_action(q, inputs.mask))[None]])
-        reward = rollout.reward * reward_factor(self.head.reward_moments, self.reward_scale)
+        reward = self.reward_scale * self.head.reward_moments.of_replay(
+            rollout.reward, jnp.ones(())
+        )
         target = returns.n_step(rollout._replace(reward=reward), value, self.gamma, self.n_step)
         td_error = jnp.abs(target - extras.pop("q"))
         return extras | {TD_ERROR: td_error}

@@ -1,24 +1,19 @@
 """From the replay buffer's data to the minibatch that an off-policy loss sees."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
 from covey.algorithms.protocol import Metrics
-from covey.algorithms.returns import discounted_so_far
-from covey.experience import Action, Array, Rollout, Sequences, Transitions
+from covey.algorithms.rewards import REWARD_SIZE, Scale
+from covey.experience import Action, Array, Sequences, Transitions
 from covey.networks.encoder import Encoder, without
-from covey.networks.statistics import Moments, ReturnScale
-from covey.networks.support import LIMIT
+from covey.networks.statistics import Moments
 from covey.networks.torso import Torso
 
 Tree = TypeVar("Tree")
-RewardStatistics = Moments | ReturnScale | None
-
-_REWARD_SIZE = 0.2  # keeps Q within about ±20, which a network reaches in few updates
 
 
 class Batch(NamedTuple):
@@ -75,30 +70,15 @@ def paired(rows: Sequences, seen: Tree) -> tuple[Tree, Tree]:
 
 
 def reward_factor(
-    moments: RewardStatistics, reward_scale: float, wanted_size: float = _REWARD_SIZE
+    moments: Moments | Scale | None, reward_scale: float, wanted_size: float = REWARD_SIZE
 ) -> float | jax.Array:
     """What brings rewards with these running moments to the wanted size, times the scale."""
     if moments is None:
         return reward_scale
-    if isinstance(moments, ReturnScale):
-        return reward_scale / moments.divisor(LIMIT)
+    if type(moments) is not Moments:  # a built-in algorithm's, which knows its wanted size
+        return reward_scale * cast(Scale, moments).factor
     size = jnp.sqrt(moments.variance + moments.mean**2)[0]
     return reward_scale * wanted_size / jnp.where(size > 0, size, 1)
-
-
-def observed(state: Any, rollout: Rollout, gamma: float) -> Any:
-    """The state, with its model's `encoder` and `reward_moments` moved by a rollout."""
-    moments = state.model.reward_moments
-    if isinstance(moments, ReturnScale):
-        # Values bootstrap through a time limit, so only a termination ends the sum.
-        carried = jnp.asarray(state.running_return)
-        running, each = discounted_so_far(rollout, carried[rollout.env], gamma, True)
-        state = replace(state, running_return=carried.at[rollout.env].set(running))
-        moments = moments.including(each, rollout.reward, rollout.valid)
-    elif moments is not None:
-        moments = moments.including(rollout.reward[..., None], rollout.valid)
-    encoder = state.model.encoder.including(rollout)
-    return replace(state, model=replace(state.model, encoder=encoder, reward_moments=moments))
 
 
 def every(

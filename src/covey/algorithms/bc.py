@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from pydantic import Field
 
 from covey.algorithms import defaults, on_policy
@@ -14,9 +15,11 @@ from covey.algorithms import hyperparameters as hp
 from covey.algorithms.protocol import AlgorithmOptions, Metrics, Progress
 from covey.errors import UsageError
 from covey.experience import Action, OnPolicy, Rollout
+from covey.networks.critics import Network
 from covey.networks.distributions import Family
 from covey.networks.encoder import Encoder, Inputs
-from covey.networks.optimizer import Optimizer, OptimizerState
+from covey.networks.mlp import MLP
+from covey.networks.optimizer import ADAM, Optimizer, OptimizerState
 from covey.networks.policies import DistributionNetwork, PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
 from covey.networks.torso import HiddenState, Torso
@@ -76,18 +79,20 @@ class BC(AlgorithmOptions):
         sequence = self.rollout_length if self.recurrent else 1
         return OnPolicy(self.epochs, self.batch_size, sequence=sequence)
 
+    def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        return MLP.create([inputs, *self.hidden, outputs], self.activation, rng, output_gain=0.01)
+
+    def make_optimizer(self) -> optax.GradientTransformation:
+        return ADAM
+
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         encoder = Encoder.create(spec, self.normalize_observations)
         torso = Torso.create(encoder, rng, self.memory_size)
-        actor = DistributionNetwork.create(
-            [torso.size, *self.hidden],
-            self.activation,
-            distribution_for(spec.action),
-            spec.action,
-            0.5,
-            rng,
+        family = distribution_for(spec.action)
+        actor = DistributionNetwork.around(
+            lambda outputs: self.make_actor(torso.size, outputs, rng), family, spec.action, 0.5
         )
-        adam = Optimizer().init((torso, actor))
+        adam = Optimizer(self.make_optimizer()).init((torso, actor))
         return State(Model(encoder, torso, actor), adam, torso.empty_memory(self.envs))
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
@@ -120,7 +125,7 @@ class BC(AlgorithmOptions):
             progress.decayed(1.0, self.learning_rate_floor) * self.learning_rate,
         )
         loss, gradient = jax.value_and_grad(self.loss)(model, rows)
-        (torso, actor), adam = Optimizer().apply_gradients(
+        (torso, actor), adam = Optimizer(self.make_optimizer()).apply_gradients(
             (model.torso, model.actor), (gradient.torso, gradient.actor), state.adam, rate, 1.0
         )
         return replace(state, model=Model(model.encoder, torso, actor), adam=adam), {

@@ -28,6 +28,7 @@ RULES = (
     # A critic that knows nothing would undo a cloned policy, and so would large or random steps.
     _rule("ppo impala", "cloned", critic_warmup_steps=20_000, horizon_steps=0),
     _rule("ppo impala", "cloned", learning_rate=5e-5, critic_learning_rate=1e-3),
+    _rule("ppo", "cloned discrete", early_entropy_bonus=0.0),
     _rule("ppo impala", "cloned continuous", initial_std=0.15),
     _rule("sac", "cloned", critic_warmup_steps=5000, warmup_steps=0, actor_batch_norm=False),
     _rule("sac", "cloned", learning_rate=1e-4, critic_learning_rate=1e-3, alpha=0.01),
@@ -51,6 +52,8 @@ RULES = (
     _rule("dqn", "pixels", hidden=(), batch_size=32, learning_rate=1e-4, gamma=0.99, n_step=3),
     _rule("dqn", "pixels", learning_rate_floor=0.3, warmup_steps=10_000, target_every=4000),
     _rule("sac td3", "pixels", batch_size=64, learning_rate=3e-4),
+    # Bytes have no unit, and as floats they would take four times the memory.
+    _rule("sac td3 dqn maddpg qmix", "pixels screens", normalize_observations=False),
     # Nothing clips the update, so a policy soon moves too far from the one that acted. Standardised
     # advantages add to that, by blowing up the noise of a policy that has little left to gain.
     _rule("impala", "vectors discrete", normalize_advantages=False, entropy_bonus=0.001),
@@ -61,18 +64,23 @@ RULES = (
     _rule("ppo", "vectors beta", early_entropy_bonus=0.2),
     # The noise of a wide policy adds up over a long trace.
     _rule("ppo", "vectors beta", gae_lambda=0.9),
+    # So does that of random demand or breakdowns, beside which two choices differ little. A hidden
+    # state is there for rewards that come late, and needs the long trace.
+    _rule("ppo", "vectors choices discrete feedforward", gae_lambda=0.8, early_entropy_bonus=0.05),
+    # Draws by priority favour rare costs, so that anything less than a full correction misjudges
+    # how likely those are.
+    _rule("sac td3 dqn", "vectors prioritized", importance_exponent=1.0),
     # Most goals in replay lie a few steps ahead, and differ little from the state.
     _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
-    _rule("sac td3 dqn", "hindsight vectors", normalize_observations=True),
-    # An actor copies demonstrations closely only from well-scaled inputs.
-    _rule("sac", "demonstrations vectors", normalize_observations=True),
-    # Two options' values differ little, so a critic needs long returns and well-scaled inputs.
-    _rule("sac", "choices", batch_size=128, warmup_steps=1000, gamma=0.995, n_step=5),
-    _rule("sac", "vectors choices", normalize_observations=True),
+    # Two options' values differ little. A sum of several rewards would bury that in their noise, and
+    # in what exploring did meanwhile. So would the last updates, unless they are small.
+    _rule("sac dqn", "recurrent choices", n_step=5),
+    _rule("sac", "vectors choices", n_step=1, learning_rate_floor=0.03),
+    _rule("sac", "pixels choices", gamma=0.995, n_step=5),
+    _rule("sac", "choices", batch_size=128, warmup_steps=1000),
     # A softmax that narrows before the critics know the best option does not widen again.
     _rule("sac", f"{SAMPLE_EFFICIENT} choices", alpha=0.2, alpha_learning_rate=5e-3),
     _rule("sac dqn", SAMPLE_EFFICIENT, updates_per_step=1.0),
-    _rule("sac dqn", f"{SAMPLE_EFFICIENT} vectors", normalize_observations=True),
     _rule("dqn", SAMPLE_EFFICIENT, hidden=(256, 256), learning_rate=5e-4, target_every=200),
     _rule("dqn", SAMPLE_EFFICIENT, exploration_fraction=0.02),
     _rule("sac", SAMPLE_EFFICIENT, atoms=101, batch_norm=True, actor_batch_norm=True),
@@ -80,12 +88,38 @@ RULES = (
     _rule("sac", SAMPLE_EFFICIENT, hidden=(128, 128), critic_hidden=(256, 256), batch_size=128),
     _rule("sac", SAMPLE_EFFICIENT, policy_delay=3, tau=0.01, alpha=0.01, n_step=1, lag=0),
     _rule("sac", SAMPLE_EFFICIENT, learning_rate_floor=0.1),
-    _rule("sac", f"{SAMPLE_EFFICIENT} continuous", entropy_steps=0),
+    _rule("sac", f"{SAMPLE_EFFICIENT} continuous", entropy_steps=0, warmup_steps=2000),
+    _rule("sac", f"{SAMPLE_EFFICIENT} continuous", alpha_learning_rate=5e-3, noise_color=0.5),
     # Noise that is drawn anew at each step cancels out, and leaves a heavy system where it was.
-    _rule("sac td3", "continuous", noise_color=1.0),
+    # Noise that lasts drives a process far from its set point, unless it narrows, as SAC's does.
+    _rule("sac", "continuous", noise_color=1.0),
+    _rule("td3", "continuous", noise_color=0.5),
     _rule("sac", f"{SAMPLE_EFFICIENT} uniform", recency=1.0),
     _rule("sac td3", "continuous uniform", recency=1.0),
-    _rule("sac td3", "continuous", hidden=(256, 256), batch_size=128, n_step=2),
+    _rule("sac td3", "continuous", hidden=(256, 256), batch_size=128),
+    _rule("sac td3", "vectors continuous", n_step=1, learning_rate_floor=0.1),
+    _rule("sac td3", "continuous", n_step=2),
+)
+
+# A search that began in format 2 goes on with the defaults that it had. They come before the others.
+_OF_FORMAT_2 = (
+    _rule("sac td3 dqn", "hindsight vectors", normalize_observations=True),
+    _rule("dqn", "pixels", gamma=0.99, warmup_steps=10_000),
+    _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
+    _rule("sac", "demonstrations vectors", normalize_observations=True),
+    _rule("sac", "choices vectors", normalize_observations=True),
+    _rule("sac dqn", f"{SAMPLE_EFFICIENT} vectors", normalize_observations=True),
+    _rule("sac td3 dqn maddpg", "", normalize_observations=False),
+    _rule("qmix", "", normalize_observations=True),
+    _rule("dqn", "", normalize_rewards=False),
+    _rule("ppo", "choices discrete", gae_lambda=0.95, early_entropy_bonus=0.0),
+    _rule("sac td3 dqn", "prioritized", importance_exponent=0.4),
+    _rule("dqn", "vectors", gamma=0.995, n_step=5, learning_rate_floor=0.05),
+    _rule("sac", "choices", gamma=0.995, n_step=5, warmup_steps=1000),
+    _rule("sac", f"{SAMPLE_EFFICIENT} choices", alpha_learning_rate=5e-3),
+    _rule("sac", SAMPLE_EFFICIENT, n_step=1, learning_rate_floor=0.1, alpha_learning_rate=None),
+    _rule("sac td3", "continuous", noise_color=1.0, n_step=2, warmup_steps=4000),
+    _rule("sac td3", "", learning_rate_floor=0.3),
 )
 
 
@@ -101,10 +135,16 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
             names.add(module)
         else:  # the defaults that a user's class declares hold
             declared |= inspect.get_annotations(kind).keys()
+    specs = [group.spec for group in spec.team.groups] if spec.team else [spec]
+    seen = [field for each in specs for field in each.observation]
     traits = {
         "cloned": cloned,
         "hindsight": dict(options).get("hindsight"),
+        "screens": all(f.image and f.dtype == "uint8" for f in seen if f.is_input),
         "demonstrations": dict(options).get("demonstration_share"),
+        "recurrent": dict(options).get("recurrent"),
+        "feedforward": not dict(options).get("recurrent"),
+        "prioritized": dict(options).get("prioritized"),
         "uniform": not dict(options).get("prioritized"),
         "self-play": spec.team and spec.team.self_play,
         "pixels": spec.has_pixels,
@@ -118,7 +158,7 @@ def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, A
         SAMPLE_EFFICIENT: dict(options).get("preset") == SAMPLE_EFFICIENT,
     }
     chosen: dict[str, Any] = {}
-    for rule in RULES:
+    for rule in (*_OF_FORMAT_2, *RULES) if spec.format < 3 else RULES:
         when = rule.when.split()
         applies = ("cloned" in when) == cloned and all(traits[trait] for trait in when)
         if applies and not names.isdisjoint(rule.algorithms.split()):

@@ -12,9 +12,10 @@ from pydantic import Field
 
 from covey.algorithms import batches, off_policy
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.batches import Batch, RewardStatistics, every
+from covey.algorithms.batches import Batch, every
 from covey.algorithms.off_policy import EpsilonSchedule, SingleAgentOptions
 from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.rewards import Scale
 from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array, Observation
 from covey.networks.critics import QNetwork
@@ -32,7 +33,7 @@ class Network(eqx.Module):
 
 class Model(eqx.Module):
     encoder: Encoder
-    reward_moments: RewardStatistics
+    reward_moments: Scale
     online: Network
     target: Network
 
@@ -48,10 +49,8 @@ class QLearning(SingleAgentOptions):
 
     batch_size: hp.BatchSize = 128
     warmup_steps: off_policy.WarmupSteps = 1000
-    learning_rate_floor: hp.LearningRateFloor = 0.05
-    gamma: hp.Gamma = 0.995
-    n_step: off_policy.NStep = 5
-    normalize_rewards: off_policy.NormalizeRewards = False
+    learning_rate_floor: hp.LearningRateFloor = 0.01
+    n_step: off_policy.NStep = 1
     double: Annotated[
         bool, Field(description="choose the target's action by the online network")
     ] = True
@@ -76,7 +75,7 @@ class QLearning(SingleAgentOptions):
         torso = Torso.create(encoder, rng, self.memory_size)
         critic = self.make_critic(torso.size, spec.action.choices.counts[0] + self.dueling, rng)
         network = Network(torso, QNetwork(critic, self.dueling))
-        moments, running = self.first_statistics()
+        moments, running = self.first_scale(spec)
         model = Model(encoder, moments, network, network)
         return State(model, Optimizer(self.make_optimizer()).init(network), running)
 
@@ -121,7 +120,7 @@ class QLearning(SingleAgentOptions):
 
     def q_values(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
         q = at(model.online.q(model.online.torso(model.encoder(observation))), action[:, 0])
-        return q / batches.reward_factor(model.reward_moments, self.reward_scale)
+        return self.in_own_units(model, q)
 
 
 class DQN(EpsilonSchedule, QLearning):

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 from covey.errors import UsageError
 from covey.networks import mlp
 from covey.options import Fraction, NonNegative, OneOrMore, Positive, Whole
+from covey.system.imports import is_users
 
 
 def _not_too_large(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -100,6 +101,6 @@ _TRACED = re.compile(
 
 def traced(algorithm: Any) -> dict[str, float]:
     """None for a user's own class, whose code may need plain numbers."""
-    if not type(algorithm).__module__.startswith(f"{__package__}."):
+    if is_users(type(algorithm)):
         return {}
     return {name: value for name, value in algorithm if value and _TRACED.fullmatch(name)}

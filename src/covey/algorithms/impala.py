@@ -11,6 +11,7 @@ from covey.algorithms import hyperparameters as hp
 from covey.algorithms import on_policy, returns
 from covey.algorithms.on_policy import Model, RecurrentOptions, State
 from covey.algorithms.protocol import Metrics, Progress, is_zero
+from covey.algorithms.rewards import Paid
 from covey.experience import Observation, OnPolicy, Rollout
 from covey.networks.encoder import Inputs
 from covey.networks.policies import LOG_PROB, PolicyNetwork, SamplingHead
@@ -56,7 +57,8 @@ class IMPALA(RecurrentOptions):
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rollout:
         """A row is one environment's whole rollout, with inputs in place of its observations."""
         valid = rollout.valid
-        rollout = on_policy.scaled_rewards(self, state.model.return_moments, rollout)._replace(
+        rollout = rollout._replace(
+            reward=on_policy.scaled_rewards(state, Paid.of(rollout), self.gamma),
             observation=cast(Observation, state.model.encoder.of_rollout(rollout)),
             action=on_policy.where_valid(rollout.action, valid),
             extras={LOG_PROB: jnp.where(valid, rollout.extras[LOG_PROB], 0)},

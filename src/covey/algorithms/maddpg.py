@@ -12,9 +12,10 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, teams
-from covey.algorithms.batches import every, reward_factor
+from covey.algorithms.batches import every
 from covey.algorithms.off_policy import CriticOptions, SequenceOptions
 from covey.algorithms.protocol import Metrics, Progress, is_zero
+from covey.algorithms.rewards import Scale, first_scale
 from covey.algorithms.teams import Groups
 from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array, Rollout
@@ -22,7 +23,6 @@ from covey.networks import distributions
 from covey.networks.critics import Critics, Network
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import DeterministicHead, Exploration, Extras, PolicyNetwork
-from covey.networks.statistics import Moments
 from covey.networks.team import (
     PerAgent,
     Roles,
@@ -40,7 +40,7 @@ from covey.spec import ActionSpec, Continuous, Spec, Status
 class Model(eqx.Module):
     encoder: TeamEncoder
     torso: TeamTorso  # which the critics train
-    reward_moments: Moments | None
+    reward_moments: Scale
     actors: Groups
     critics: Groups
     target_actors: Groups
@@ -53,6 +53,7 @@ class State(eqx.Module):
     roles: Roles
     actor_adam: OptimizerState
     critic_adam: OptimizerState
+    running_return: Array
 
 
 class Rows(NamedTuple):
@@ -149,11 +150,11 @@ class MADDPG(CriticOptions, SequenceOptions):
             actors.append(PerAgent.create(actor, torso.groups[group].owners))
             critics.append(PerAgent.create(critic, torso.groups[group].owners))
         networks = (tuple(actors), tuple(critics))
-        moments = Moments.create(1) if self.normalize_rewards else None
-        model = Model(encoder, torso, moments, *networks, *networks, actions)
+        scale, running = first_scale(spec, self.envs, "reward", self.normalize_rewards)
+        model = Model(encoder, torso, scale, *networks, *networks, actions)
         trained = model.actors, (*model.critics, *torso.groups)
-        optimizers = map(Optimizer(self.make_optimizer()).init, trained)
-        return State(model, Roles.create(spec.team), *optimizers)
+        actor_adam, critic_adam = map(Optimizer(self.make_optimizer()).init, trained)
+        return State(model, Roles.create(spec), actor_adam, critic_adam, running)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         def heads(actors: PerAgent, action: ActionSpec) -> PerAgent:
@@ -170,7 +171,7 @@ class MADDPG(CriticOptions, SequenceOptions):
     def prepare(self, state: State, data: Any, progress: Progress) -> Any:
         """Unless the torso has weights, all minibatches pass it at once."""
         model = state.model
-        data = teams.encoded(data, model.encoder, None, state.roles)
+        data = teams.encoded(self.scaled(model, data), model.encoder, None, state.roles)
         return data if model.torso.has_weights else self.rows(state, model.torso, data)
 
     def rows(self, state: State, torso: TeamTorso, data: Any) -> Rows:
@@ -183,11 +184,10 @@ class MADDPG(CriticOptions, SequenceOptions):
             if action.choices:
                 block = jax.nn.one_hot(block, max(action.choices.counts))
             blocks.append(jnp.where(there[..., None], block.reshape(*there.shape, -1), 0))
-        factor = reward_factor(model.reward_moments, self.reward_scale, wanted_size=1)
         return Rows(
             features=teams.held(now.features, torso, state.roles),
             action=joined(blocks),
-            reward=jnp.where(counted, factor * batch.reward, 0),
+            reward=jnp.where(counted, batch.reward, 0),
             discount=batch.discount[:, None] * later.present,
             next_features=later.features,
             next_acting=later.present & later.own,
@@ -295,7 +295,7 @@ class MADDPG(CriticOptions, SequenceOptions):
         return state, metrics | more
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        return replace(state, model=teams.observed(state.model, state.roles, rollout))
+        return teams.observed(state, rollout, self.gamma)
 
     def _act(
         self, model: Model, actors: Groups, features: jax.Array, masks: list[Array], key: jax.Array

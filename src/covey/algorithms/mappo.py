@@ -16,12 +16,12 @@ from covey.algorithms import hyperparameters as hp
 from covey.algorithms.on_policy import RecurrentOptions
 from covey.algorithms.ppo import PPOLosses, Targets
 from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.rewards import Scale, first_scale
 from covey.algorithms.teams import Groups
 from covey.experience import Array, OnPolicy, Rollout
-from covey.networks.encoder import Encoder, Inputs, without
+from covey.networks.encoder import Encoder, Inputs, primed, without
 from covey.networks.optimizer import Optimizer, OptimizerState
 from covey.networks.policies import DistributionNetwork, PolicyNetwork, SamplingHead
-from covey.networks.statistics import Moments
 from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
 from covey.networks.team_policy import TeamPolicy
 from covey.networks.torso import HiddenState, Torso
@@ -35,7 +35,7 @@ class Model(eqx.Module):
     state_torso: Torso | None
     actors: Groups
     critics: Groups
-    return_moments: Moments
+    return_moments: Scale
 
 
 class State(eqx.Module):
@@ -43,7 +43,7 @@ class State(eqx.Module):
     roles: Roles
     actor_adam: OptimizerState  # of the agents' torsos too
     critic_adam: OptimizerState  # of the state's torso too
-    running_return: Array  # [envs, agents]
+    running_return: Array
 
 
 class Rows(NamedTuple):
@@ -102,10 +102,10 @@ class IPPO(PPOLosses, RecurrentOptions):
             actors.append(PerAgent.create(actor, owners))
             critics.append(PerAgent.create(critic, owners))
         networks = state_encoder, state_torso, tuple(actors), tuple(critics)
-        model = Model(encoder, torso, *networks, Moments.create(1))
+        scale, running = first_scale(spec, self.envs, "return", self.normalize_rewards)
+        model = Model(encoder, torso, *networks, scale)
         optimizers = map(Optimizer(self.make_optimizer()).init, _trained(model))
-        running = np.zeros((self.envs, len(team.names)), np.float32)
-        return State(model, Roles.create(team), *optimizers, running)  # type: ignore[call-arg]
+        return State(model, Roles.create(spec), *optimizers, running)  # type: ignore[call-arg]
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
@@ -114,13 +114,15 @@ class IPPO(PPOLosses, RecurrentOptions):
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
         model, layout, seen = state.model, state.model.torso.layout, rollout.observation
-        inputs = model.encoder(seen)
-        of_state = model.state_encoder(seen.under("state")) if model.state_encoder else None
+        inputs = primed(model.encoder, rollout, state.roles.counted)(seen)
+        whole = rollout._replace(observation=seen.under("state"))
+        of_state = model.state_encoder.of_rollout(whole) if model.state_encoder else None
         features, hidden_state = model.torso.unroll(inputs, rollout.first, rollout.memory)
         own, world = layout.own(features), self.world(model, features, of_state)
         value = jnp.concatenate(_values(model.critics, own, world)).transpose(1, 2, 0)
         each, waiting = self._learners(state, rollout)
-        scaled = on_policy.scaled_rewards(self, model.return_moments, each)
+        paid = teams.paid(model.encoder, state.roles, rollout)
+        scaled = each._replace(reward=on_policy.scaled_rewards(state, paid, self.gamma))
         advantage, valid = returns.gae_by_turns(
             scaled, waiting, value, self.discount(progress), self.gae_lambda
         )
@@ -193,25 +195,27 @@ class IPPO(PPOLosses, RecurrentOptions):
         return replace(state, model=model, actor_adam=actor_adam, critic_adam=critic_adam), metrics
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        model, (each, waiting) = state.model, self._learners(state, rollout)
-        paid = ~each.last[:-1] | (waiting & ~rollout.last[..., None])[:-1]
-        running, sums = returns.discounted_while(
-            each.reward, paid, state.running_return, self.gamma
-        )
+        model = state.model
+        roles = state.roles.including(model.encoder.status(rollout.observation), rollout)
+        paid = teams.paid(model.encoder, roles, rollout)
+        scale, running = model.return_moments.moved(paid, state.running_return, self.gamma)
         model = replace(
             model,
             encoder=model.encoder.including(rollout, state.roles.counted),
             state_encoder=teams.state_including(model.state_encoder, rollout),
-            return_moments=model.return_moments.including(sums[..., None], paid),
+            return_moments=scale,
         )
-        return replace(state, model=model, running_return=running)
+        return replace(state, model=model, roles=roles, running_return=running)
 
     def _learners(self, state: State, rollout: Rollout) -> tuple[Rollout, jax.Array]:
         """A rollout by agent, in which only the turns of those that learn are valid; and the rows
         in which those wait.
         """
         encoder, seen = state.model.encoder, rollout.observation
-        each, learns = encoder.by_agent(rollout), teams.learning(encoder, state.roles, seen)
+        each, learns = (
+            encoder.by_agent(rollout, state.roles),
+            teams.learning(encoder, state.roles, seen),
+        )
         waiting = (encoder.status(seen) == Status.WAITING) & learns
         return each._replace(last=each.last | ~learns), waiting
 

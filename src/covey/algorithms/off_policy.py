@@ -1,13 +1,15 @@
 """What the off-policy algorithms share: hyperparameters, their defaults, and factories."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
+import jax
 import numpy as np
 import optax
 from pydantic import Field
 
-from covey.algorithms import batches, defaults
+from covey.algorithms import batches, defaults, rewards
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms.protocol import HUGE, AlgorithmOptions, Progress
 from covey.errors import UsageError
@@ -15,7 +17,7 @@ from covey.experience import Array, OffPolicy, Rollout
 from covey.networks.critics import Network
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import ADAM
-from covey.networks.statistics import Moments, ReturnScale
+from covey.networks.statistics import reciprocal
 from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
 from covey.spec import Spec
 
@@ -77,7 +79,8 @@ class OffPolicyOptions(AlgorithmOptions):
         Fraction | None, Field(description="α of prioritized replay; by default 0.6")
     ] = None
     importance_exponent: Annotated[
-        Fraction | None, Field(description="β of prioritized replay; by default 0.4")
+        Fraction | None,
+        Field(description="β of prioritized replay; by default 1, or 0.4 with pixels"),
     ] = None
     gamma: hp.Gamma = 0.99
     reward_scale: Annotated[Positive, Field(description="multiplies the rewards")] = 1.0
@@ -86,7 +89,7 @@ class OffPolicyOptions(AlgorithmOptions):
     layer_norm: LayerNorm = True
     learning_rate: hp.LearningRate = 1e-3
     learning_rate_floor: hp.LearningRateFloor = 0.3
-    normalize_observations: hp.NormalizeObservations = False
+    normalize_observations: hp.NormalizeObservations = True
     normalize_rewards: NormalizeRewards = True
 
     def data(self) -> OffPolicy:
@@ -116,6 +119,11 @@ class OffPolicyOptions(AlgorithmOptions):
     def value_limits(self) -> tuple[float, float]:
         """A huge value would stay in the replay buffer, and overflow some later update."""
         return HUGE, HUGE
+
+    def scaled(self, model: Any, data: Any) -> Any:
+        """`Transitions` or `Sequences`, with the rewards that are learned from."""
+        reward = model.reward_moments.of_replay(data.reward, data.span)
+        return data._replace(reward=self.reward_scale * reward)
 
     def in_updates(self, steps: int) -> int:
         """A period in environment steps as a number of updates, at least one."""
@@ -176,18 +184,26 @@ class SingleAgentOptions(SequenceOptions):
         )
 
     def prepare(self, state: Any, data: Any, progress: Progress) -> Any:
-        factor = batches.reward_factor(state.model.reward_moments, self.reward_scale)
-        return batches.encoded(data, state.model.encoder, factor)
+        return batches.encoded(self.scaled(state.model, data), state.model.encoder)
 
     def observe(self, state: Any, rollout: Rollout) -> Any:
-        return batches.observed(state, rollout, self.gamma)
+        model, paid = state.model, rewards.Paid.of(rollout)
+        scale, running = model.reward_moments.moved(paid, state.running_return, self.gamma)
+        model = replace(model, encoder=model.encoder.including(rollout), reward_moments=scale)
+        return replace(state, model=model, running_return=running)
 
-    def first_statistics(self) -> tuple[batches.RewardStatistics, Array]:
+    def first_scale(self, spec: Spec) -> tuple[rewards.Scale, Array]:
         """The first `reward_moments` and `running_return`."""
+        horizon = 1 / max(1 - self.gamma, 1e-3) if self.hindsight else 0.0
         if self.normalize_returns:
-            horizon = 1 / max(1 - self.gamma, 1e-3) if self.hindsight else 0.0
-            return ReturnScale.create(horizon), np.zeros(self.envs, np.float32)
-        return Moments.create(1) if self.normalize_rewards else None, None
+            return rewards.first_scale(spec, self.envs, "support", True, 1.0, horizon)
+        applies, size = self.normalize_rewards, rewards.REWARD_SIZE
+        return rewards.first_scale(spec, self.envs, "reward", applies, size, horizon)
+
+    def in_own_units(self, model: Any, q: jax.Array) -> jax.Array:
+        """Values of the environment's own rewards, from those of the scaled ones."""
+        scale = model.reward_moments
+        return q * reciprocal(self.reward_scale * scale.factor) + scale.value(self.gamma)
 
 
 class EpsilonSchedule(AlgorithmOptions):

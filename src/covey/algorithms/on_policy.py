@@ -12,9 +12,10 @@ import numpy as np
 import optax
 from pydantic import Field
 
-from covey.algorithms import defaults, returns
+from covey.algorithms import defaults
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms.protocol import HUGE, AlgorithmOptions, Metrics, Progress
+from covey.algorithms.rewards import Paid, Scale, first_scale
 from covey.errors import UsageError
 from covey.experience import Action, Array, OnPolicy, Rollout
 from covey.networks.critics import Network
@@ -23,7 +24,7 @@ from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import ADAM, Optimizer, OptimizerState
 from covey.networks.policies import DistributionNetwork
-from covey.networks.statistics import Moments, masked_mean
+from covey.networks.statistics import masked_mean
 from covey.networks.torso import Torso
 from covey.options import Positive
 from covey.spec import ActionSpec, Spec
@@ -124,14 +125,14 @@ class Model(eqx.Module):
     torso: Torso
     actor: DistributionNetwork
     critic: Network
-    return_moments: Moments
+    return_moments: Scale
 
 
 class State(eqx.Module):
     model: Model
     actor_adam: OptimizerState  # of the torso too
     critic_adam: OptimizerState
-    running_return: Array  # [envs], the discounted sum so far in each
+    running_return: Array  # what the rewards' scale keeps of each environment's episode
 
 
 def chosen_distribution(options: OnPolicyOptions, action: ActionSpec) -> dict[str, Any]:
@@ -174,8 +175,11 @@ def first_state(options: RecurrentOptions, spec: Spec, rng: np.random.Generator)
     torso = Torso.create(encoder, rng, options.memory_size)
     actor = actor_network(options, torso.size, spec.action, rng)
     critic = options.make_critic(torso.size, 1, rng)
-    model = Model(encoder, torso, actor, critic, Moments.create(1))
-    optimizer, running = Optimizer(options.make_optimizer()), np.zeros(options.envs, np.float32)
+    scale, running = first_scale(spec, options.envs, "return", options.normalize_rewards)
+    model, optimizer = (
+        Model(encoder, torso, actor, critic, scale),
+        Optimizer(options.make_optimizer()),
+    )
     return State(model, optimizer.init((actor, torso)), optimizer.init(critic), running)
 
 
@@ -192,10 +196,8 @@ def as_sequences(x: jax.Array, length: int) -> jax.Array:
     return jax.lax.collapse(chunks, 0, 2)
 
 
-def scaled_rewards(options: OnPolicyOptions, moments: Moments, rollout: Rollout) -> Rollout:
-    if not options.normalize_rewards:
-        return rollout
-    return rollout._replace(reward=jnp.clip(rollout.reward / moments.std[0], -10, 10))
+def scaled_rewards(state: Any, paid: Paid, gamma: float) -> jax.Array:
+    return state.model.return_moments.of_rollout(paid, state.running_return, gamma)
 
 
 def standardized(advantage: jax.Array, valid: jax.Array) -> jax.Array:
@@ -233,11 +235,7 @@ def gradient_step(
 
 
 def observed(state: State, rollout: Rollout, gamma: float) -> State:
-    carried = jnp.asarray(state.running_return)
-    running, each = returns.discounted_so_far(rollout, carried[rollout.env], gamma)
-    model = replace(
-        state.model,
-        encoder=state.model.encoder.including(rollout),
-        return_moments=state.model.return_moments.including(each[..., None], rollout.valid),
-    )
-    return replace(state, model=model, running_return=carried.at[rollout.env].set(running))
+    model = state.model
+    scale, running = model.return_moments.moved(Paid.of(rollout), state.running_return, gamma)
+    model = replace(model, encoder=model.encoder.including(rollout), return_moments=scale)
+    return replace(state, model=model, running_return=running)

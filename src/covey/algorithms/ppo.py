@@ -10,6 +10,7 @@ from pydantic import Field
 from covey.algorithms import on_policy, returns
 from covey.algorithms.on_policy import Model, OnPolicyOptions, RecurrentOptions, State
 from covey.algorithms.protocol import Metrics, Progress, is_zero
+from covey.algorithms.rewards import Paid
 from covey.experience import Action, OnPolicy, Rollout
 from covey.networks.distributions import Distribution
 from covey.networks.encoder import Inputs, without
@@ -105,7 +106,9 @@ class PPO(PPOLosses, RecurrentOptions):
         inputs = model.encoder.of_rollout(rollout)
         features, hidden_state = model.torso.unroll(inputs, rollout.first, rollout.memory)
         value = model.critic(features)[..., 0]
-        scaled = on_policy.scaled_rewards(self, model.return_moments, rollout)
+        scaled = rollout._replace(
+            reward=on_policy.scaled_rewards(state, Paid.of(rollout), self.gamma)
+        )
         advantage = returns.gae(scaled, value, self.discount(progress), self.gae_lambda)
         action = on_policy.where_valid(rollout.action, valid)
         # This model is the one that acted, so the actors need not compute log-probabilities.

@@ -13,19 +13,19 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, teams
-from covey.algorithms.batches import every, reward_factor
+from covey.algorithms.batches import every
 from covey.algorithms.dqn import at
 from covey.algorithms.off_policy import EpsilonSchedule, SequenceOptions
 from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.rewards import Scale, first_scale
 from covey.algorithms.teams import Groups, Scene, TeamBatch
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Rollout
+from covey.experience import TD_ERROR, Array, Rollout
 from covey.networks.critics import QNetwork
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
-from covey.networks.statistics import Moments
 from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
 from covey.networks.team_policy import TeamPolicy
 from covey.networks.torso import Torso
@@ -69,7 +69,7 @@ class Networks(eqx.Module):
 class Model(eqx.Module):
     encoder: TeamEncoder
     state_encoder: Encoder | None
-    reward_moments: Moments | None
+    reward_moments: Scale
     online: Networks
     target: Networks
 
@@ -78,6 +78,7 @@ class State(eqx.Module):
     model: Model
     roles: Roles
     adam: OptimizerState
+    running_return: Array
 
 
 class QMIX(EpsilonSchedule, SequenceOptions):
@@ -92,7 +93,6 @@ class QMIX(EpsilonSchedule, SequenceOptions):
     gamma: hp.Gamma = 0.95
     hidden: hp.Hidden = (64, 64)
     learning_rate_floor: hp.LearningRateFloor = 0.1
-    normalize_observations: hp.NormalizeObservations = True
     mixer: Annotated[
         Literal["qmix", "vdn", "none"],
         Field(description="the team's value is a monotonic network's, a sum, or not learned"),
@@ -141,11 +141,11 @@ class QMIX(EpsilonSchedule, SequenceOptions):
             world = (state_torso or torso.layout).size
             mixer = Mixer.create(world, len(spec.agents), self.mixer_size, rng)
         networks = Networks(torso, tuple(q), state_torso, mixer)
-        moments = Moments.create(1) if self.normalize_rewards else None
-        model = Model(encoder, state_encoder, moments, networks, networks)
-        return State(
-            model, Roles.create(spec.team), Optimizer(self.make_optimizer()).init(networks)
-        )
+        # With rewards of a smaller size than 1 the mixer is all but linear.
+        scale, running = first_scale(spec, self.envs, "reward", self.normalize_rewards)
+        model = Model(encoder, state_encoder, scale, networks, networks)
+        adam = Optimizer(self.make_optimizer()).init(networks)
+        return State(model, Roles.create(spec), adam, running)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         def heads(group: PerAgent) -> PerAgent:
@@ -157,9 +157,7 @@ class QMIX(EpsilonSchedule, SequenceOptions):
 
     def prepare(self, state: State, data: Any, progress: Progress) -> Any:
         model = state.model
-        # With smaller values the mixer is all but linear.
-        factor = reward_factor(model.reward_moments, self.reward_scale, wanted_size=1)
-        data = data._replace(reward=factor * data.reward)
+        data = self.scaled(model, data)
         return teams.encoded(data, model.encoder, model.state_encoder, state.roles)
 
     def mixed(self, networks: Networks, q: jax.Array, scene: Scene, there: jax.Array) -> jax.Array:
@@ -221,9 +219,9 @@ class QMIX(EpsilonSchedule, SequenceOptions):
         ), metrics
 
     def observe(self, state: State, rollout: Rollout) -> State:
-        model = teams.observed(state.model, state.roles, rollout)
-        of_state = teams.state_including(model.state_encoder, rollout)
-        return replace(state, model=replace(model, state_encoder=of_state))
+        state = teams.observed(state, rollout, self.gamma)
+        of_state = teams.state_including(state.model.state_encoder, rollout)
+        return replace(state, model=replace(state.model, state_encoder=of_state))
 
 
 def _values(networks: Networks, scene: Scene) -> list[jax.Array]:

@@ -86,30 +86,21 @@ def n_step(rollout: Rollout, value: jax.Array, gamma: float, n: int) -> jax.Arra
     return total
 
 
-def discounted_so_far(
-    rollout: Rollout, carried: jax.Array, gamma: float, through_time_limits: bool = False
-) -> Pair:
-    """The running sum `gamma * sum + reward`, whose spread gives rewards their scale.
-
-    Takes the sums before row 0, [B]. Gives the sums after the last row, and after each, [T, B].
-    A sum begins anew with each episode, or if asked only after a termination.
-    """
-
-    restarts = rollout.terminal if through_time_limits else rollout.last & ~rollout.paused
-    return discounted_while(rollout.reward, rollout.valid, carried, gamma, restarts[:-1])
-
-
 def discounted_while(
-    reward: jax.Array, paid: jax.Array, carried: jax.Array, gamma: float, restarts: Any = None
+    reward: jax.Array, paid: jax.Array, carried: jax.Array, gamma: Any, restarts: jax.Array
 ) -> Pair:
-    """The same over the rows that are `paid`. By default any other row begins it anew."""
+    """The running sum `gamma * sum + reward` over the rows that are `paid`.
+
+    Takes the sums before row 0. Gives the sums after the last row, and after each. Any other row
+    begins a sum anew if it `restarts`.
+    """
 
     def later(total: jax.Array, row: tuple[jax.Array, ...]) -> Pair:
         reward_t, paid_t, restarts_t = row
         total = jnp.where(paid_t, gamma * total + reward_t, jnp.where(restarts_t, 0.0, total))
         return total, total
 
-    return jax.lax.scan(later, carried, (reward, paid, ~paid if restarts is None else restarts))
+    return jax.lax.scan(later, carried, (reward, paid, restarts))
 
 
 def _next_value(rollout: Rollout, value: jax.Array) -> jax.Array:

@@ -17,15 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.algorithms import batches
-from covey.algorithms.batches import Batch, RewardStatistics, every
+from covey.algorithms.batches import Batch, every
 from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.rewards import Scale
 from covey.algorithms.sac_options import SACOptions
 from covey.errors import UsageError
 from covey.experience import TD_ERROR, Action, Array, Observation, join_action, split_action
 from covey.networks.critics import Critics, Network
 from covey.networks.distributions import Categorical, categorical, normal
 from covey.networks.encoder import Encoder
-from covey.networks.mlp import Linear
+from covey.networks.mlp import MLP, Linear
 from covey.networks.normalization import calibrated, tracking, with_unit_weights
 from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
@@ -99,7 +100,7 @@ class SoftHead(eqx.Module):
 
 class Model(eqx.Module):
     encoder: Encoder
-    reward_moments: RewardStatistics
+    reward_moments: Scale
     torso: Torso  # the critics alone train it (Yarats et al. 2021)
     actor: Network
     critics: Critics
@@ -140,9 +141,11 @@ class SAC(SACOptions):
         critics = Critics.create(
             self.critics, torso.size, action, make, support if self.atoms else None
         )
+        if spec.format >= 3:
+            self.refuse_unnormalized(actor, critics)
         log_alpha = np.array(math.log(self.alpha), np.float32)
         log_alphas = log_alpha, log_alpha.copy() if action.choices else None
-        moments, running = self.first_statistics()
+        moments, running = self.first_scale(spec)
         model = Model(encoder, moments, torso, actor, critics, critics, *log_alphas)
         optimizer = Optimizer(self.make_optimizer())
         trained = optimizer.init(actor), optimizer.init((critics, torso))
@@ -258,11 +261,13 @@ class SAC(SACOptions):
 
     def q_values(self, model: Model, observation: Observation, action: Action) -> jax.Array:
         q = model.critics(model.torso(model.encoder(observation)), action).min(0)
-        return q / batches.reward_factor(model.reward_moments, self.reward_scale)
+        return self.in_own_units(model, q)
 
     def with_clone(self, model: Model, clone: Any) -> Model:
         """The clone's outputs are logits and then means. Spreads are put beside them."""
         size, _ = _noise_sizes(model.critics.action)
+        if not isinstance(clone.actor.mlp, MLP):
+            raise UsageError("SAC can start only from a clone whose actor is a covey.parts.MLP.")
 
         def laid_out(x: np.ndarray, log_std: float) -> np.ndarray:
             logits, mean = np.split(x, [x.shape[-1] - size], axis=-1)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
+import jax
 import numpy as np
 from pydantic import Field
 
@@ -11,9 +12,10 @@ from covey.algorithms.off_policy import CriticOptions, SingleAgentOptions
 from covey.errors import UsageError
 from covey.experience import OffPolicy
 from covey.networks.critics import Network
+from covey.networks.mlp import MLP
 from covey.networks.normalization import with_batch_norm
 from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
-from covey.spec import ActionSpec, Spec
+from covey.spec import Spec
 
 _ENTROPY_STEPS = 500_000
 
@@ -63,7 +65,7 @@ class SACOptions(SingleAgentOptions, CriticOptions):
     ] = None
     choice_entropy: Annotated[
         Fraction | None,
-        Field(description="target for discrete actions, as a share of the most; by default 0.3"),
+        Field(description="target for discrete actions, as a share of the most; by default 0.15"),
     ] = None
 
     def fitted(self, spec: Spec) -> Self:
@@ -80,7 +82,7 @@ class SACOptions(SingleAgentOptions, CriticOptions):
             raise UsageError(
                 "--weight-norm needs --batch-norm or --layer-norm. Add --no-weight-norm."
             )
-        return self.model_copy(update=self._temperature_defaults(spec.action))
+        return self.model_copy(update=self._temperature_defaults(spec))
 
     def data(self) -> OffPolicy:
         return super().data()._replace(noise_color=self.noise_color)
@@ -93,20 +95,20 @@ class SACOptions(SingleAgentOptions, CriticOptions):
         critic = super().make_critic(inputs, outputs, rng)
         return with_batch_norm(critic) if self.batch_norm else critic
 
-    def config_warnings(self) -> list[str]:
-        return [
-            f"{type(self).__name__} has its own {factory}, so {flag(option)} applies only if that"
-            " calls the usual one, or covey.parts.with_batch_norm."
-            for option, factory in [
-                ("batch_norm", "make_critic"),
-                ("actor_batch_norm", "make_actor"),
-            ]
-            if getattr(self, option)
-            and getattr(type(self), factory) is not getattr(SACOptions, factory)
-        ]
+    def refuse_unnormalized(self, actor: Any, critics: Any) -> None:
+        """A factory of the user's own may have left out what an option asks for."""
+        for option, networks in {"actor_batch_norm": actor, "batch_norm": critics}.items():
+            nodes = jax.tree.leaves(networks, is_leaf=lambda node: isinstance(node, MLP))
+            is_made = any(isinstance(x, MLP) and len(x.norms) == len(x.layers) - 1 for x in nodes)
+            if getattr(self, option) and not is_made:
+                raise UsageError(
+                    f"{type(self).__name__} builds its own networks, without what {flag(option)}"
+                    " asks for. Pass them through covey.parts.with_batch_norm, or add"
+                    f" {flag(f'no_{option}')}."
+                )
 
-    def _temperature_defaults(self, action: ActionSpec) -> dict[str, Any]:
-        auto = self.target_entropy == "auto"
+    def _temperature_defaults(self, spec: Spec) -> dict[str, Any]:
+        action, auto = spec.action, self.target_entropy == "auto"
         if not action.continuous and (self.entropy_steps or not auto):
             raise UsageError(
                 "--target-entropy and --entropy-steps apply to continuous actions. For discrete"
@@ -129,5 +131,5 @@ class SACOptions(SingleAgentOptions, CriticOptions):
         if action.continuous and self.entropy_steps is None:
             chosen["entropy_steps"] = _ENTROPY_STEPS if auto else 0
         if action.choices and self.choice_entropy is None:
-            chosen["choice_entropy"] = 0.3
+            chosen["choice_entropy"] = 0.15 if spec.format >= 3 else 0.3
         return chosen

@@ -11,9 +11,10 @@ import numpy as np
 from pydantic import Field
 
 from covey.algorithms import batches, off_policy
-from covey.algorithms.batches import Batch, RewardStatistics, every
+from covey.algorithms.batches import Batch, every
 from covey.algorithms.off_policy import CriticOptions, SingleAgentOptions
 from covey.algorithms.protocol import Metrics, Progress
+from covey.algorithms.rewards import Scale
 from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array, Observation, OffPolicy
 from covey.networks.critics import Critics, Network
@@ -31,7 +32,7 @@ TargetNoise = Annotated[
 
 class Model(eqx.Module):
     encoder: Encoder
-    reward_moments: RewardStatistics
+    reward_moments: Scale
     torso: Torso  # the critics alone train it (Yarats et al. 2021)
     actor: Network
     critics: Critics
@@ -75,7 +76,7 @@ class TD3(SingleAgentOptions, CriticOptions):
         critics = Critics.create(
             self.critics, torso.size, spec.action, functools.partial(self.make_critic, rng=rng)
         )
-        moments, running = self.first_statistics()
+        moments, running = self.first_scale(spec)
         model = Model(encoder, moments, torso, actor, critics, actor, critics)
         init = Optimizer(self.make_optimizer()).init
         return State(model, init(actor), init((critics, torso)), running)
@@ -134,7 +135,7 @@ class TD3(SingleAgentOptions, CriticOptions):
 
     def q_values(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
         q = model.critics(model.torso(model.encoder(observation)), action).min(0)
-        return q / batches.reward_factor(model.reward_moments, self.reward_scale)
+        return self.in_own_units(model, q)
 
     def _actor_step(self, state: State, batch: Batch, decay: jax.Array) -> tuple[State, Metrics]:
         """The delayed part: the actor, then both kinds of target."""

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from covey.algorithms import batches
 from covey.algorithms.protocol import EACH_AGENT, Metrics
+from covey.algorithms.rewards import Paid
 from covey.errors import UsageError
 from covey.experience import Action, Array, Observation, Rollout, Sequences, Transitions
 from covey.networks.encoder import Encoder, Inputs
@@ -81,17 +82,27 @@ def learning(encoder: TeamEncoder, roles: Roles, observation: Observation) -> ja
     return ~past & jnp.broadcast_to(roles.learns, past.shape)
 
 
-def observed(model: Any, roles: Roles, rollout: Rollout) -> Any:
-    """An off-policy model, with its `encoder` and `reward_moments` moved by a rollout."""
-    encoder, moments = model.encoder, model.reward_moments
-    if moments is not None:
-        status, learns = (
-            encoder.status(rollout.observation),
-            learning(encoder, roles, rollout.observation),
-        )
-        paid = ((status == Status.ACTING) | (status == Status.WAITING)) & learns
-        moments = moments.including(rollout.reward[..., None], paid[:-1] & rollout.valid[..., None])
-    return replace(model, encoder=encoder.including(rollout, roles.counted), reward_moments=moments)
+def paid(encoder: TeamEncoder, roles: Roles, rollout: Rollout) -> Paid:
+    status, valid = roles.status(encoder.status(rollout.observation)), rollout.valid
+    playing = (status == Status.ACTING) | (status == Status.WAITING)
+    counted = (playing & learning(encoder, roles, rollout.observation))[:-1] & valid[..., None]
+    ended, terminated = (
+        valid & rollout.last[1:],
+        (status[1:] == Status.TERMINATED) | (status[1:] == Status.ABSENT),
+    )
+    ends = ended & terminated.any(-1), ended & ~terminated.all(-1)
+    return Paid(rollout.reward, counted, rollout, *ends, (playing[:-1].all(-1) | ~valid).all())
+
+
+def observed(state: Any, rollout: Rollout, gamma: float) -> Any:
+    """An off-policy state, with its model's `encoder` and `reward_moments` moved by a rollout."""
+    model = state.model
+    roles = state.roles.including(model.encoder.status(rollout.observation), rollout)
+    given = paid(model.encoder, roles, rollout)
+    scale, running = model.reward_moments.moved(given, state.running_return, gamma)
+    encoder = model.encoder.including(rollout, roles.counted)
+    model = replace(model, encoder=encoder, reward_moments=scale)
+    return replace(state, model=model, roles=roles, running_return=running)
 
 
 class Scene(NamedTuple):
@@ -135,7 +146,7 @@ def encoded(data: Any, encoder: TeamEncoder, of_state: Encoder | None, roles: Ro
             features=encoder(observation),
             state=of_state(observation.under("state")) if of_state else None,
             masks=jax.tree.map(lambda x: jnp.moveaxis(x, 0, -2), encoder.masks(observation)),
-            status=status,
+            status=roles.status(status),
             own=~past & jnp.broadcast_to(roles.own, past.shape),
             learns=learning(encoder, roles, observation),
         )

@@ -6,16 +6,20 @@ import numpy as np
 
 from covey.buffers.ring import Ring
 from covey.errors import RunError
-from covey.experience import Goals, Observation, Transitions
+from covey.experience import GoalFunction, Goals, Observation, Transitions
 
 _TRIES = 10  # for each pair that should be replaced
+UNSEEN = float(np.finfo(np.float32).min)  # a best reward, before there is any
 
 
 class Hindsight:
     """Knows each live row's episode. That follows from the ring's links, so it is never stored."""
 
-    def __init__(self, ring: Ring, goals: Goals, frames: int) -> None:
-        self._ring, self._goals, self._frames = ring, goals, frames
+    def __init__(self, ring: Ring, goals: Goals, frames: int, best: list[float] | None) -> None:
+        """It keeps `best` up to date: the highest goal's reward of a step that went on, and of one
+        that terminated. Without that list, only `compute_terminated` tells what ends an episode.
+        """
+        self._ring, self._goals, self._frames, self._best = ring, goals, frames, best
         self._episode = np.zeros(ring.capacity, np.int64)  # by slot: the id of its first row
         self._newest: dict[int, int] = {}  # each episode's row
         self.include(ring.oldest)
@@ -26,6 +30,8 @@ class Hindsight:
         ids = np.arange(max(start, ring.oldest), ring.end)
         if not len(ids):
             return
+        if self._best is not None and self._goals.terminated is None:
+            self._note_ends(ids[ring.take("behind", ids) > 0], self._best)
         first = ring.earliest(ids[0])
         before = first - ring.take("behind", first)
         goes_on = (before < first) & (before >= ring.oldest)
@@ -77,10 +83,7 @@ class Hindsight:
         goals, (rows,) = self._goals, np.nonzero(later >= 0)
         later = later[rows]
         seen = self._ring.take("observation", later)
-        # An environment may end on None, which is stored as zeros and was never achieved.
-        is_real = ~self._ring.take("terminal", later)
-        for leaf in seen:
-            is_real |= leaf.any(tuple(range(1, leaf.ndim)))
+        is_real = self._is_real(later)
         rows, goal = rows[is_real], seen[goals.achieved][is_real]
         if not len(rows):
             return batch
@@ -94,11 +97,9 @@ class Hindsight:
         reward[rows] += goals.reward(achieved, goal) - goals.reward(achieved, before)
         if not np.isfinite(reward).all():
             raise RunError("compute_reward gave a NaN or infinite value for a goal of --hindsight.")
-        if goals.terminated is not None:
-            ended_otherwise = (discount[rows] == 0) & (goals.terminated(achieved, before) == 0)
-            discount[rows] = np.where(
-                ended_otherwise | (goals.terminated(achieved, goal) != 0), 0, gamma
-            )
+        if ends := goals.terminated or self._end_at_goal():
+            ended_otherwise = (discount[rows] == 0) & (ends(achieved, before) == 0)
+            discount[rows] = np.where(ended_otherwise | (ends(achieved, goal) != 0), 0, gamma)
 
         def aiming(observation: Observation) -> Observation:
             leaves = list(observation)
@@ -112,6 +113,27 @@ class Hindsight:
             reward=reward,
             discount=discount,
         )
+
+    def _is_real(self, ids: np.ndarray) -> np.ndarray:
+        """An environment may end on None, which is stored as zeros and was never achieved."""
+        is_real = ~self._ring.take("terminal", ids)
+        for leaf in self._ring.take("observation", ids):
+            is_real |= leaf.any(tuple(range(1, leaf.ndim)))
+        return is_real
+
+    def _note_ends(self, ids: np.ndarray, best: list[float]) -> None:
+        goals, ring = self._goals, self._ring
+        if len(ids := ids[self._is_real(ids)]):
+            reward = goals.reward(ring.leaf(goals.achieved, ids), ring.leaf(goals.desired, ids))
+            for kind, rows in enumerate([~(ended := ring.take("terminal", ids)), ended]):
+                best[kind] = float(reward[rows].max(initial=best[kind]))
+
+    def _end_at_goal(self) -> GoalFunction | None:
+        """If real steps that came closer to their goals than any other have all terminated."""
+        if self._best is None or not UNSEEN < self._best[0] < self._best[1]:
+            return None
+        going_on = self._best[0]
+        return lambda achieved, desired: self._goals.reward(achieved, desired) > going_on
 
     def _is_achieved(self, ids: np.ndarray, later: np.ndarray) -> np.ndarray:
         """Whether each row is paid as much for the later one's goal as that one is."""

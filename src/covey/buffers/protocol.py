@@ -31,6 +31,9 @@ class Buffer(Protocol):
     def change(self, wanted: Any, goals: Goals | None) -> None:
         """Go on with other hyperparameters, which keep the shape of what it holds."""
 
+    def forget(self) -> None:
+        """Drop what it holds, whose rewards and ends the environment may no longer give."""
+
     def example(self, rollout: Rollout) -> Batches:
         """Batches as from rollouts like this one, to compile with while the actors start."""
 

@@ -21,6 +21,9 @@ class Queue:
     def change(self, wanted: OnPolicy, goals: Goals | None) -> None:
         self._wanted, self.row_steps = wanted, wanted.sequence
 
+    def forget(self) -> None:
+        """It is empty between rounds."""
+
     def example(self, rollout: Rollout) -> Batches:
         return self._shuffled(rollout, np.random.default_rng(0))
 

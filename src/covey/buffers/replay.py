@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from covey.buffers import segments, windows
-from covey.buffers.hindsight import Hindsight
+from covey.buffers.hindsight import UNSEEN, Hindsight
 from covey.buffers.priorities import SumTree
 from covey.buffers.protocol import Batches, Upgrade
 from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
@@ -33,6 +33,7 @@ from covey.system.storage import Stored, writing
 PRIORITY_FLOOR = 1e-3  # added to |TD error|, so that every transition can be drawn again
 _MAX_UPDATES, _MAX_BYTES = 64, 64_000_000  # of one compiled call
 _MAX_WAIT = 512  # steps between an agent's turns, beyond which it is not learned from
+_LEAST_ANEW = 1000  # steps of a new task, before updates go on
 _DEMONSTRATIONS = "demonstrations"  # their folder, and their part of a header
 
 
@@ -44,6 +45,8 @@ class _Counters:
     tails: list[int] = field(default_factory=list)  # each environment's newest row, or -1
     top_priority: float = 1.0
     segments: list[Segment] = field(default_factory=list)
+    best_rewards: list[float] = field(default_factory=lambda: [UNSEEN] * 2)  # see `Hindsight`
+    paused_until: int = 0  # steps, before which too few rows of a new task have come
 
 
 class Replay:
@@ -60,10 +63,10 @@ class Replay:
         self._row_bytes += 4 * wanted.hidden_size * (len(spec.agents) or 1)
         _refuse_too_large(wanted.capacity, self._row_bytes)
         self.ring = Ring(spec, wanted.capacity, wanted.hidden_size)
-        self._hindsight = goals and Hindsight(self.ring, goals, spec.frames)
         self._demonstrations: Replay | None = None
         self._tree = None if wanted.priority_exponent is None else SumTree(wanted.capacity)
         self._counters = _Counters(tails=[-1] * envs)
+        self._hindsight = self._new_hindsight()
         self._drawn = np.zeros(0, np.int64)
         self._round_steps = envs * rollout_length
         self._order = self._one_call()
@@ -77,9 +80,17 @@ class Replay:
         self._counters.updates = round(self._counters.updates * ratio)
         self._wanted, self._goals = wanted, goals
         self._order = self._one_call()
-        self._hindsight = goals and Hindsight(self.ring, goals, self._spec.frames)
+        self._hindsight = self._new_hindsight()
         if shown := self._demonstrations:
             shown.change(_never_evicting(wanted, shown.ring.capacity), goals)
+
+    def forget(self) -> None:
+        counters, wanted = self._counters, self._wanted
+        self.ring = Ring(self._spec, wanted.capacity, wanted.hidden_size, self.ring.end)
+        self._tree = self._tree and SumTree(wanted.capacity)
+        counters.tails, counters.best_rewards = [-1] * len(counters.tails), [UNSEEN] * 2
+        counters.paused_until = counters.steps + min(wanted.warmup_steps, _LEAST_ANEW)
+        self._hindsight = self._new_hindsight()
 
     def example(self, rollout: Rollout) -> Batches:
         ids = np.zeros(self._order.size, np.int64)
@@ -136,6 +147,8 @@ class Replay:
         due = (counters.steps - warmup) * wanted.updates_per_step
         while counters.updates + len(self._order) <= due:
             counters.updates += len(self._order)
+            if counters.steps <= counters.paused_until:
+                continue
             self._drawn, data = self._mixed(rng, *self._order.shape)
             yield Batches(data, self._order)
 
@@ -191,6 +204,7 @@ class Replay:
             discount=discount,
             next_observation=ring.observation(window.ids[end, np.arange(len(ids))]),
             weight=np.ones(len(ids), np.float32),
+            span=windows.span(end, gamma),
         )
 
     def sequences(self, ids: np.ndarray, length: int, n_step: int, gamma: float) -> Sequences:
@@ -208,6 +222,7 @@ class Replay:
             first=ring.take("behind", window.ids.T) == 0,
             terminal=window.terminal.T,
             hidden_state=ring.take(HIDDEN_STATE, ids),
+            span=windows.span(end - np.arange(length)[None], gamma),
         )
 
     def prioritize(self, ids: np.ndarray, td_errors: np.ndarray) -> None:
@@ -242,9 +257,13 @@ class Replay:
         self.ring = Ring(self._spec, self._wanted.capacity, self._wanted.hidden_size, oldest)
         for rows in segments.read(directory, self._counters.segments, oldest, upgrade):
             self.ring.append(rows)
-        self._hindsight = self._goals and Hindsight(self.ring, self._goals, self._spec.frames)
+        self._hindsight = self._new_hindsight()
         if self._tree is not None:
             self._tree.set(self._live_slots(), stored.arrays["priorities"])
+
+    def _new_hindsight(self) -> Hindsight | None:
+        best = self._counters.best_rewards if self._spec.format >= 3 else None
+        return self._goals and Hindsight(self.ring, self._goals, self._spec.frames, best)
 
     def _never_evicting(self, rows: int) -> "Replay":
         return Replay(_never_evicting(self._wanted, rows), self._spec, 1, 1, self._goals)

@@ -53,3 +53,8 @@ def n_step(window: Window, gamma: float, n: int, starts: int) -> Returns:
         discount[going] *= gamma
         end += going
     return Returns(reward, discount * ~np.take_along_axis(window.terminal, end, 0), end)
+
+
+def span(steps: np.ndarray, gamma: float) -> np.ndarray:
+    """The sum of the discounts of so many rewards."""
+    return np.cumsum(gamma ** np.arange(steps.max()), dtype=np.float32)[steps - 1]

@@ -81,7 +81,7 @@ def _parse_train(summary: str, arguments: list[str], command: str = "train") -> 
         metavar="FILE",
         help="YAML with any options, and any changes by step; flags override it",
     )
-    parser.add_options("the run", Config, skip=["algorithm", "env", "changes"])
+    parser.add_options("the run", Config, skip=["algorithm", "env", "changes", "format", "origins"])
     if command == "tune":
         parser.add_options("the search", SearchOptions)
     parser.add_options(
@@ -96,7 +96,8 @@ def _parse_train(summary: str, arguments: list[str], command: str = "train") -> 
         from covey.runs import migrations  # it brings JAX, which a plain --help does without
 
         in_file = migrations.settings(yaml_text.read_settings(Path(early.config)))
-        is_stored = migrations.is_stored(in_file)
+        if not (is_stored := migrations.is_stored(in_file)):
+            yaml_text.refuse_ambiguous(Path(early.config).read_bytes(), early.config)
     named = vars(early).get("algorithm") if arguments and arguments[0][:1] != "-" else None
     named = named or next((a for a in arguments if a.lower() in registry.BUILT_IN), None)
     if name := named or in_file.get("algorithm"):
@@ -134,12 +135,14 @@ def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
         *changing,
         "algorithm",
         "changes",
+        "format",
+        "origins",
         "network",
     }
     parser.add_changes("", Config, dict.fromkeys(others, argparse.SUPPRESS))
     words = {word.partition("=")[0] for word in arguments if word.startswith("--")}
     if words - {*parser.flags, "--help"}:  # the algorithm brings JAX, and perhaps the user's code
-        for folder in filter(Path.is_dir, map(Path, arguments[:1] + arguments[-1:])):
+        for folder in filter(Path.is_dir, map(Path, arguments)):
             files = [
                 *folder.glob("config.yaml"),
                 *folder.glob("settings.yaml"),
@@ -220,13 +223,21 @@ def _evaluated(result: "covey.Evaluation", **paths: str | None) -> Result:
         "range": f"{min(returns):.6g} to {max(returns):.6g}",
         "length": f"{sum(result.lengths) / len(returns):.6g}",
     } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
+    if result.is_one_repeated:
+        cure = "; --stochastic and --stochastic-opponents vary a game" * bool(result.agents)
+        rows["episodes"] = f"1, which all {len(returns)} seeds repeat{cure}"
+        rows["return"], _ = f"{result.mean:.6g}", rows.pop("range")
     rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
+    against = ", ".join(f"{name} played by {who}" for name, who in result.opponents.items())
     if result.runs or abs(result.score - result.mean) > 1e-9 * abs(result.mean):
         spread = result.interval and ", 95% interval {:.6g} to {:.6g}".format(*result.interval)
         rows |= {f"score of {path}": f"{run.score:.6g}" for path, run in result.runs.items()}
-        whose = "" if result.runs else ", the learners' return with any rivals acting at random"
-        rows = {"score": f"{result.score:.6g}{spread or ''}{whose}"} | rows
-    optional = ("agents", "runs", "interval")
+        whose = f", the learners' return with {against or 'any rivals acting at random'}"
+        rows = {"score": f"{result.score:.6g}{spread or ''}{whose * (not result.runs)}"} | rows
+    rows = ({"opponents": against} if against else {}) | rows
+    if result.step is not None:
+        rows = {"policy": f"from step {result.step:,}" + ", untrained" * (not result.step)} | rows
+    optional = ("agents", "runs", "interval", "opponents", "is_one_repeated")
     data = {key: value for key, value in vars(result).items() if key not in optional or value}
     if not (result.agents or result.runs):
         del data["score"]

@@ -4,7 +4,6 @@ import argparse
 import ast
 import datetime
 import json
-import logging
 import re
 import shlex
 import types
@@ -46,8 +45,6 @@ _METAVARS = {
     "env_index": "NAME",
 }
 
-log = logging.getLogger("covey")
-
 
 class Parser(argparse.ArgumentParser):
     """Gives only the options that were typed, so that they can be laid over a file's."""
@@ -62,7 +59,6 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        self.told: set[str] = set()
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is not a flag
         self.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
@@ -120,9 +116,9 @@ class _Pairs(argparse.Action):
             raise UsageError(f"{option} takes {self.metavar}, not {text}.")
         if self.metavar == "KEY=VALUE":  # any other value is text
             typed, value = value, yaml_text.parse(value, f"{option} {key}")
-            if (notice := _surprise(f"{option} ", key, typed, value)) and notice not in parser.told:
-                parser.told.add(notice)  # the arguments are read more than once
-                log.warning("%s", notice)
+            if surprise := _surprise(f"{option} ", key, typed, value):
+                raise UsageError(surprise)
+            yaml_text.refuse_ambiguous(typed, f"{option} {key}", is_argument=True)
         vars(found).setdefault(self.dest, {})[key] = value
 
 
@@ -145,9 +141,15 @@ def _surprise(option: str, key: str, typed: str, value: Any) -> str | None:
     spelling = shlex.quote(f"{key}={json.dumps(meant, ensure_ascii=False)}")
     wanted = "the text" if isinstance(meant, str) else f"Python's {typed}"
     wanted += ", as a list," * typed.startswith("(")
+    as_read = (
+        f"!!timestamp {typed}"
+        if isinstance(value, datetime.date)
+        else json.dumps(value, default=str)
+    )
     return (
         f"{option}{key}={typed} is read as YAML, which makes it {value!r}, of type"
-        f" {type(value).__name__}. For {wanted} write: {option}{spelling}"
+        f" {type(value).__name__}. For that write {option}{shlex.quote(f'{key}={as_read}')}, and"
+        f" for {wanted} write: {option}{spelling}"
     )
 
 
@@ -158,7 +160,7 @@ def _loses_text(typed: str, value: Any) -> bool:
         return bool(re.match(r"[-+]?0\d", typed)) or "#" in typed
     if isinstance(value, dict):
         return not typed.startswith("{") and "\n" not in typed
-    return isinstance(value, datetime.date)
+    return isinstance(value, datetime.date) and not typed.startswith("!!")
 
 
 def _form(name: str, field: FieldInfo) -> dict[str, Any]:

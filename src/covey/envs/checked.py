@@ -9,12 +9,11 @@ import numpy as np
 
 from covey import shutdown
 from covey.envs import checks, keys, masks, state
-from covey.envs.batched import FirstCopy
+from covey.envs.batched import AnyCopy
 from covey.envs.checks import FaultError, MisfitError
 from covey.envs.copies import Copy, layers
 from covey.envs.episodes import Episode
 from covey.envs.joint import Joint
-from covey.envs.pure import OneCopy
 from covey.envs.reward import RewardFunction
 from covey.envs.spaces import Spaces
 from covey.errors import RunError
@@ -41,6 +40,9 @@ class CheckedEnv:
         self._log_info, self._reward, self._clip = log_info, reward, clip_rewards
         self._plain = keys.are_plain(env.observation_space, env.action_space)
         self._total: Any = 0.0
+        self._learned: Any = (
+            0.0  # by the reward function. Only evaluation reads it, so it is not saved.
+        )
         self.seed, self.length, self._info = 0, 0, dict[str, float]()
         self.observation: Any = None  # the latest, as the environment gave it
         self.info: Any = None  # likewise
@@ -54,12 +56,13 @@ class CheckedEnv:
 
     @property
     def episode(self) -> Episode:
-        return Episode(self._total, self.length, self._info)
+        paid = self._summed(self._total)
+        return paid if self._reward is None else paid._replace(learned=self._summed(self._learned))
 
     def reset(self, seed: int) -> list[Any]:
         if shutdown.requested:
             raise shutdown.Terminated
-        self.seed, self.length, self._total, self._info = seed, 0, 0.0, {}
+        self.seed, self.length, self._total, self._learned, self._info = seed, 0, 0.0, 0.0, {}
         try:
             self.observation, self.info = checks.returned(self.env.reset(seed=seed), 2)
             arrays = self._split()
@@ -114,6 +117,9 @@ class CheckedEnv:
         if self._reward is not None:
             self._reward.observations = remembered or {}
 
+    def _summed(self, total: Any) -> Episode:
+        return Episode(total, self.length, self._info)
+
     def _include_mask(self, arrays: list[Any], live: bool, terminal: bool = False) -> None:
         if self._mask_source != "none":
             is_beside = self._mask_source in masks.PASSED_IN and not terminal
@@ -163,6 +169,7 @@ class CheckedEnv:
                 truncated=truncated,
                 info=info,
             )
+            self._learned += reward
         if self._clip:
             reward = max(min(reward, 1.0), -1.0)
         return arrays, reward, terminated, terminated or truncated
@@ -190,10 +197,9 @@ class CheckedTeam(CheckedEnv):
         self._joint: Any = self.env.unwrapped
         self._agents = self._joint.agents
 
-    @property
-    def episode(self) -> Episode:
-        returns = dict(zip(self.spaces.spec.agents, self._total.tolist(), strict=True))
-        return Episode(float(self._total.mean()), self.length, self._info, agents=returns)
+    def _summed(self, total: Any) -> Episode:
+        returns = dict(zip(self.spaces.spec.agents, total.tolist(), strict=True))
+        return Episode(float(total.mean()), self.length, self._info, agents=returns)
 
     def ask(self, policy: Callable[[Any], Any]) -> Any:
         if self._joint.convention != "tuples":
@@ -216,7 +222,7 @@ class CheckedTeam(CheckedEnv):
         return self.observation.acting
 
     def _began(self) -> None:
-        self._total = np.zeros(len(self._agents))
+        self._total, self._learned = np.zeros((2, len(self._agents)))
         self._remember()
 
     def _step(self, action: Any) -> tuple[list[Any], Any, bool, bool]:
@@ -234,9 +240,10 @@ class CheckedTeam(CheckedEnv):
             if values := list(_logged_values(key, infos)):
                 self._info[key] = sum(values) / len(values)
         if self._reward is not None:
-            # One who waits is paid for its last action, and hears of that only if there is news.
+            # One who waits or has left is paid for its last action, but only if there is news.
             ended = [a for a in waited if scene.status.get(a, Status.WAITING) > Status.ACTING]
-            paid = [agent for agent in waited if rewards[self._agents.index(agent)]]
+            others = self._agents if self.spaces.view.format >= 3 else waited
+            paid = [agent for agent in others if rewards[self._agents.index(agent)]]
             for agent in dict.fromkeys([*acted, *ended, *paid]):
                 status, index = scene.status.get(agent), self._agents.index(agent)
                 rewards[index] = self._reward(
@@ -249,6 +256,7 @@ class CheckedTeam(CheckedEnv):
                     truncated=status == Status.TRUNCATED or (last and status == Status.ACTING),
                     info=infos.get(agent, {}),
                 )
+            self._learned += rewards
             self._remember()
         return arrays, rewards.clip(-1, 1) if self._clip else rewards, False, last
 
@@ -263,19 +271,17 @@ class CheckedTeam(CheckedEnv):
             if type(value) is not float:
                 own[agent] = checks.reward(value, f"reward of {agent}")
         if len(own) < len(given):
-            # Beside a reward for each agent, another key may hold their sum. Otherwise it is lost.
-            missing, unpaid = any(agent not in own for agent in acted), not any(own.values())
+            # Beside a reward for each agent, another key may hold their sum or their mean.
+            total, is_whole = sum(own.values()), all(agent in own for agent in acted)
             for key in given.keys() - own.keys():
-                lost = missing or (unpaid and key != "common")
-                if np.any(given[key]) and lost:
+                repeats = np.isclose(given[key], [total, total / max(len(own), 1)]).any()
+                if np.any(given[key]) and not (
+                    is_whole and (repeats or self.spaces.view.format < 3)
+                ):
                     raise MisfitError(
                         f"The reward {checks.shown(given[key])} is under the key {key!r}, which is"
-                        f" no agent. Give it to any of the possible agents, {self._agents}."
-                    )
-                if np.any(given[key]):
-                    self.notices.add(
-                        f"The rewards under the key {key!r} are ignored, as it is no agent. To"
-                        " learn from them, add them to the agents' own."
+                        f" no agent, so none would learn from it. Add it to the rewards of any of"
+                        f" {self._agents}, or move it to the infos."
                     )
         return np.array([own.get(agent, 0.0) for agent in self._agents])
 
@@ -305,7 +311,7 @@ def episode_limit(env: gym.Env) -> int | None:
     inner, cycles = env.unwrapped, None
     if isinstance(inner, Joint) and isinstance(inner.max_cycles, int):
         cycles = inner.max_cycles * (len(inner.agents) if inner.convention == "turns" else 1)
-    elif isinstance(inner, FirstCopy | OneCopy):
+    elif isinstance(inner, AnyCopy):
         cycles = inner.max_episode_steps
     return min(filter(None, [cycles, *(each._max_episode_steps for each in limits)]), default=None)
 

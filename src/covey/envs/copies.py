@@ -125,6 +125,25 @@ class Copy(gym.Wrapper):
         self._generators = {name: GENERATORS[name][0]() for name in self.side_effects.seeds}
 
 
+class InTurn(gym.Wrapper):
+    """Several copies as one. An episode's seed says which of them plays it."""
+
+    def __init__(self, copies: Sequence[Copy]) -> None:
+        super().__init__(copies[0])
+        self._copies = copies
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.env = self._copy = self._copies[(seed or 0) % len(self._copies)]
+        return self.env.reset(seed=seed)
+
+    def action_masks(self) -> Any:
+        return self._copy.action_masks()
+
+    def close(self) -> None:
+        for each in self._copies:
+            each.close()
+
+
 @contextmanager
 def keeping_directory(copies: Sequence[Copy]) -> Iterator[None]:
     """Bring the process back if one of these moves it later than its first steps showed."""

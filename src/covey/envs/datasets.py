@@ -1,6 +1,5 @@
 """Minari datasets, read as rollouts and written from episodes. Nothing is ever downloaded."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,8 +21,7 @@ from covey.experience import Observation, Rollout, join_action, split_action
 from covey.system.imports import require
 
 _VERSIONED = re.compile(r"[\w./-]*\w-v\d+")  # as Minari's ids are
-
-log = logging.getLogger("covey")
+_ACCEPTED = "accept_jpeg"  # in a dataset's metadata
 
 
 def is_dataset(name: str) -> bool:
@@ -59,18 +57,21 @@ def episodes(name: str, spaces: Spaces) -> Iterator[Rollout]:
             raise UsageError(f"The dataset {name} does not fit this environment: {difference}.")
         if not dataset.total_steps:
             raise UsageError(f"The dataset {name} has no steps.")
-        excess = 0.0
+        is_checked = spaces.view.format >= 3  # an earlier run goes on as it was
+        if is_checked and metadata.get("jpeg_encoding", True) and not metadata.get(_ACCEPTED):
+            _refuse_jpeg(name, folder, spaces)
         for episode in filter(len, dataset.iterate_episodes()):
             try:
-                rollout, beyond = _clipped(_rollout(episode, spaces), spaces)
+                rollout = _rollout(episode, spaces)
+                if is_checked:
+                    _refuse_other_units(episode, rollout, dataset.observation_space, spaces)
             except MisfitError as misfit:
                 raise UsageError(
                     f"In episode {episode.id} of the dataset {name}: {misfit}"
                 ) from None
-            excess = max(excess, beyond)
-            yield jax.tree.map(lambda x: x[:, None], rollout)._replace(env=np.zeros(1, np.int32))
-    if excess > 1e-3:
-        log.warning("Some actions of %s lie outside the action space, and are clipped to it.", name)
+            yield jax.tree.map(lambda x: x[:, None], _clipped(rollout, spaces))._replace(
+                env=np.zeros(1, np.int32)
+            )
 
 
 class Writer:
@@ -212,7 +213,8 @@ def _masks(episode: Any, spaces: Spaces) -> np.ndarray:
     if not isinstance(given, np.ndarray) or len(given) != len(episode) + 1:
         raise MisfitError(
             f"it has no infos[{masks.KEY!r}], with an array for each observation, which"
-            f" --action-mask {spaces.view.action_mask} needs."
+            f" --action-mask {spaces.view.action_mask} needs. Record those, or use --action-mask"
+            " none."
         )
     return given != 0
 
@@ -221,11 +223,40 @@ def _within(choices: np.ndarray, counts: Sequence[int]) -> bool:
     return bool(((choices >= 0) & (choices < counts)).all())
 
 
-def _clipped(rollout: Rollout, spaces: Spaces) -> tuple[Rollout, float]:
-    """With its actions in their bounds, and how far beyond them they were."""
+def _refuse_jpeg(name: str, folder: Path, spaces: Spaces) -> None:
+    from minari.dataset.minari_storage import is_image_space
+
+    if any(map(is_image_space, spaces.leaves)):
+        raise UsageError(
+            f"The dataset {name} holds its pictures as JPEG, so they are not what the environment"
+            " showed. Record it with jpeg_encoding=False, or with `covey record`. If they are"
+            f' photographs and that loss is harmless, add "{_ACCEPTED}": true to'
+            f" {folder / 'metadata.json'}."
+        )
+
+
+def _refuse_other_units(episode: Any, rollout: Rollout, declared: Space, spaces: Spaces) -> None:
+    spec = spaces.spec.action
+    continuous = split_action(spec, rollout.action)[1]
+    if spec.continuous and spec.continuous.bounded and np.abs(continuous).max() > 1 + 1e-3:
+        raise MisfitError(
+            "an action lies outside the action space. If the environment clipped it, clip it in the"
+            " dataset too."
+        )
+    for index, (route, ours) in enumerate(zip(spaces.routes, spaces.leaves, strict=True)):
+        if not isinstance(ours, Box) or at(declared, route) == ours:
+            continue
+        seen = np.reshape(at(episode.observations, route), (-1, *ours.shape))[:-1]
+        if ((seen < ours.low[None]) | (seen > ours.high[None])).all(0).any():
+            raise MisfitError(
+                f"its {spaces.field_name(index)} is declared as {at(declared, route)}, and stays"
+                f" outside the environment's {ours}. Record it in the environment's units."
+            )
+
+
+def _clipped(rollout: Rollout, spaces: Spaces) -> Rollout:
     spec = spaces.spec.action
     choices, continuous = split_action(spec, rollout.action)
     if not (spec.continuous and spec.continuous.bounded):
-        return rollout, 0.0
-    action = join_action(choices, continuous.clip(-1, 1))
-    return rollout._replace(action=action), float(np.abs(continuous).max() - 1)
+        return rollout
+    return rollout._replace(action=join_action(choices, continuous.clip(-1, 1)))

@@ -13,6 +13,8 @@ class Episode(NamedTuple):
     info: dict[str, float]  # the last value of each logged key
     capped: bool = False
     agents: dict[str, float] | None = None  # each one's return
+    learned: "Episode | None" = None  # with the returns of the user's reward function
+    digest: float = 0  # of an evaluation episode's observations
 
 
 Totals = dict[str, tuple[float, int]]  # a sum and a count, under the name that metrics use
@@ -42,6 +44,11 @@ def added(earlier: Totals, later: Totals) -> Totals:
 
 def means(totals: Totals, prefix: str = "") -> dict[str, float]:
     return {prefix + name: total / count for name, (total, count) in totals.items()}
+
+
+def is_one_repeated(episodes: Sequence[Episode]) -> bool:
+    """Whether several seeds all gave the very same episode."""
+    return len(episodes) > 1 and all(each == episodes[0] for each in episodes)
 
 
 def notices(episodes: Sequence[Episode], log_info: Sequence[str]) -> Iterator[str]:

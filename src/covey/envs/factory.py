@@ -7,19 +7,21 @@ from collections.abc import Callable, Mapping
 from contextlib import chdir, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from covey.envs import atari, parallel, pure, zoo
-from covey.envs.batched import Batched, FirstCopy, is_batched
+from covey.envs.batched import AnyCopy, Batched, is_batched
 from covey.envs.checks import OLD_INTERFACE
-from covey.envs.copies import Copy, SideEffects
+from covey.envs.copies import Copy, InTurn, SideEffects, layers
 from covey.envs.joint import Joint
 from covey.errors import UsageError, missing_extra, suggestion, user_code
 from covey.system import imports
 from covey.system.imports import Reference
+
+_MOST_TASKS = 16  # of a vector environment that does not show whether its copies differ
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class EnvFactory:
     copies: int | None = None  # how many may be alive at once
     side_effects: SideEffects = field(default_factory=SideEffects)
     team: bool = False  # the parts of a Gymnasium environment's Tuple spaces are its agents'
+    share: int = 1  # of the copies that an actor's vector environment has, if it can be told
+    replaces_limits: bool = True  # before format 3, a shorter time limit within the environment won
 
     @property
     def name(self) -> str:
@@ -86,6 +90,35 @@ class EnvFactory:
     def try_out(self) -> None:
         self().close()
 
+    def with_every_task(self, index: int = 0) -> tuple[Copy, int]:
+        """A copy to evaluate in, and the number of consecutive seeds that cover its tasks.
+
+        They are a vector environment's copies, if those differ.
+        """
+        first, *_ = built = self.build(index)
+        if is_instance(self.source):
+            for each in built[1:]:
+                each.close()
+            return first, 1
+        inner = first.unwrapped
+        is_vector = first.bundled or (isinstance(inner, AnyCopy) and inner.batched.holds_copies)
+        if not is_vector:  # each episode steps all copies, so too many are only sampled
+            count = inner.batched.count if isinstance(inner, AnyCopy) else 1
+            return first, count if count <= _MOST_TASKS else 1
+        for each in built:
+            each.close()
+        (whole,) = self.build(index, self.share, unbundles=False)
+        with user_code(self.name), whole.entered():
+            batched = cast(AnyCopy, whole.unwrapped).batched
+            differ = batched.has_several_tasks()
+        if differ and not first.bundled:
+            return whole, batched.count
+        whole.close()
+        if not differ:
+            return self(index), 1
+        built = self.build(index, self.share)
+        return Copy(InTurn(built), self.name, SideEffects(False), None, True), len(built)
+
     def find(self) -> tuple[Any, Path]:
         """What builds the environment, imported, and the directory in which it should."""
         return _find(self.source) if isinstance(self.source, str) else (self.source, Path.cwd())
@@ -96,7 +129,9 @@ class EnvFactory:
             other.close()
         return first
 
-    def build(self, index: int, count: int = 1, seed: int | None = None) -> list[Copy]:
+    def build(
+        self, index: int, count: int = 1, seed: int | None = None, unbundles: bool = True
+    ) -> list[Copy]:
         """One environment, which may be a vector of so many; or a SyncVectorEnv's own copies."""
         (found, directory), home = self.find(), Path.cwd()
         wrappers = [(imports.resolve(each), imports.name_of(each)) for each in self.wrappers]
@@ -107,16 +142,21 @@ class EnvFactory:
         if self.takes_count:
             arguments["num_envs"] = count
         takes_seed = "seed" in parameters and "seed" not in arguments
-        if takes_seed and (seed is not None or "num_envs" in parameters):
+        needs_seed = takes_seed and parameters["seed"].default is inspect.Parameter.empty
+        if takes_seed and (seed is not None or "num_envs" in parameters or needs_seed):
             arguments["seed"] = index if seed is None else seed
         with user_code(f"Building {self.name}"), chdir(directory):
             env = self._build(found, arguments)
             for wrapper, name in wrappers:
                 env = _wrapped(env, wrapper, name)
-            bundled = type(env) is gym.vector.SyncVectorEnv
+            if needs_seed and not is_batched(env):
+                raise UsageError(f"{self.name} needs a seed. Pass it with --env-arg seed=N.")
+            bundled = unbundles and type(env) is gym.vector.SyncVectorEnv
             envs = self._copies_in(env) if bundled else [self._as_gymnasium(env)]
-            if takes_seed and isinstance(first := envs[0].unwrapped, FirstCopy):
-                first.rebuilt = lambda seed: self.build(index, count, seed)[0].unwrapped
+            if isinstance(first := envs[0].unwrapped, AnyCopy):
+                self._complete(first, arguments)
+                if takes_seed:
+                    first.rebuilt = lambda seed: self.build(index, count, seed)[0].unwrapped
             moved = self.side_effects.changes_directory or Path.cwd() != home
             side_effects = self.side_effects._replace(changes_directory=moved)
             owned = not is_instance(found)
@@ -124,6 +164,16 @@ class EnvFactory:
                 Copy(e, self.name, side_effects, self.timeout, owned, len(envs) * bundled)
                 for e in envs
             ]
+
+    def _complete(self, env: AnyCopy, arguments: Mapping[str, Any]) -> None:
+        """ALE's vector environment keeps its limit to itself."""
+        given = {name: each.default for name, each in self._parameters().items()} | dict(arguments)
+        if type(env.batched.core).__module__.startswith("ale_py"):
+            frames, skip = (
+                given.get("max_num_frames_per_episode", 108_000),
+                given.get("frameskip", 4),
+            )
+            env.max_episode_steps = -(-frames // skip)
 
     def _copies_in(self, vector: Any) -> list[gym.Env]:
         """A SyncVectorEnv steps them one by one. So can Covey, which then seeds each itself."""
@@ -142,9 +192,11 @@ class EnvFactory:
 
     def _as_gymnasium(self, env: Any) -> gym.Env:
         if is_batched(env):
-            return self._limited(FirstCopy(Batched(env, self.name)))
+            return self._limited(AnyCopy(Batched(env, self.name)))
         if pure.is_pure(env):
-            return self._limited(pure.OneCopy(env, self.name))
+            one = pure.OneCopy(env, self.name)
+            limit = one.max_episode_steps
+            return self._limited(one if limit is None else gym.wrappers.TimeLimit(one, limit))
         if hasattr(env, "agent_iter"):
             env = parallel.Turns(env)
         elif self.team and parallel.has_a_part_for_each(env):
@@ -152,8 +204,12 @@ class EnvFactory:
         return env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
 
     def _limited(self, env: gym.Env) -> gym.Env:
-        limit = self.max_episode_steps
-        return env if limit is None else gym.wrappers.TimeLimit(env, limit)
+        if (limit := self.max_episode_steps) is None:
+            return env
+        inner = [each for each in layers(env) if isinstance(each, gym.wrappers.TimeLimit)]
+        for each in inner if self.replaces_limits and not is_instance(self.source) else ():
+            each._max_episode_steps = max(each._max_episode_steps, limit)
+        return gym.wrappers.TimeLimit(env, limit)
 
     def _build(self, found: Any, arguments: dict[str, Any]) -> Any:
         try:

@@ -163,6 +163,9 @@ class Lockstep:
         if not spaces.spec.mask:
             return tuple(arrays)
         rows = [list(row) for row in zip(*arrays, strict=True)]
+        if spaces.view.action_mask == "method":
+            with self.copies[0].calling():
+                info = {masks.KEY: list(self._batched.action_masks())}
         for index, row in enumerate(rows):
             spaces.include_mask(row, info_of(info, index).get(masks.KEY), not ended[index])
         return tuple(map(np.stack, zip(*rows, strict=True)))

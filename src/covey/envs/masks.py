@@ -24,26 +24,27 @@ PLACES = {
     "info": "info['action_mask']",
     "method": "action_masks()",
 }
-PASSED_IN = ("info", "method")  # a policy cannot find these in the observation
+PASSED_IN: tuple[Source, ...] = ("info", "method")  # a policy cannot find these in the observation
 
 
 def checked(
     value: Any, counts: Sequence[int], routes: Sequence[tuple[Any, ...]], name: str
 ) -> np.ndarray:
     """As one flat array. `routes` lead to the discrete parts of the action, which order a dict."""
-    if _holds_dict(value):
+    if holds_dict(value):
         try:
             value = [at(value, route) for route in routes]
         except (KeyError, IndexError, TypeError):
             raise MisfitError(
                 f"The action mask, {name}, is {checks.shown(value)}. It needs a part for each"
-                f" of {[list(route) for route in routes]}, or can be one flat array."
+                f" of {[list(route) for route in routes]}."
             ) from None
     parts = list(_arrays(value))
     if not parts or any(part is None for part in parts):
         raise MisfitError(
             f"The action mask, {name}, is {checks.shown(value)}. While the episode goes on, it"
             f" should be {sum(counts)} flags: 1 for each legal action, and 0 for the others."
+            " To ignore it, use --action-mask none."
         )
     flags = parts[0].ravel() if len(parts) == 1 else np.concatenate(parts, axis=None)
     if len(flags) != sum(counts):
@@ -119,9 +120,9 @@ def _refuse_other_parts(sizes: list[int], counts: Sequence[int], name: str) -> N
         )
 
 
-def _holds_dict(value: Any) -> bool:
+def holds_dict(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_holds_dict, value))
+        return any(map(holds_dict, value))
     return isinstance(value, Mapping)
 
 

@@ -42,6 +42,7 @@ class Turns(Parallel):
         self.possible_agents = getattr(env, "possible_agents", None)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.agents: list[Any] = []
+        self.audits, self._accumulates = False, False
 
     def action_masks(self) -> Any:
         method = getattr(self.unwrapped, "action_masks", None)
@@ -54,7 +55,10 @@ class Turns(Parallel):
     def step(self, actions: Mapping[Any, Any]) -> Step:
         """It reads each attribute once, as PettingZoo's wrappers make that slow."""
         env, before = self.env, self.agents
+        owed = dict(getattr(env, "_cumulative_rewards", {})) if self.audits else {}
         env.step(*actions.values())
+        if owed:
+            self._audit(owed)
         # Copied now, as an agent's parting step clears the rewards and removes its entries.
         rewards, infos, stops, cuts = (
             dict(env.rewards),
@@ -66,6 +70,19 @@ class Turns(Parallel):
         truncated = {agent: cuts.get(agent, False) for agent in before}
         shown = {a: env.observe(a) for a in before if truncated[a] and not terminated[a]}
         return shown | self._next_turn(stops, cuts), rewards, terminated, truncated, infos
+
+    def _audit(self, before: Mapping[Any, Any]) -> None:
+        """Covey reads `rewards` at each step, and `last` gives their sums. They must agree."""
+        now, rewards = self.env._cumulative_rewards, self.env.rewards
+        self._accumulates |= any(np.any(each) for each in now.values())
+        for agent in before.keys() & now.keys() if self._accumulates else ():
+            paid = rewards.get(agent, 0)
+            if not np.isclose(now[agent], [before[agent] + paid, paid]).any():
+                raise MisfitError(
+                    f"In a step, the _cumulative_rewards of {agent} went from {before[agent]} to"
+                    f" {now[agent]}, and its rewards say {paid}. In each step, set every agent's"
+                    " entry of rewards, and then call self._accumulate_rewards()."
+                )
 
     def _next_turn(self, stops: Mapping[Any, Any], cuts: Mapping[Any, Any]) -> dict[Any, Any]:
         env, listed = self.env, self.env.agents

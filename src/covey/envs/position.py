@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from covey.envs import frames
+from covey.envs import frames, state
 from covey.experience import Action, Leaves, Rollout
 
 MAX_REPLAYED = 100_000  # steps; a longer episode is given up at a resume
@@ -78,9 +78,15 @@ def advanced(
     )
 
 
-def cut_short(position: Position) -> Position:
-    """With its episode truncated there, and nothing kept of the environment that it was in."""
-    return replace(position, first=False, last=True, state=None, trace=None, earlier=None)
+def cut_short(position: Position, old: np.ndarray | None, new: np.ndarray | None) -> Position:
+    """With its episode truncated there, for an environment with other arguments.
+
+    Given a first state of the `old` and the `new`, what lasts between episodes is kept.
+    """
+    kept = None
+    if position.state is not None and old is not None and new is not None:
+        kept = state.packed(state.rebased(*map(state.unpacked, (position.state, old, new))))
+    return replace(position, first=False, last=True, state=kept, trace=None, earlier=None)
 
 
 def checksum(rewards: object, before: int) -> int:

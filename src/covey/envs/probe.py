@@ -1,20 +1,17 @@
 """A first look at an environment, so that a broken one is refused before any work is done."""
 
-import copy
 import inspect
 import pickle
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
-import jax
 import numpy as np
 
-from covey.envs import atari, goals, masks
-from covey.envs.batched import FirstCopy
+from covey.envs import atari, faults, goals, masks, origins, trials
+from covey.envs.batched import AnyCopy
 from covey.envs.checked import CheckedEnv, checked_env, episode_limit
 from covey.envs.checks import OLD_INTERFACE, FaultError
 from covey.envs.copies import GENERATORS, Copy, SideEffects, layers
@@ -24,13 +21,12 @@ from covey.envs.position import Restore
 from covey.envs.pure import OneCopy
 from covey.envs.spaces import Spaces, View
 from covey.envs.team_spaces import TeamSpaces
+from covey.envs.trials import FEW_STEPS, SEED, LegalPlay, fingerprint
 from covey.errors import CoveyError, UsageError, user_code
 from covey.experience import Goals
 
 USUAL = View(frames=0)  # as a wish, 0 leaves the frames to the kind of environment
 
-_SEED = 1  # not 0, which `if seed:` ignores
-_STEPS_BEFORE_STATE = 4
 _STEPS_WITH_GOALS, _SECONDS_WITH_GOALS = 50, 1.0
 _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE = 5000, 1.0  # to the episode's end, if that is sooner
 
@@ -48,7 +44,7 @@ class Description(NamedTuple):
     restore: Restore  # never auto
     restores_exactly: bool  # as far as a trial of its state shows
     warnings: list[str]
-    unused_mask: masks.Source | None  # where it offers one that the spaces do not take
+    first_state: np.ndarray | None  # its own after a reset, if it is restored from that
     innermost: Any  # the object that was built, to tell whether the next is the same
     goals: Goals | None = None  # if they were asked for
     form: Form = "single"
@@ -62,32 +58,27 @@ def probe(
     restore: Restore = "auto",
     log_info: Sequence[str] = (),
     hindsight: bool = False,
+    finds_origins: bool = False,
 ) -> Description:
     with closing(factory()) as env:
         spaces = spaces_of(env, factory.name, wishes, reads_state)
         if hindsight and (missing := goals.lack(env, spaces)):
             raise UsageError(f"--hindsight needs {missing}, which {factory.name} lacks.")
-        found = examine(env, spaces, restore, log_info, wishes.action_mask)
+        found = examine(factory, env, spaces, wishes, restore, log_info)
+        if finds_origins and restore != "reset" and found.form != "compiled":
+            with refusing_faults(env.name):
+                needed = origins.found(checked_env(env, found.spaces, env.name))
+            wishes = wishes._replace(action_mask=found.spaces.view.action_mask, origins=needed)
+            if needed:
+                found = found._replace(spaces=spaces_of(env, factory.name, wishes, reads_state))
         if not hindsight:
             return found
         with refusing_faults(env.name):
-            checked, steps = (
-                checked_env(env, spaces, env.name),
-                _STEPS_WITH_GOALS * (restore != "reset"),
+            checked, count = checked_env(env, found.spaces, env.name), _STEPS_WITH_GOALS
+            first, taken = trials.episode(
+                checked, count * (restore != "reset"), _SECONDS_WITH_GOALS
             )
-            first = spaces.copied(checked.reset(_SEED))
-            taken = _steps(LegalPlay(checked), checked, first, steps, _SECONDS_WITH_GOALS)
-    wanted = goals.goals_of(env, factory.name, spaces, [first, *(given[0] for _, given in taken)])
-    for _, (seen, paid, *_) in taken:
-        (computed,) = wanted.reward(seen[wanted.achieved][None], seen[wanted.desired][None])
-        if not np.isclose(paid, computed, rtol=1e-3, atol=1e-5):
-            found.warnings.append(
-                f"A step of {factory.name} paid {paid:g} where its compute_reward gives"
-                f" {computed:g}. --hindsight takes the difference for a term that does not depend"
-                " on the goal, and keeps it. If a wrapper scales the rewards, remove that."
-            )
-            break
-    return found._replace(goals=wanted)
+    return found._replace(goals=goals.goals_of(env, found.spaces, first, taken))
 
 
 def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) -> Spaces:
@@ -121,59 +112,40 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
     return spaces
 
 
-class LegalPlay:
-    """Random actions for a trial. They obey any mask on offer, even one that was not asked for."""
-
-    def __init__(self, env: CheckedEnv, seeks: bool = True) -> None:
-        """Unless it `seeks`, it obeys only a mask that the spaces take."""
-        self._seeks = seeks
-        self._env, self._rng = env, np.random.default_rng(0)
-        self.unused: masks.Source | None = None  # where it found such a mask
-
-    def mask(self, arrays: Sequence[Any]) -> Any:
-        """For the observation that the environment gave last; None if there is none."""
-        spaces = self._env.spaces
-        if spaces.view.action_mask != "none":
-            return spaces.masks(spaces.copied(arrays))
-        sources: tuple[masks.Source, ...] = ("observation", "info", "method") if self._seeks else ()
-        for source in sources:
-            with suppress(Exception):  # it was not asked for, so its faults are none of this run's
-                if (given := self._env.offered_mask(source)) is not None:
-                    mask, self.unused = spaces.narrowed(spaces.copied(arrays), given), source
-                    return mask
-        return None
-
-    def action(self, mask: Any) -> Any:
-        spaces = self._env.spaces
-        action = masks.random_action(spaces.spec.action, mask, self._rng)
-        return spaces.to_env(jax.tree.map(lambda leaf: leaf[None], action))[0]
-
-
 def examine(
-    env: Copy, spaces: Spaces, restore: Restore, log_info: Sequence[str], mask_wish: masks.Source
+    factory: EnvFactory,
+    env: Copy,
+    spaces: Spaces,
+    wishes: View,
+    restore: Restore,
+    log_info: Sequence[str] = (),
 ) -> Description:
-    """Reset and step it twice alike, and try its state. With `restore` reset it takes no step."""
-    if restore == "state" and not (env.has_state or isinstance(env.unwrapped, OneCopy | FirstCopy)):
+    """Look for a mask and for faults, and try its state. With `restore` reset it takes no step."""
+    if restore == "state" and not (env.has_state or isinstance(env.unwrapped, OneCopy | AnyCopy)):
         raise UsageError(f"--restore state needs get_state() and set_state(state) in {env.name}.")
     checked, steps = checked_env(env, spaces, env.name, log_info), int(restore != "reset")
-    inner = env.unwrapped
+    inner, warnings, exact = env.unwrapped, list[str](), True
+    has_choices = any(own.spec.action.choices for _, own in spaces.agent_spaces())
     with refusing_faults(env.name):
         try:
-            repeats, seeded, unused = _twice(checked, steps)
+            if has_choices and (wishes.action_mask, spaces.view.action_mask) == ("auto", "none"):
+                wishes = wishes._replace(action_mask=trials.offered_mask(checked, bool(steps)))
+                spaces = spaces_of(
+                    env, env.name, wishes, bool(spaces.spec.team and spaces.spec.team.state)
+                )
+                checked = checked_env(env, spaces, env.name, log_info)
+            repeats, seeded = _twice(checked, steps)
         except Exception:
             if steps and not spaces.spec.agents and spaces.view.action_mask == "none":
                 _refuse_old_interface(env.unwrapped, env.name)
             raise
         env.isolate(SideEffects(True, seeded))
-        is_masked = bool(unused) or spaces.view.action_mask != "none"
-        warnings, exact = list(_statistics(env, repeats or not steps or is_masked)), True
-        if unused and mask_wish == "auto":
-            warnings.append(
-                f"{env.name} offers an action mask in {masks.PLACES[unused]}, which is not used, so"
-                f" illegal actions will be sent. To use it, add --action-mask {unused}; the policy"
-                " then needs it too, as in policy.act(observation, mask=...). --action-mask none"
-                " ends this warning."
-            )
+        first_state = None
+        if env.has_state and restore in ("auto", "state"):
+            with suppress(Exception):  # which its trial reports
+                checked.reset(SEED)
+                first_state = checked.save()
+        faults.refuse(factory, checked, bool(steps))
         if restore in ("auto", "state") and env.has_state and (flaw := _state_flaw(checked)):
             flaw = f"A trial of get_state and set_state in {env.name} failed: {flaw}"
             if flaw.endswith(_DIFFERS) and (restore == "state" or not repeats):
@@ -189,9 +161,17 @@ def examine(
     side_effects = SideEffects(env.directory != Path.cwd(), seeded)
     limit, is_atari = episode_limit(env), _game(env) is not None
     found = Description(
-        spaces, limit, is_atari, side_effects, restore, exact, warnings, unused, layers(env)[-1]
+        spaces,
+        limit,
+        is_atari,
+        side_effects,
+        restore,
+        exact,
+        warnings,
+        first_state,
+        layers(env)[-1],
     )
-    if isinstance(inner, FirstCopy):
+    if isinstance(inner, AnyCopy):
         return found._replace(form="batched", copies=inner.batched.count, restore="reset")
     if isinstance(inner, OneCopy):
         return found._replace(form="compiled", restore="state")
@@ -217,49 +197,26 @@ def refuse_same_object(env: Copy, description: Description) -> None:
         )
 
 
-def fingerprint(values: Any) -> Any:
-    """What a reset or a step gave, in a form that can be kept and compared."""
-    if isinstance(values, list | tuple):
-        return tuple(map(fingerprint, values))
-    return np.asarray(values).tobytes()
-
-
 def _game(env: gym.Env) -> atari.Preprocessed | None:
     return next((each for each in layers(env) if isinstance(each, atari.Preprocessed)), None)
 
 
-def _steps(
-    play: LegalPlay, env: CheckedEnv, arrays: Sequence[Any], count: int, seconds: float = np.inf
-) -> list[tuple[Any, tuple[Any, ...]]]:
-    """Each action and what it gave, until the episode ends or the steps or the seconds are up."""
-    taken, deadline = list[tuple[Any, tuple[Any, ...]]](), time.monotonic() + seconds
-    while len(taken) < count and (len(taken) < _STEPS_BEFORE_STATE or time.monotonic() < deadline):
-        action = play.action(play.mask(arrays))
-        arrays, *outcome = env.step(copy.deepcopy(action))
-        taken.append((action, (arrays := env.spaces.copied(arrays), *outcome)))
-        if outcome[-1]:
-            break
-    return taken
-
-
-def _twice(env: CheckedEnv, steps: int) -> tuple[bool, tuple[str, ...], masks.Source | None]:
-    """Whether it repeats, the global generators that its reset seeds, and any unused mask."""
+def _twice(env: CheckedEnv, steps: int) -> tuple[bool, tuple[str, ...]]:
+    """Whether it repeats, and the global generators that its reset seeds."""
     before = {name: get() for name, (get, _, _) in GENERATORS.items()}
     seen, states = [], []
     for _ in range(2):
-        play, first = LegalPlay(env), env.spaces.copied(env.reset(_SEED))
+        first = env.spaces.copied(env.reset(SEED))
         states.append({name: pickle.dumps(get()) for name, (get, _, _) in GENERATORS.items()})
-        play.mask(first)
-        taken = [given for _, given in _steps(play, env, first, steps)]
-        seen.append(fingerprint([first, *taken]))
-        for arrays, *_ in taken:  # some give a mask only in a step's info
-            play.mask(arrays)
+        taken = trials.steps(LegalPlay(env), env, first, steps)
+        seen.append(fingerprint([first, *(given for _, given in taken)]))
         for _, _, draw in GENERATORS.values():
             draw()
     for name, state in before.items():
         GENERATORS[name][1](state)
-    seeded = tuple(name for name in GENERATORS if states[0][name] == states[1][name])
-    return seen[0] == seen[1], seeded, play.unused
+    return seen[0] == seen[1], tuple(
+        name for name in GENERATORS if states[0][name] == states[1][name]
+    )
 
 
 _DIFFERS = (
@@ -271,51 +228,18 @@ def _state_flaw(env: CheckedEnv) -> str | None:
     try:
         with user_code("it"):
             play = LegalPlay(env)
-            arrays, _, _, ended = _steps(play, env, env.reset(_SEED), _STEPS_BEFORE_STATE)[-1][1]
-            arrays = env.spaces.copied(env.reset(_SEED)) if ended else arrays
+            arrays, _, _, ended = trials.steps(play, env, env.reset(SEED), FEW_STEPS)[-1][1]
+            arrays = env.spaces.copied(env.reset(SEED)) if ended else arrays
             saved = env.save()
-            taken = _steps(play, env, arrays, _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE)
+            taken = trials.steps(play, env, arrays, _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE)
             env.save()  # by now it may hold something that cannot be stored
             env.load(saved)
-            for action, given in taken:
-                again, *outcome = env.step(action)
-                if fingerprint([env.spaces.copied(again), *outcome]) != fingerprint(given):
-                    return _DIFFERS
-            return None
+            is_same = all(trials.outcome(env, action) == fingerprint(x) for action, x in taken)
+            return None if is_same else _DIFFERS
     except FaultError:
         raise
     except CoveyError as error:
         return f"{str(error).splitlines()[-1].rstrip('.')}."
-
-
-def _statistics(env: Copy, repeats: bool) -> Iterator[str]:
-    """A warning for each wrapper that learns from what passes through it."""
-    wrappers = [layer for layer in layers(env.env) if isinstance(layer, gym.Wrapper)]
-    found = [each for each in wrappers if {"obs_rms", "return_rms"} & vars(each).keys()]
-    theirs = [each for each in wrappers if not type(each).__module__.startswith(_STATELESS)]
-    if theirs and not (found or repeats or isinstance(env.unwrapped, Joint)):
-        with env.entered(), suppress(Exception):  # an inner layer may take other actions
-            if _repeats(env.unwrapped):
-                found = [each for each in theirs[::-1] if not _repeats(each)][:1]
-    for wrapper in found:
-        name = type(wrapper).__name__
-        cause = "keeps running statistics"
-        if not {"obs_rms", "return_rms"} & vars(wrapper).keys():
-            cause = "gives other values for the same seed and action, as if it kept statistics"
-        yield (
-            f"The wrapper {name} {cause}. They are not saved with the policy, and start afresh in"
-            " each copy and in evaluation, so scores can mislead. Use --normalize-observations and"
-            " --normalize-rewards in its place."
-        )
-
-
-_STATELESS = ("gymnasium.wrappers.common", "covey.envs")
-
-
-def _repeats(env: gym.Env) -> bool:
-    action = env.action_space.sample()
-    tries = [repr((env.reset(seed=_SEED)[0], env.step(action)[:2])) for _ in range(2)]
-    return tries[0] == tries[1]
 
 
 def _refuse_old_interface(env: gym.Env, name: str) -> None:

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import inspect
+import re
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +19,7 @@ from covey.envs import checks
 from covey.errors import UsageError, suggestion
 
 GYMNAX = "gymnax:"
+_TRACES, _SECONDS_TO_TRACE = 16, 1.0  # at most
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -108,6 +111,29 @@ class Functions:
             if jax.tree.leaves(wider) == jax.tree.leaves(like):
                 return like
             like = wider
+
+
+def refuse_impure(functions: Functions, name: str) -> None:
+    """Compiling would freeze a choice that is made in Python, so each trace must be the same."""
+    key, action = jax.random.key(0), jax.tree.map(jnp.asarray, functions.env.action_space.sample())
+
+    def traced() -> tuple[str, list[bytes]]:
+        found = jax.make_jaxpr(
+            lambda k, a: functions.step(k, functions.reset(k)[0], a)[:3] + functions.reset(k)
+        )(key, action)
+        arrays = (jax.random.key_data(x) if _is_key(x) else x for x in found.consts)
+        return re.sub(r"0x[0-9a-f]+", "", str(found)), [np.asarray(x).tobytes() for x in arrays]
+
+    first, deadline = traced(), time.monotonic() + _SECONDS_TO_TRACE
+    for _ in range(_TRACES):
+        if traced() != first:
+            raise UsageError(
+                f"The reset or step of {name} does something else each time that it is traced, and"
+                " compiled code would do only one of those. Draw with jax.random from the key, and"
+                " keep all that changes in the state."
+            )
+        if time.monotonic() > deadline:
+            return
 
 
 class OneCopy(gym.Env):

@@ -11,8 +11,8 @@ _STILL_STEPS = 50
 
 
 class Ranges:
-    def __init__(self, spaces: Spaces) -> None:
-        self._spaces = spaces
+    def __init__(self, spaces: Spaces, is_standardized: bool) -> None:
+        self._spaces, self._is_standardized = spaces, is_standardized
         self._low = [np.inf] * len(spaces.spec.observation)
         self._high = [-np.inf] * len(spaces.spec.observation)
         self._steps, self._may_be_still = 0, any(field.image for field in spaces.spec.observation)
@@ -32,7 +32,7 @@ class Ranges:
         self._may_be_still = self._may_be_still and all(map(np.array_equal, before, after))
 
     def warnings(self) -> Iterator[str]:
-        """Only an image is scaled by its bounds, so only there does an unused range matter."""
+        """An unused range matters only in an image that is scaled by its bounds."""
         if self._may_be_still and self._steps >= _STILL_STEPS:
             yield (
                 f"None of {self._steps:,} steps changed the observation, so the policy sees nothing"
@@ -41,10 +41,14 @@ class Ranges:
             )
         for index, field in enumerate(self._spaces.spec.observation):
             low, high, image = self._low[index], self._high[index], field.image
-            if image and 0 < high - low < _HARDLY * (image.high - image.low):
+            if (
+                image
+                and not self._is_standardized
+                and 0 < high - low < _HARDLY * (image.high - image.low)
+            ):
                 yield (
                     f"The {self._spaces.field_name(index)} is read as an image with values from"
                     f" {image.low:g} to {image.high:g}, but only {low:g} to {high:g} were seen, so"
-                    " its differences are faint and learning may fail. Give its Box tight bounds."
+                    " its differences are faint and learning may fail. Add --normalize-observations."
                     " If it holds codes and is no picture, MultiDiscrete makes one-hots of them."
                 )

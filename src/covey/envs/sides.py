@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covey.envs.checked import CheckedEnv
-from covey.envs.probe import LegalPlay
+from covey.envs.trials import LegalPlay
 
 _STEPS, _PAID_STEPS = 200, 20  # at most, and enough; seconds would make the answer vary
 
@@ -19,8 +19,6 @@ class Guess(NamedTuple):
 def guessed(env: CheckedEnv) -> Guess:
     """In a zero-sum game, agents that are always paid alike are a side."""
     names, (paid, has_ended) = env.spaces.spec.agents, _rewards(env)
-    if not len(paid) and env.spaces.view.convention == "turns":
-        return Guess([[name] for name in names], "they take turns")
     alike: dict[bytes, list[str]] = {}
     for name, column in zip(names, paid.T + 0.0, strict=True):
         alike.setdefault(column.tobytes(), []).append(name)
@@ -38,7 +36,7 @@ def _rewards(env: CheckedEnv) -> tuple[np.ndarray, bool]:
     for step in range(_STEPS):
         if last:
             arrays = env.reset(step)
-        arrays, rewards, _, last = env.step(play.action(play.mask(arrays)))
+        arrays, rewards, _, last = env.step(play.action(arrays))
         paid += [rewards] if rewards.any() else []
         if (has_ended := has_ended or last) and len(paid) >= _PAID_STEPS:
             break

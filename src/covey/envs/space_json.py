@@ -11,6 +11,7 @@ from covey.envs import keys
 from covey.envs.spaces import Spaces, View
 from covey.envs.team_spaces import TeamSpaces
 from covey.errors import UsageError
+from covey.spec import Origins
 
 _MAX_SIZE = 50_000_000
 
@@ -23,9 +24,10 @@ def dump(spaces: Spaces) -> dict[str, Any]:
 
 
 def load(data: dict[str, Any]) -> Spaces:
-    view = View(**data["view"])
+    view = View(**{"format": 2} | data["view"])  # those before 3 did not note it
     view = view._replace(opponents=tuple(view.opponents), frozen=tuple(view.frozen))
     view = view._replace(sides=tuple(map(tuple, view.sides)))
+    view = view._replace(origins=origins_in(data))
     observation, action = _load(data["observation"]), _load(data["action"])
     if "team" not in data:
         return Spaces(observation, action, view)
@@ -33,6 +35,10 @@ def load(data: dict[str, Any]) -> Spaces:
     if "sides" not in data["view"]:  # a team's images were flattened then
         view = view._replace(channels="none")
     return TeamSpaces(observation, action, state and _load(state), view)
+
+
+def origins_in(data: dict[str, Any]) -> Origins:
+    return tuple((name, tuple(each)) for name, each in data["view"].get("origins", ()))
 
 
 def _dump(space: Space) -> dict[str, Any]:

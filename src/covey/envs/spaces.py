@@ -1,7 +1,9 @@
 """Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +19,18 @@ from covey.envs.masks import Source
 from covey.envs.parallel import Convention
 from covey.errors import UsageError
 from covey.experience import Action, action_mask, join_action, split_action
-from covey.spec import ActionSpec, Choices, Continuous, Field, MaskSpec, Mixed, Network, Spec
+from covey.spec import (
+    FORMAT,
+    ActionSpec,
+    Choices,
+    Continuous,
+    Field,
+    MaskSpec,
+    Mixed,
+    Network,
+    Origins,
+    Spec,
+)
 
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 Route = tuple[Any, ...]  # the keys that lead to a leaf
@@ -36,6 +49,8 @@ class View(NamedTuple):
     sides: tuple[tuple[str, ...], ...] = ()  # any agents that are left out make one more
     self_play: bool = False
     convention: Convention = "parallel"  # in which a team's environment is written
+    format: int = FORMAT  # in which the run began
+    origins: Origins = ()
 
 
 class Spaces:
@@ -43,7 +58,7 @@ class Spaces:
 
     def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
         observation, action = keys.plain_space(observation), keys.plain_space(action)
-        self.observation, self.action = observation, action
+        self.observation, self.action, self._format = observation, action, view.format
         self.routes, self.leaves = _leaves(observation, "observation")
         self.action_routes, action_leaves = _leaves(action, "action")
         self.action_fields = [_field(leaf) for leaf in action_leaves]
@@ -60,6 +75,7 @@ class Spaces:
             )
             for index, (route, leaf) in enumerate(zip(self.routes, self.leaves, strict=True))
         )
+        fields = _with_statistics(fields, self.leaves, is_own_network=bool(view.network))
         self._checks = [
             (self.routes[index], FieldCheck(self.leaves[index], field, self.field_name(index)))
             for index, field in enumerate(fields)
@@ -67,6 +83,7 @@ class Spaces:
         nesting = _assemble(observation, iter(range(len(fields))))
         network = Network(view.network, nesting) if view.network else None
         spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
+        spec = replace(spec, format=view.format, origins=view.origins)
         self.spec, source = self._masked(spec, view.action_mask)
         self.view = view._replace(action_mask=source)  # "none" if the wish cannot be met
 
@@ -89,6 +106,8 @@ class Spaces:
         value = given if source in masks.PASSED_IN else [arrays[index] for index in spec.fields]
         name = name if name and source in masks.PASSED_IN else masks.PLACES[source]
         try:
+            if source in masks.PASSED_IN:
+                self._refuse_unordered(masks.holds_dict(value), name)
             mask = masks.checked(value, spec.counts, self._choice_routes, name)
         except MisfitError:
             if live:
@@ -113,6 +132,7 @@ class Spaces:
             return None
         mask = self.masks(arrays) if self.spec.mask else np.ones(sum(choices.counts), bool)
         if given is not None:
+            self._refuse_unordered(masks.holds_dict(given), "as passed")
             mask &= masks.checked(given, choices.counts, self._choice_routes, "as passed")
             masks.refuse_empty(mask, choices.counts, "together with the observation's")
         return mask
@@ -241,6 +261,29 @@ class Spaces:
         pairs = zip(self.action_routes, self._parts, strict=True)
         return [route for route, part in pairs if part.counts]
 
+    def _refuse_unordered(self, has_keys: bool, name: str) -> None:
+        if not has_keys and self._sorted_keys:
+            raise MisfitError(
+                f"The action mask, {name}, does not say which flags belong to which of"
+                f" {self._sorted_keys}. A Dict space sorts its keys, so they need not be in the"
+                " order in which you wrote them. Give the mask as a dict with those keys."
+            )
+
+    @functools.cached_property
+    def _sorted_keys(self) -> list[Any]:
+        """Those of the action's choices, if a Dict may have put them in another order."""
+        for one, other in itertools.pairwise(self._choice_routes if self._format >= 3 else ()):
+            depth = next(i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+            if isinstance(parent := masks.at(self.action, one[:depth]), Dict):
+                with suppress(TypeError):  # keys that cannot be compared stay as they were written
+                    if list(parent) == sorted(parent):
+                        return list(
+                            dict.fromkeys(
+                                r[depth] for r in self._choice_routes if r[:depth] == one[:depth]
+                            )
+                        )
+        return []
+
     def _masked(self, spec: Spec, wish: Source) -> tuple[Spec, Source]:
         if wish == "none" or spec.action.choices is None:
             return spec, "none"
@@ -261,10 +304,11 @@ class Spaces:
             if len(places) < len(found) and has_keys and len(self._choice_routes) > 1:
                 raise UsageError(
                     "The parts of observation['action_mask'] are not those of the action. Give it"
-                    " the action's structure or one flat array, or use --action-mask none."
+                    " the action's structure, or use --action-mask none."
                 )
             places = places if len(places) == len(found) else list(found.values())
             wish = "observation" if places else "none"
+            self._refuse_unordered(has_keys or not places, masks.PLACES["observation"])
         mask = MaskSpec(tuple(places), tuple(fields[i].shape for i in places), counts)
         return replace(spec, observation=fields, mask=mask if places else None), wish
 
@@ -353,6 +397,37 @@ def _field(space: Leaf) -> Field:
     counts = space.n if isinstance(space, Discrete) else space.nvec
     choices, starts = (tuple(np.ravel(x).tolist()) for x in (counts, space.start))
     return Field(shape, dtype, choices, starts)
+
+
+def _with_statistics(
+    fields: tuple[Field, ...], leaves: Sequence[Leaf], is_own_network: bool
+) -> tuple[Field, ...]:
+    """Marked with how each is standardised.
+
+    A network of the user's own may take a float between 0 and 1 for a padding mask, and may treat
+    a table's rows alike. Covey's layers do neither, and do best with statistics for each element.
+    """
+
+    def may_be_flags(field: Field, leaf: Leaf) -> bool:
+        if not isinstance(leaf, Box):
+            return not field.choices
+        is_meant = is_own_network or np.dtype(leaf.dtype).kind != "f"
+        is_unit = bool((leaf.low == 0).all() and (leaf.high == 1).all())
+        return (is_meant and is_unit) or field.name.split("/")[0] == masks.KEY
+
+    def columns(field: Field, leaf: Leaf) -> int:
+        if is_own_network and isinstance(leaf, Box) and field.size and field.shape:
+            is_table = len(field.shape) > 1 or field.shape in lengths
+            if is_table and (leaf.low == leaf.low[0]).all() and (leaf.high == leaf.high[0]).all():
+                return field.size // field.shape[0]
+        return field.size
+
+    pairs = list(zip(fields, leaves, strict=True))
+    lengths = {f.shape for f, leaf in pairs if may_be_flags(f, leaf) and f.dtype[0] != "f"}
+    return tuple(
+        replace(f, may_be_flags=may_be_flags(f, leaf), columns=columns(f, leaf))
+        for f, leaf in pairs
+    )
 
 
 def _action_spec(parts: list[_ActionPart]) -> ActionSpec:

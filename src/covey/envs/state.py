@@ -68,3 +68,16 @@ def unpacked(data: np.ndarray) -> Any:
 
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
+
+
+def rebased(state: Any, old: Any, new: Any) -> Any:
+    """A state for an environment with other arguments, given a first state of each.
+
+    An entry in which those two differ follows from the arguments, and so takes the new value.
+    """
+    if all(isinstance(x, dict) for x in (state, old, new)) and old.keys() == new.keys():
+        return {k: rebased(x, old[k], new[k]) if k in old else x for k, x in state.items()}
+    kinds = {(type(x), len(x)) if isinstance(x, list | tuple) else None for x in (state, old, new)}
+    if len(kinds) == 1 and None not in kinds:
+        return type(state)(map(rebased, state, old, new))
+    return state if np.array_equal(packed(old), packed(new)) else new

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ class TeamSpaces(Spaces):
         state = None if state is None else keys.plain_space(state)
         self.observation, self.action, self.state = observation, action, state
         self.agents, self._wishes = list(observation), view
-        own_view = View(view.frames, view.channels, network=view.network)
+        own_view = View(view.frames, view.channels, network=view.network, format=view.format)
         self.members: list[tuple[list[Any], Spaces]] = []
         for spaces, alike in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
             masked = own_view._replace(action_mask=view.action_mask)
@@ -39,7 +40,7 @@ class TeamSpaces(Spaces):
         names = [name for group in groups for name in group.names]
         for name in itertools.chain(view.opponents, view.frozen, *view.sides):
             refuse_unknown_agent(name, names)
-        self.spec = Team.spec_of(
+        spec = Team.spec_of(
             groups,
             self._state.spec if self._state else None,
             opponents=view.opponents,
@@ -47,6 +48,7 @@ class TeamSpaces(Spaces):
             sides=_complete(view.sides, names),
             self_play=view.self_play,
         )
+        self.spec = replace(spec, origins=view.origins)
         sources = (own.view.action_mask for _, own in self.members if own.spec.mask)
         self.view = view._replace(action_mask=next(sources, "none"))
         self._fields, self._places, first = list[slice](), {}, 1

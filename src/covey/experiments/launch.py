@@ -130,7 +130,7 @@ def resume_numbered(
             checkpoints.refuse_results_without_checkpoint(folder)
             config = (before := folder.read_config()).model_copy(update=replaced)
             if new:  # refused before the slower work
-                changes.with_change(config, standing(folder).steps, new)
+                changes.with_change(config, standing(folder).steps, before.steps, new)
             cluster = cluster_for(call, config, stack)
             set_up_again = functools.partial(
                 _set_up_again, folder, call=call, cluster=cluster, first_index=first_index
@@ -139,13 +139,16 @@ def resume_numbered(
             _refuse_fewer_steps(folder, before, config, state.counters.steps)
             if new:
                 _refuse_change_at_end(folder, config, state.counters.steps)
-                config = changes.with_change(config, min(state.counters.steps, before.steps), new)
+                config = changes.with_change(config, state.counters.steps, before.steps, new)
             setup = setup._replace(
                 config=setup.config.model_copy(update={"changes": config.changes})
             )
             stages = Stages(config, setup, state.counters.changes, set_up_again)
-            if edits.review(state.settings, setup.recorded, given):
+            edited = edits.review(state.settings, setup.recorded, given)
+            if not edited.isdisjoint(edits.SCORED):
                 state = rescored(state)
+            if not edited.isdisjoint(edits.LEARNED_FROM) and config.format >= 3:
+                state.buffer.forget()
             _note_other_machine(folder, setup)
         with _after_changes():
             if config != before:
@@ -169,7 +172,7 @@ def _resume_seeds(
             config = (before := folder.read_config()).model_copy(update=replaced)
             _refuse_fewer_steps(folder, before, config, taken := standing(folder).steps)
             if new:
-                config = changes.with_change(config, min(taken, before.steps), new)
+                config = changes.with_change(config, taken, before.steps, new)
                 _refuse_change_at_end(folder, config, taken)
             if config != before:
                 changed[folder] = config
@@ -239,7 +242,7 @@ def _latest_state(
         if difference := then.spaces.mismatch(now.spaces):
             raise UsageError(f"The run does not fit this environment any more: {difference}.")
         edits.refuse_other_hyperparameters(then, now)
-        expected = now._replace(signature=then.signature)
+        expected = now.expecting(then)
         return setup, TrainState.from_stored(stored, expected, make_buffer(setup), folder.replay)
 
     try:

@@ -56,16 +56,14 @@ def tune(algorithm: Algorithm | str, env: Any, **options: Any) -> Search:
         if k not in (*Call.model_fields, *SearchOptions.model_fields)
     }
     if out is not None:
-        RunFolder(out).refuse_overwriting()
+        RunFolder(out).refuse_overwriting(*search_folder.NAMES)
     base = {"algorithm": algorithm, "env": env} | shared
     return _searched(out, Journal(own.model_dump()), base, options, is_new=True)
 
 
 def resume(folder: RunFolder, options: Mapping[str, Any]) -> Search:
-    journal, base = (
-        Journal.read(folder),
-        yaml_text.read_settings(search_folder.settings_file(folder)),
-    )
+    journal, stated = Journal.read(folder), search_folder.settings_file(folder)
+    base = {"format": 2} | yaml_text.read_settings(stated)  # that one did not note its number
     for name in options.keys() - {"trials", *CALL, *_CODE}:
         refuse_unknown(
             [name],
@@ -101,7 +99,7 @@ def _searched(
         folder = RunFolder.reserve(f"{name}-search") if out is None else RunFolder(out)
         stack.enter_context(folder.locked())
         if is_new:
-            folder.refuse_overwriting()
+            folder.refuse_overwriting(*search_folder.NAMES)
             storage.write_atomically(
                 search_folder.settings_file(folder), yaml_text.dump(trials.stated)
             )

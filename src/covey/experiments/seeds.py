@@ -63,7 +63,7 @@ class _Seeds:
         self._callback, self.wants_policies = session.callback, session.callback is not None
         self.runs = {seed: multi_seed.standing(folder) for seed, folder in members.items()}
         totals = {seed: folder.read_config().steps for seed, folder in members.items()}
-        self.todo = deque(members[s] for s in members if self.runs[s].steps < totals[s])
+        self.todo = deque(each for each in members.values() if not multi_seed.is_finished(each))
         self.failures: dict[int, str] = {}
         self.display = SweepDisplay(totals, self.runs, session.clock, session.call.quiet)
 

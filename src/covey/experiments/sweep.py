@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from covey.cluster.pool import Cluster
 from covey.processes.pool import MAX_LOSSES, Joined, LocalPool, Lost, Worker
-from covey.processes.starting import ONE_THREAD, cpus
+from covey.processes.starting import ONE_CPU_THREAD, ONE_THREAD, cpus
 from covey.runs import checkpoints
 from covey.runs.config import code_in
 from covey.runs.folder import RunFolder
@@ -119,7 +119,10 @@ class SweepRunner:
         factory = self._setup.worker_config.train_env
         setup = factory.source, self._setup.worker_config.code
         if self._cluster is None:
-            pool = LocalPool(_PROGRAM, setup, self.count, ONE_THREAD | _SHARED_GPU)
+            on_gpu = not self._setup.processor.cpu_threads
+            pool = LocalPool(
+                _PROGRAM, setup, self.count, _SHARED_GPU | ONE_THREAD if on_gpu else ONE_CPU_THREAD
+            )
             return stack.enter_context(closing(pool))
         label = f"{self._setup.label} ({parent.path})"
         self._cluster.spawn(_PROGRAM, setup, self.count, label, factory)

@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import shutil
 import time
 import warnings
 from collections import deque
@@ -23,7 +22,7 @@ from covey.processes.starting import cpus
 from covey.runs import search_folder, yaml_text
 from covey.runs.config import flattened, parse_config
 from covey.runs.folder import RunFolder, step_files
-from covey.runs.metrics import Record, score_key
+from covey.runs.metrics import LEARNED, Record, score_key
 from covey.runs.multi_seed import interval_of
 from covey.runs.run import Run
 from covey.runs.search_folder import Journal, Trial
@@ -62,8 +61,9 @@ class Trials:
         self._defaults = self._set_up({})
         initial_state(self._defaults)
         usual = self._defaults.config
+        self.stated["format"] = usual.format
         self._evaluation["eval_episodes"] = config.eval_episodes or max(
-            usual.eval_episodes or 0, _LEAST_EPISODES
+            self._defaults.eval_episodes, _LEAST_EPISODES
         )
         journal.options["search"] = ranges or search_space.usual(usual.algorithm, self.stated)
         self._space = space or search_space.Space(journal.options["search"], base)
@@ -103,7 +103,7 @@ class Trials:
 
     def watch(self, folder: RunFolder, record: Record, run: Run) -> bool:
         trial, seed = self._running[folder.root]
-        if seed is not None or (key := score_key(record)) not in record:
+        if seed is not None or (key := _key(record)) not in record:
             return True
         step = record["step"]
         trial.curve = [*(point for point in trial.curve if point[0] < step), [step, record[key]]]
@@ -116,7 +116,8 @@ class Trials:
     def ended(self, folder: RunFolder, run: Run | None, failure: str | None) -> None:
         trial, seed = self._running.pop(folder.root)
         is_whole = run is not None and run.steps >= self._defaults.config.steps
-        final = run.eval_return if run and is_whole else None
+        last = run.metrics[-1] if run and is_whole and run.eval_return is not None else {}
+        final = last.get(_key(last))
         if not (failure or final is not None or (seed is None and trial.state == "pruned")):
             return  # the time limit came
         outcome = (
@@ -219,7 +220,8 @@ class Trials:
 
     def _prepare(self, folder: RunFolder, params: dict[str, Any]) -> None:
         if not step_files(folder.checkpoints):
-            shutil.rmtree(folder.root, ignore_errors=True)  # a kill may have left it half made
+            if folder.has_own_origin():  # a kill has left it half made
+                folder.remove_unused(and_itself=False)
             sweep.create(folder, self._set_up(params))
             return
         deadline = time.monotonic() + _SECONDS_TO_LET_GO
@@ -297,6 +299,11 @@ def _verdict(best: dict[str, Any], count: int) -> str:
         f"The best is trial {best['trial']} ({_listed(best['params'])}). On {count} new seeds it"
         f" {worth(best)}, and the defaults {worth(best['defaults'])}. {ruling}"
     )
+
+
+def _key(record: Record) -> str:
+    """A trial that ignores a penalty of the reward function must not win by that."""
+    return LEARNED if LEARNED in record else score_key(record)
 
 
 def _listed(params: dict[str, Any]) -> str:

@@ -1,18 +1,20 @@
 """From a raw observation to a network's inputs. Nothing here is trained."""
 
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.experience import Leaves, Rollout, action_mask
-from covey.networks.statistics import Moments
-from covey.spec import Field, MaskSpec, Network, Spec
+from covey.experience import Array, Leaves, Rollout, action_mask
+from covey.networks.statistics import Moments, Spread
+from covey.spec import GOALS, Field, MaskSpec, Network, Spec
 
 CLIP = 10.0  # standard deviations
+
+Primed = TypeVar("Primed", bound=Any)
 
 
 class Inputs(NamedTuple):
@@ -26,28 +28,37 @@ class Inputs(NamedTuple):
 class Encoder(eqx.Module):
     """Its vector is the Boxes' numbers, standardised if asked, then a one-hot for each choice.
 
-    A standardised image loses each pixel's own mean, so that a fixed background vanishes, and is
-    divided by one spread for all its pixels. Any other image is passed on in its own small dtype.
+    Flags stay 0 and 1. A standardised image loses each pixel's own mean, so that a fixed background
+    vanishes, and is divided by one spread for all its pixels. Any other image is passed on in its
+    own small dtype.
     """
 
     fields: tuple[Field, ...] = eqx.field(static=True)
-    moments: Moments | None
-    pixel_moments: tuple[Moments, ...] = ()
+    moments: Spread | Moments | None  # the second in a run that began before format 3
+    pixel_moments: tuple[Spread | Moments, ...] = ()
     network: Network | None = eqx.field(static=True, default=None)  # that takes its inputs
     mask: MaskSpec | None = eqx.field(static=True, default=None)
     frames: int = eqx.field(static=True, default=1)
+    flags: Array = None  # 1 for each number that has been a flag so far
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
         fields = tuple(field for field in spec.seen if field.is_input)
-        numbers = sum(field.size for field in fields if not (field.choices or field.image))
-        moments = Moments.create(numbers) if normalize and numbers else None
-        pixels = tuple(
-            Moments.create(field.size, field.image.low, field.image.high - field.image.low)
-            for field in fields
-            if normalize and field.image
+        self = cls(fields, None, (), spec.network, spec.mask, spec.frames)
+        if not normalize:
+            return self
+        flags = np.array([f.may_be_flags for f in self._boxes for _ in range(f.size)], np.float32)
+        images = [(field.size, field.image) for field in fields if field.image]
+        if spec.format < 3:
+            pixels = tuple(Moments.create(n, each.low, each.high - each.low) for n, each in images)
+            moments = Moments.create(flags.size) if flags.size else None
+            return replace(self, moments=moments, pixel_moments=pixels)
+        return replace(
+            self,
+            moments=Spread.create(flags.size) if flags.size else None,
+            pixel_moments=tuple(Spread.create(size) for size, _ in images),
+            flags=flags if flags.any() else None,
         )
-        return cls(fields, moments, pixels, spec.network, spec.mask, spec.frames)
 
     @property
     def size(self) -> int:
@@ -69,12 +80,16 @@ class Encoder(eqx.Module):
         numbers, one_hots, images = self._split(observation)
         if self.moments is not None:
             x = jnp.concatenate(numbers, axis=-1)
-            numbers = [_standardized(x, self.moments.mean, self.moments.std)]
+            standard = self.moments.standardized(x).clip(-CLIP, CLIP)
+            if self.flags is not None:
+                standard = jnp.where(jnp.broadcast_to(self.flags, x.shape) > 0, x, standard)
+            numbers = [standard]
         for index, (field, moments) in enumerate(
             zip(self.images, self.pixel_moments, strict=False)
         ):
-            spread = jnp.sqrt(moments.variance.mean() + 1e-8)
-            images[index] = _standardized(images[index], moments.mean.reshape(field.shape), spread)
+            shape = images[index].shape
+            flat = images[index].reshape(*shape[: len(shape) - len(field.shape)], field.size)
+            images[index] = moments.standardized(flat, True).clip(-CLIP, CLIP).reshape(shape)
         rows = observation[0].shape[: observation[0].ndim - len(self.fields[0].shape)]
         parts = [*numbers, *one_hots] or [jnp.zeros((*rows, 0), jnp.float32)]
         mask = action_mask(self.mask, observation, self.frames) if self.mask else None
@@ -85,18 +100,52 @@ class Encoder(eqx.Module):
 
         Masking a loss is not enough: an overflow in a masked row would still spoil the gradient.
         """
-        return without(self(rollout.observation), rollout.terminal)
+        return without(primed(self, rollout)(rollout.observation), rollout.terminal)
+
+    @property
+    def is_blank(self) -> Array:
+        """Whether its statistics have yet to see an observation, and so make every number 0."""
+        kept = (each for each in (self.moments, *self.pixel_moments) if isinstance(each, Spread))
+        return next((each.count[0] == 0 for each in kept), False)
 
     def including(self, rollout: Rollout) -> "Encoder":
         """Move the statistics by the observations that were acted on."""
         numbers, _, images = self._split(tuple(part[:-1] for part in rollout.observation))
-        valid, moments = rollout.valid, self.moments
+        valid, moments, flags = rollout.valid, self.moments, self.flags
         pixels = tuple(
             each.including(image.reshape(*valid.shape, -1).astype(jnp.float32), valid)
             for each, image in zip(self.pixel_moments, images, strict=False)
         )
-        moments = moments and moments.including(jnp.concatenate(numbers, -1), valid)
-        return replace(self, moments=moments, pixel_moments=pixels)
+        if isinstance(moments, Spread):
+            x, kinds = jnp.concatenate(numbers, -1), self._kinds
+            moments = moments.including(x, valid, kinds)
+            if flags is not None:
+                others = (valid[..., None] & (x != 0) & (x != 1)).reshape(-1, len(flags)).any(0)
+                if kinds is not None:
+                    others = jax.ops.segment_max(others, kinds, len(kinds))[kinds]
+                flags = jnp.where(others, 0, flags)
+        elif moments is not None:
+            moments = moments.including(jnp.concatenate(numbers, -1), valid)
+        return replace(self, moments=moments, pixel_moments=pixels, flags=flags)
+
+    def frozen(self) -> "Encoder":
+        """With statistics that no more rows can move."""
+        pixels = tuple(each.frozen() for each in self.pixel_moments)
+        return replace(self, moments=self.moments and self.moments.frozen(), pixel_moments=pixels)
+
+    @property
+    def _boxes(self) -> list[Field]:
+        return [field for field in self.fields if not (field.choices or field.image)]
+
+    @property
+    def _kinds(self) -> np.ndarray | None:
+        """For each number, the first that shares its statistics. None if each has its own."""
+        kinds, starts = list[int](), dict[Any, int]()
+        for field in self._boxes:
+            kind = (GOALS, field.shape) if field.name in GOALS else len(kinds)
+            start, columns = starts.setdefault(kind, len(kinds)), field.columns or field.size
+            kinds += [start + index % columns for index in range(field.size)]
+        return np.array(kinds) if len(set(kinds)) < len(kinds) else None
 
     def _split(self, observation: Leaves) -> tuple[list[jax.Array], ...]:
         numbers, one_hots, images = [], [], []
@@ -125,6 +174,8 @@ def without(inputs: Inputs, rows: jax.Array) -> Inputs:
     return jax.tree.map(cleared, inputs)
 
 
-def _standardized(x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
-    mean, std = jnp.broadcast_to(mean, x.shape), jnp.broadcast_to(std, x.shape)
-    return jnp.clip((x - mean) / std, -CLIP, CLIP)
+def primed(encoder: Primed, *seen: Any) -> Primed:
+    """For a run's first update: if it is still blank, with what it would be `including`."""
+    if encoder.is_blank is False:
+        return encoder
+    return jax.lax.cond(encoder.is_blank, lambda: encoder.including(*seen), lambda: encoder)

@@ -21,6 +21,35 @@ from covey.system.compilation import cpu_device
 _ROUNDING = 1e-3  # how far two processors may disagree on a signature
 
 
+def refuse_other(what: str, now: Sequence[float], then: Sequence[float], when: str) -> None:
+    """From two signatures."""
+    if (
+        len(now) != len(then)
+        or np.abs(np.subtract(now, then)).max() > _ROUNDING * np.abs(then).max()
+    ):
+        raise UsageError(
+            f"{what} computes something else than it did {when}. Bring back that definition, or"
+            " train the new one from the start."
+        )
+
+
+def signature_of(network: Any, inputs: int) -> list[float]:
+    """What a module computes from fixed weights and fixed rows of so many inputs."""
+    rng = np.random.default_rng(0)
+
+    def drawn(like: Any) -> np.ndarray:  # a vector may be a variance
+        if like.dtype.kind != "f":
+            return like
+        weights = rng.standard_normal(like.shape, np.float32) / math.sqrt(math.prod(like.shape[:1]))
+        return weights if like.ndim > 1 else np.abs(weights)
+
+    with jax.default_device(cpu_device()):
+        outputs = jax.jit(lambda net, x: net(x))(
+            jax.tree.map(drawn, network), rng.standard_normal((2, inputs), np.float32)
+        )
+    return list(_projected(outputs, rng))
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Builds the module's structure in any process, as it may hold functions that cannot travel."""
@@ -33,12 +62,7 @@ class Recipe:
     signature: tuple[float, ...] = ()  # what it computes from fixed weights and a fixed input
 
     def refuse_other(self, signature: Sequence[float], when: str) -> None:
-        ours, theirs = np.array(self.signature), np.array(signature)
-        if np.abs(ours - theirs).max() > _ROUNDING * np.abs(theirs).max():
-            raise UsageError(
-                f"The network {self.network.name} computes something else than it did {when}. Bring"
-                " back that definition, or train the new one from the start."
-            )
+        refuse_other(f"The network {self.network.name}", self.signature, signature, when)
 
     def observation(self, inputs: Inputs) -> Any:
         """One row's inputs, in the structure of the observation space."""
@@ -134,7 +158,11 @@ def _signature(recipe: Recipe, module: Any, example: Any) -> tuple[float, ...]:
         user_code(f"The network {recipe.network.name}"),
     ):
         features = jax.jit(lambda w, x: jax.vmap(eqx.combine(w, rest))(x))(weights, observations)
-    finite = np.nan_to_num(np.asarray(features, np.float64).ravel(), posinf=0, neginf=0)
+    return _projected(features, rng)
+
+
+def _projected(outputs: Any, rng: np.random.Generator) -> tuple[float, ...]:
+    finite = np.nan_to_num(np.asarray(outputs, np.float64).ravel(), posinf=0, neginf=0)
     return tuple((rng.standard_normal((8, len(finite))) * finite).sum(1).tolist())
 
 

@@ -5,7 +5,7 @@ Arrays with a value for each agent of a group have the agents on their first axi
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import equinox as eqx
@@ -18,7 +18,7 @@ from covey.networks.encoder import Encoder, Inputs, without
 from covey.networks.optimizer import clipped
 from covey.networks.own import OwnNetwork
 from covey.networks.torso import HiddenState, Torso
-from covey.spec import Spec, Status, Team
+from covey.spec import Spec, Status
 
 
 class PerAgent(eqx.Module):
@@ -124,13 +124,15 @@ class TeamEncoder(eqx.Module):
     groups: tuple[Encoder, ...]
     layout: Layout = eqx.field(static=True)
     frames: int = eqx.field(static=True)
+    fills_stacks: bool = eqx.field(static=True)  # before format 3, absent frames were zeros
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
         assert spec.team is not None
         groups = tuple(Encoder.create(group.spec, normalize) for group in spec.team.groups)
         counts = tuple(len(group.names) for group in spec.team.groups)
-        return cls(groups, Layout(counts, tuple(g.size for g in groups)), spec.frames)
+        layout = Layout(counts, tuple(g.size for g in groups))
+        return cls(groups, layout, spec.frames, spec.frames > 1 and spec.format >= 3)
 
     def status(self, observation: Observation) -> jax.Array:
         """[..., agents]."""
@@ -163,12 +165,19 @@ class TeamEncoder(eqx.Module):
         pairs = zip(self.groups, self.by_group(observation), strict=True)
         return [own(x).mask if own.mask else None for own, x in pairs]
 
-    def by_agent(self, rollout: Rollout) -> Rollout:
+    def by_agent(self, rollout: Rollout, roles: "Roles | None" = None) -> Rollout:
         """With flags for each agent, [T+1, B, agents]. A row is valid where that agent acts."""
         status = self.status(rollout.observation)
+        status = roles.status(status) if roles else status
         last = rollout.last[..., None] | (status != Status.ACTING)
         terminal = (status == Status.ABSENT) | (status == Status.TERMINATED)
         return rollout._replace(last=last, terminal=terminal)
+
+    @property
+    def is_blank(self) -> Array:
+        """Whether no group's statistics have seen an observation."""
+        blank = [each.is_blank for each in self.groups if each.is_blank is not False]
+        return jnp.stack(blank).all() if blank else False
 
     def including(self, rollout: Rollout, counted: jax.Array) -> "TeamEncoder":
         """Move each group's statistics by those of its acting agents that are `counted`."""
@@ -180,12 +189,30 @@ class TeamEncoder(eqx.Module):
         ):
             x, done = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, done))  # time first
             groups.append(own.including(rollout._replace(observation=x, last=done)))
-        return TeamEncoder(tuple(groups), self.layout, self.frames)
+        return replace(self, groups=tuple(groups))
 
     def by_group(self, observation: Observation) -> list[Observation]:
-        """Each group's observations, [agents, ..., *shape]."""
-        axis = observation["status"].ndim - 1
-        return [agents_first(observation.under(f"group{i}"), axis) for i in range(len(self.groups))]
+        """Each group's observations, [agents, ..., *shape].
+
+        An agent's first frame stands for those before it came, as at an episode's start.
+        """
+        status, axis = observation["status"], observation["status"].ndim - 1
+        found = [
+            agents_first(observation.under(f"group{i}"), axis) for i in range(len(self.groups))
+        ]
+        if not self.fills_stacks:
+            return found
+
+        def filled(stack: jax.Array, away: jax.Array) -> jax.Array:
+            frames = list(jnp.moveaxis(stack, axis, 0))
+            for frame in reversed(range(self.frames - 1)):
+                before = away[..., frame:].any(-1)
+                before = jnp.expand_dims(before, range(before.ndim, frames[0].ndim))
+                frames[frame] = jnp.where(before, frames[frame + 1], frames[frame])
+            return jnp.stack(frames, axis)
+
+        pairs = zip(found, self.layout.split(status < Status.ACTING), strict=True)
+        return [seen.map(functools.partial(filled, away=away)) for seen, away in pairs]
 
     def _latest(self, leaf: jax.Array) -> jax.Array:
         return leaf[..., -1, :] if self.frames > 1 else leaf
@@ -281,9 +308,35 @@ class Roles(eqx.Module):
     own: Any  # plays by this run's policy
     learns: Any  # and is not frozen
     counted: Any  # moves its group's statistics, which a frozen agent's actions depend on too
+    paid_later: Any  # has been paid after leaving an episode. None before format 3.
 
     @classmethod
-    def create(cls, team: Team) -> Self:
+    def create(cls, spec: Spec) -> Self:
+        team = spec.team
+        assert team is not None
         held = [name for g in team.groups if set(g.names) & set(team.frozen) for name in g.names]
         names = np.array(team.names)
-        return cls(*(~np.isin(names, out) for out in (team.opponents, team.fixed, held)))
+        own, learns, counted = (~np.isin(names, out) for out in (team.opponents, team.fixed, held))
+        return cls(own, learns, counted, np.zeros(len(names), bool) if spec.format >= 3 else None)
+
+    def status(self, given: jax.Array) -> jax.Array:
+        """One that is paid after it has left acts on, to no effect, until the episode's end.
+
+        So its value takes in those rewards, and passes them back to the actions that earned them.
+        """
+        if self.paid_later is None:
+            return given
+        playing = (given == Status.ACTING) | (given == Status.WAITING)
+        gone = (given == Status.ABSENT) | (given == Status.TERMINATED)
+        stays = (
+            gone & playing.any(-1, keepdims=True) & jnp.broadcast_to(self.paid_later, gone.shape)
+        )
+        return jnp.where(stays, Status.ACTING, given)
+
+    def including(self, status: jax.Array, rollout: Rollout) -> "Roles":
+        if self.paid_later is None:
+            return self
+        gone = ((status == Status.ABSENT) | (status == Status.TERMINATED))[:-1]
+        gone &= status[1:] == Status.ABSENT  # and does not join with this step
+        paid = gone & rollout.valid[..., None] & (rollout.reward != 0)
+        return replace(self, paid_later=self.paid_later | paid.any((0, 1)))

@@ -4,7 +4,6 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from covey.envs.masks import Source
 from covey.options import flag
 from covey.results.settings import InspectSettings
 from covey.spec import Spec
@@ -22,7 +21,6 @@ def recommended(
     fitting: Sequence[str],
     step_seconds: float,
     has_goals: bool,
-    unused_mask: Source | None,
     sides: Sequence[Sequence[str]] = (),
 ) -> tuple[str, str]:
     """A command for a POSIX shell, and its reason."""
@@ -45,8 +43,9 @@ def recommended(
     else:
         algorithm = on_policy
         reason += ", so many are cheap" if off_policy else ", but replay needs bounded actions"
-    if unused_mask:
-        settings = settings.model_copy(update={"action_mask": unused_mask})
+    actions = [group.spec.action for group in spec.team.groups] if spec.team else [spec.action]
+    if any(each.continuous and not each.continuous.bounded for each in actions):
+        flags += ["--distribution", "gaussian"]
     for name, value in settings:
         if name == "env_arg":
             for key, each in value.items():

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from covey.results.groups import SCORE, Findings, Group
+from covey.results.output import MARK
 from covey.results.statistics import band, thinned_out
 from covey.runs.search_folder import Journal
 
@@ -76,7 +77,7 @@ def sheet(path: Path, findings: Findings) -> None:
             draw(axes := figure.add_subplot(rows, 2, number))
             axes.set_title(title, loc="left")
         figure.get_layout_engine().set(h_pad=0.12, w_pad=0.12)  # type: ignore[union-attr, call-arg]
-        figure.savefig(path, dpi=200)
+        figure.savefig(path, dpi=200, metadata={"Creator": MARK})
 
 
 def comparisons(findings: Findings) -> list[tuple[str, Drawing]]:

@@ -4,18 +4,18 @@ import logging
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from covey.acting.evaluation import played
+from covey.acting.evaluation import covering, played
 from covey.acting.opponents import Opponents, sampling
 from covey.acting.policy import Policy
 from covey.envs.checked import checked_env
-from covey.envs.episodes import Episode, means, notices, tally
+from covey.envs.episodes import Episode, is_one_repeated, means, notices, tally
 from covey.envs.factory import EnvFactory, is_instance
 from covey.envs.probe import refusing_faults, spaces_of
 from covey.envs.spaces import View
@@ -27,7 +27,7 @@ from covey.runs.config import env_factory
 from covey.runs.folder import RunFolder
 from covey.runs.multi_seed import Runs, interval_of, read_members, standing
 from covey.runs.run import code_of, loaded, opponents_named
-from covey.system.imports import is_unnamed, refuse_unnamed
+from covey.system.imports import is_unnamed, name_of, refuse_unnamed
 from covey.training import scores
 from covey.training.scores import Fixture
 
@@ -45,6 +45,9 @@ class Evaluation:
     score: float = math.nan  # `mean`; in a game, each side's return against random play
     runs: dict[str, "Evaluation"] = field(default_factory=dict)  # of a folder of seeds, by path
     interval: tuple[float, float] | None = None  # of their mean score, at 95%
+    step: int | None = None  # of training, from which the policy is
+    opponents: dict[str, str] = field(default_factory=dict)  # who played those agents
+    is_one_repeated: bool = False  # every seed gave the very same episode
 
 
 def evaluate(
@@ -68,9 +71,7 @@ def evaluate(
         )
         return _of_seeds({str(run.path): evaluate(run, env, **options) for run in runs})
     trial = Trial.of(policy, EvalSettings(env=env, **options))
-    return trial.run(
-        trial.factory if isinstance(trial.policy, Policy) else trial.factory.as_it_pays, True
-    )
+    return trial.run(None if isinstance(trial.policy, Policy) else trial.factory.as_it_pays, True)
 
 
 def _of_seeds(runs: dict[str, Evaluation]) -> Evaluation:
@@ -92,6 +93,7 @@ def _of_seeds(runs: dict[str, Evaluation]) -> Evaluation:
         float(np.mean(scored)),
         runs,
         interval_of(scored),
+        opponents=each[0].opponents,
     )
 
 
@@ -119,27 +121,43 @@ class Trial(NamedTuple):
         if settings.stochastic_opponents and isinstance(policy, Policy):
             policy = _against(policy, sampling(policy._opponents))
         screen_size = policy._spaces.view.screen_size if isinstance(policy, Policy) else 0
+        own = folder and env_factory(folder.read_config())
         factory = EnvFactory(
             settings.env,
             settings.env_arg,
             settings.max_episode_steps,
             settings.wrapper,
-            screen_size if folder is None else env_factory(folder.read_config()).screen_size,
+            own.screen_size if own else screen_size,
+            share=own.share if own else 1,
+            replaces_limits=not own
+            or own.replaces_limits
+            or settings.max_episode_steps != own.max_episode_steps,
             index_name=settings.env_index,
             team=isinstance(policy, Policy) and bool(policy._spaces.spec.agents),
         )
         return cls(policy, factory, settings, folder)
 
+    @property
+    def _opponents(self) -> dict[str, str]:
+        players = self.policy._opponents if isinstance(self.policy, Policy) else {}
+        usual = {name: "the run's opponent" if each else "random" for name, each in players.items()}
+        return usual | self.settings.opponent
+
     def building(self) -> AbstractContextManager[None]:
         return self.folder.finding_user_code() if self.folder else nullcontext()
 
-    def run(self, build: Callable[[], gym.Env], scores_sides: bool = False) -> Evaluation:
+    def run(self, build: Callable[[], gym.Env] | None, scores_sides: bool = False) -> Evaluation:
+        """In what `build` gives, or else in each of the factory's tasks."""
         policy, name, rivals = self.policy, self.factory.name, dict[str, list[str]]()
         if isinstance(policy, Policy) and (team := policy._spaces.spec.team):
             rivals = scores.rivals_in(replace(team, opponents=tuple(policy._opponents)))
-        with self.building(), in_process(building=True), closing(build()) as env:
+        with self.building(), in_process(building=True), ExitStack() as stack:
+            env, tasks = (build(), 1) if build else self.factory.with_every_task()
+            stack.callback(env.close)
+            count = len(covering(range(self.settings.episodes), tasks))
+            settings = self.settings.model_copy(update={"episodes": count})
             played = {
-                each: _play(_against(policy, dict.fromkeys(each.others)), env, name, self.settings)
+                each: _play(_against(policy, dict.fromkeys(each.others)), env, name, settings)
                 for each in scores.fixtures(rivals if scores_sides else {})
             }
         episodes = played[Fixture()]
@@ -155,6 +173,9 @@ class Trial(NamedTuple):
             info={key: averages[f"info/{key}"] for key in keys if f"info/{key}" in averages},
             agents={name: averages[f"{name}/return"] for name in episodes[0].agents or ()},
             score=float(scores.of_each_episode(rivals if scores_sides else {}, played).mean()),
+            step=policy.step if isinstance(policy, Policy) else None,
+            opponents=self._opponents,
+            is_one_repeated=is_one_repeated(episodes),
         )
 
 
@@ -183,13 +204,20 @@ def _with_run_defaults(
             "env_index": given.env_index or (own.index_name if same else None),
             "env_arg": (dict(own.arguments) if same else {}) | given.env_arg,
             "max_episode_steps": given.max_episode_steps or own.max_episode_steps,
-            "wrapper": given.wrapper or wrappers,
+            "wrapper": (*_inner_wrappers(wrappers, given.wrapper), *given.wrapper),
             "log_info": given.log_info or config.log_info,
         }
     )
     refuse_unnamed("env", settings.env)
     refuse_unnamed("wrapper", settings.wrapper)
     return settings
+
+
+def _inner_wrappers(own: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The run's wrappers, which those `given` add to. If they are the run's again, none."""
+    stored, named = ([name_of(each) for each in wrappers] for wrappers in (own, given))
+    is_again = named[: len(stored)] == stored or (given and any(map(is_unnamed, own)))
+    return () if is_again else own
 
 
 def _play(

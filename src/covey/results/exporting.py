@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from covey.acting.policy import Policy
-from covey.errors import UsageError
-from covey.results.output import whole
+from covey.errors import UsageError, missing_extra
+from covey.results.output import MARK, whole
 from covey.results.settings import ExportSettings
 from covey.results.signature import Port, Signature, signature
 from covey.runs.run import loaded
@@ -19,6 +19,7 @@ from covey.system.imports import require
 
 _OPSET = 21
 _CHECKED_ROWS = 16
+_REFUSAL = "An input is NaN or infinite, or a mask leaves no legal action"
 
 
 def export(
@@ -31,6 +32,8 @@ def export(
     """
     settings = ExportSettings(onnx=os.fspath(onnx), **options)
     require("Exporting", "onnx", "jax2onnx", "onnxruntime")
+    if jax.__version_info__ >= (0, 12):  # as after an upgrade of JAX alone
+        raise missing_extra("Exporting takes a JAX before 0.12, and so", "onnx")
     wanted = signature(loaded(policy, settings.checkpoint), settings.agent)
     with whole(onnx, [".onnx"]) as path:
         try:
@@ -57,7 +60,8 @@ def _converted(wanted: Signature) -> Any:
 
     rows = [jax.ShapeDtypeStruct(port.shape, _narrow(port)) for port in wanted.inputs]
     # Traced before the converter patches JAX, so that it meets only JAX's own primitives.
-    act = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(wanted.act)(*rows))
+    traced = jax.make_jaxpr(lambda *row: [*wanted.act(*row), wanted.fault(*row)])(*rows)
+    act = jax.extend.core.jaxpr_as_fun(traced)
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of each untyped constant
     model = to_onnx(act, rows, model_name="row", opset=_OPSET)
     for node in model.graph.node:  # a size of 0 means an empty array, and not "as before"
@@ -67,6 +71,7 @@ def _converted(wanted: Signature) -> Any:
     read |= {output.name for output in model.graph.output}
     for unused in [each for each in model.graph.initializer if each.name not in read]:
         model.graph.initializer.remove(unused)  # or ONNX Runtime warns of it at every load
+    model.doc_string = MARK
     model.graph.CopyFrom(_batched(model.graph, wanted))
     return model
 
@@ -81,9 +86,10 @@ def _nodes(graph: Any) -> Iterator[Any]:
 def _batched(row: Any, wanted: Signature) -> Any:
     """A graph that runs one row's over a batch, with the environment's own names and dtypes.
 
-    Given a batch of unknown size, the converter mistakes other first axes for the batch's.
+    Given a batch of unknown size, the converter mistakes other first axes for the batch's. ONNX has
+    no assertion, so a faulty row reads past the end of a list, on which the first output depends.
     """
-    from onnx import helper
+    from onnx import TensorProto, helper, numpy_helper
 
     def declared(port: Port) -> Any:
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
@@ -94,12 +100,25 @@ def _batched(row: Any, wanted: Signature) -> Any:
 
     inputs, outputs = (list(map(declared, ports)) for ports in (wanted.inputs, wanted.outputs))
     given, made = ([f"{port.name}:32" for port in ports] for ports in (inputs, outputs))
-    nodes = [
-        *map(cast, [port.name for port in inputs], given, row.input),
-        helper.make_node("Scan", given, made, body=row, num_scan_inputs=len(given)),
-        *map(cast, made, [port.name for port in outputs], outputs),
+    nodes, constants, sources = [], {"zero": np.zeros(1, np.float32)}, []
+    for port in wanted.inputs:
+        sources.append(f"{port.name}:moved" if port.origin else port.name)
+        if port.origin:
+            wide, origin = f"{port.name}:64", f"{port.name}:origin"
+            constants[origin] = np.resize(port.origin, port.shape)
+            nodes.append(helper.make_node("Cast", [port.name], [wide], to=TensorProto.DOUBLE))
+            nodes.append(helper.make_node("Sub", [wide, origin], sources[-1:]))
+    nodes += [
+        *map(cast, sources, given, row.input),
+        helper.make_node("Scan", given, [*made, "fault"], body=row, num_scan_inputs=len(given)),
+        helper.make_node("Gather", ["zero", "fault"], ["zeros"], name=_REFUSAL),
+        helper.make_node("ReduceSum", ["zeros"], ["nothing"], keepdims=0),
+        cast("nothing", "nothing:32", row.output[0]),
+        helper.make_node("Add", [made[0], "nothing:32"], ["checked"]),
+        *map(cast, ["checked", *made[1:]], [port.name for port in outputs], outputs),
     ]
-    return helper.make_graph(nodes, "policy", inputs, outputs)
+    held = [numpy_helper.from_array(value, name) for name, value in constants.items()]
+    return helper.make_graph(nodes, "policy", inputs, outputs, held)
 
 
 def _check(content: bytes, wanted: Signature) -> None:
@@ -111,7 +130,15 @@ def _check(content: bytes, wanted: Signature) -> None:
         port.name: (2 * rng.random((_CHECKED_ROWS, *port.shape))).astype(port.dtype)
         for port in wanted.inputs
     }
-    theirs = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, arrays)
+    is_faulty = np.asarray(jax.jit(jax.vmap(wanted.fault))(*arrays.values())) > 0
+    for array in arrays.values():
+        array[is_faulty] = 1
+    raw = dict(arrays)
+    for port in (port for port in wanted.inputs if port.origin):
+        origin = np.resize(port.origin, port.shape)
+        raw[port.name] = (arrays[port.name] + origin).astype(port.dtype)
+        arrays[port.name] = raw[port.name] - origin
+    theirs = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, raw)
     ours = jax.jit(jax.vmap(wanted.act))(*arrays.values())
     for port, got, right in zip(wanted.outputs, theirs, ours, strict=True):
         agree = np.isclose(got, right, 1e-3, 1e-3).reshape(_CHECKED_ROWS, -1).all(1)

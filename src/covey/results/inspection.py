@@ -11,22 +11,22 @@ import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
 from covey.algorithms import registry
-from covey.envs import goals, keys, probe, sides
+from covey.envs import faults, goals, keys, probe, sides, trials
 from covey.envs.checked import CheckedEnv, checked_env
 from covey.envs.copies import Copy
 from covey.envs.episodes import Episode
 from covey.envs.factory import EnvFactory
 from covey.envs.ranges import Ranges
 from covey.envs.spaces import Spaces, View
-from covey.errors import CoveyError, RunError, UsageError
+from covey.errors import RunError, UsageError
 from covey.processes.children import in_process
 from covey.results import advice
 from covey.results.settings import InspectSettings
 from covey.spec import Field
+from covey.training.setup import UNBOUNDED
 
 SECONDS = 2.0
 EPISODES = 100
-_INTERLEAVED_CALLS = 5
 _RECORDED_STEPS, _RECORDED_SECONDS = 1000, 1.0  # of the play that is then repeated
 
 
@@ -46,37 +46,44 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         settings.wrapper,
         index_name=settings.env_index,
     )
+    view = View(0, settings.image_channels, action_mask=settings.action_mask)
     with in_process(building=True), probe.refusing_faults(factory.name):
         with closing(factory() if settings.restore == "reset" else factory.as_it_pays()) as env:
-            spaces, warnings = _spaces(
-                env, View(0, settings.image_channels, action_mask=settings.action_mask)
-            )
-            found = probe.examine(env, spaces, settings.restore, (), settings.action_mask)
-            has_goals = goals.lack(env, spaces) is None
+            spaces, warnings = _spaces(env, view)
+            view = view._replace(channels=spaces.view.channels)
+            found = probe.examine(factory, env, spaces, view, settings.restore)
+            spaces, has_goals = found.spaces, goals.lack(env, spaces) is None
             factory = replace(
                 factory, side_effects=found.side_effects, team=bool(spaces.spec.agents)
             )
-            play = _RandomPlay(checked_env(env, spaces, env.name), settings.action_mask == "auto")
+            play = _RandomPlay(checked_env(env, spaces, env.name))
             guess = sides.guessed(play.env) if len(spaces.spec.agents) > 1 else sides.Guess([])
             flaw = None if settings.restore == "reset" else _difference(play.calls, play.env)
         if settings.env_copies != 1 and settings.restore != "reset":
             with closing(factory()) as second:
-                if (
-                    not settings.env_index and found.form != "compiled"
-                ):  # which may pick from copies that exist already
+                # One with an index may pick from copies that exist already.
+                if not settings.env_index and found.form != "compiled":
                     probe.refuse_same_object(second, found)
                 if not flaw and (
                     flaw := _difference(play.calls, checked_env(second, spaces, env.name))
                 ):
                     flaw += " in a new copy"
-                flaw = flaw or _interference(
-                    play.calls, checked_env(second, spaces, env.name), factory
+            if found.form != "compiled" and (shared := faults.shared(factory, spaces)):
+                warnings, settings = (
+                    [*warnings, shared],
+                    settings.model_copy(update={"env_copies": 1}),
                 )
+    if any(
+        x and not x.bounded
+        for _, own in spaces.agent_spaces()
+        for x in [own.spec.action.continuous]
+    ):
+        warnings.append(UNBOUNDED)
     warnings += [*found.warnings, *play.warnings()]
     if flaw and found.form == "batched":
         warnings.append(
-            f"The same seed and actions gave {flaw}. It will train, but no run can be repeated. If"
-            " it is seeded as it is built, as EnvPool is, give its function a parameter `seed`."
+            f"The same seed and actions gave {flaw}. It will train, but no run can be repeated."
+            " Take all randomness from reset(seed=...)."
         )
     elif flaw and not (found.restore == "state" and found.restores_exactly):
         warnings.append(
@@ -85,9 +92,9 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
             " it keeps something from one episode to the next, give it get_state and set_state."
         )
     episodes, returns = play.episodes, [episode.total_reward for episode in play.episodes]
-    fitting, unused = registry.fitting(spaces.spec), play.unused_mask
+    fitting = registry.fitting(spaces.spec)
     command, reason = advice.recommended(
-        factory.name, settings, spaces.spec, fitting, 1 / play.rate, has_goals, unused, guess.sides
+        factory.name, settings, spaces.spec, fitting, 1 / play.rate, has_goals, guess.sides
     )
     return {
         "env": factory.name,
@@ -115,31 +122,31 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
 class _RandomPlay:
     """Checked episodes of random actions. A slow environment gets longer to finish its first."""
 
-    def __init__(self, env: CheckedEnv, seeks_mask: bool) -> None:
+    def __init__(self, env: CheckedEnv) -> None:
         self.env, self.episodes, self.calls = env, list[Episode](), list[_Call]()
-        self._ranges, self._strays = Ranges(env.spaces), dict[str, str]()
+        self._ranges = Ranges(env.spaces, is_standardized=not env.spaces.spec.has_pixels)
+        self._strays = dict[str, str]()
         space = env.env.action_space
         space.seed(0)
-        legal = probe.LegalPlay(env, seeks_mask)
+        legal = trials.LegalPlay(env)
         self._began, self._stepping, steps, last = time.perf_counter(), 0.0, 0, True
         while len(self.episodes) < EPISODES:
             if steps and time.perf_counter() - self._began > SECONDS * (1 if self.episodes else 5):
                 break
             if last:
                 self._call(len(self.episodes), None)
-            mask = legal.mask(self._arrays)
-            action = keys.to_plain(space.sample(), space) if mask is None else legal.action(mask)
+            is_masked = env.spaces.view.action_mask != "none"
+            action = (
+                legal.action(self._arrays) if is_masked else keys.to_plain(space.sample(), space)
+            )
             last, steps = self._call(None, action), steps + 1
             if last:
                 self.episodes.append(env.episode)
-        self.rate, self.unused_mask = steps / self._stepping, legal.unused
+        self.rate = steps / self._stepping
 
     def warnings(self) -> list[str]:
         ranges = () if self.env.spaces.view.screen_size else self._ranges.warnings()
-        obeyed = (
-            ["The random return here is that of legal actions only."] if self.unused_mask else []
-        )
-        return [*obeyed, *ranges, *self._strays.values(), *sorted(self.env.notices)]
+        return [*ranges, *self._strays.values(), *sorted(self.env.notices)]
 
     def _call(self, seed: int | None, action: Any) -> bool:
         before = time.perf_counter()
@@ -154,7 +161,7 @@ class _RandomPlay:
             raise UsageError(str(fault)) from None
         is_early = len(self.calls) < _RECORDED_STEPS and before < self._began + _RECORDED_SECONDS
         if is_early or len(self.calls) < 3:
-            self.calls.append(_Call(seed, action, hash(probe.fingerprint(given))))
+            self.calls.append(_Call(seed, action, hash(trials.fingerprint(given))))
         if not terminal:
             self._ranges.include(arrays)
             self._note_bounds(arrays)
@@ -189,22 +196,8 @@ def _made(env: CheckedEnv, seed: int | None, action: Any) -> tuple[list[Any], An
 def _difference(calls: Sequence[_Call], env: CheckedEnv) -> str | None:
     """Where the recorded calls lead elsewhere this time, if they do."""
     for seed, action, outcome in calls:
-        if hash(probe.fingerprint(_made(env, seed, action))) != outcome:
+        if hash(trials.fingerprint(_made(env, seed, action))) != outcome:
             return f"another observation, reward or end at step {env.length} of seed {env.seed}"
-    return None
-
-
-def _interference(calls: Sequence[_Call], env: CheckedEnv, factory: EnvFactory) -> str | None:
-    """As `_difference`, while another copy is reset between the calls."""
-    try:
-        other = factory(1)
-    except CoveyError:  # it needs a port or a licence to itself, which `train` says how to arrange
-        return None
-    with closing(other):
-        for seed, action, outcome in calls[:_INTERLEAVED_CALLS]:
-            if hash(probe.fingerprint(_made(env, seed, action))) != outcome:
-                return "other values while a second copy was in use, so the copies share something"
-            other.reset(seed=EPISODES)
     return None
 
 

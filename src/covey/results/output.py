@@ -8,6 +8,9 @@ from pathlib import Path
 
 from covey.errors import UsageError
 
+MARK = "Written by Covey"  # in a file's metadata, by which it may be replaced
+_TABLE = b"label,env,run,"  # a report's table has no metadata, and begins so
+
 
 @contextmanager
 def whole(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Path]:
@@ -19,6 +22,11 @@ def whole(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Pat
         raise UsageError(f"{path} is a folder. Name a file.")
     partial = path.absolute().with_name(f".covey-{os.getpid()}{path.suffix.lower()}")
     try:
+        content = path.read_bytes() if path.exists() else b""
+        if content and MARK.encode() not in content and not content.startswith(_TABLE):
+            raise UsageError(
+                f"{path} exists, and Covey did not write it. Name another, or delete it."
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
     except OSError as error:

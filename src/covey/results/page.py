@@ -8,6 +8,7 @@ from typing import Any
 from covey.results import charts
 from covey.results.charts import Chart, Drawing
 from covey.results.groups import SCORE, Findings, Group, differing, text
+from covey.results.output import MARK
 from covey.runs.search_folder import Journal
 from covey.training.display import score
 
@@ -57,7 +58,7 @@ def render(findings: Findings) -> str:
     if findings.episodes:
         scored = f"its policy's mean over {findings.episodes:,} episodes, the same for every run"
     parts, groups = (
-        [_HEAD, _tag("p", _INTRODUCTION.format(few=charts.FEW, scored=scored))],
+        [_HEAD, f"<!-- {MARK} -->", _tag("p", _INTRODUCTION.format(few=charts.FEW, scored=scored))],
         findings.groups,
     )
     if findings.aggregate:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from covey.errors import UsageError
+from covey.results.output import MARK
 
 
 class Screen(Protocol):
@@ -50,6 +51,7 @@ class Mp4:
         import av
 
         self._av, self._file = av, av.open(str(path), "w")
+        self._file.metadata["comment"] = MARK
         self._stream: Any = None
 
     def show(self, frame: np.ndarray, rate: float) -> None:
@@ -80,4 +82,11 @@ class Gif:
         if self._frames:
             first, *rest = self._frames
             milliseconds = 10 * round(100 / self._rate)  # the format counts in hundredths
-            first.save(self._path, save_all=True, append_images=rest, duration=milliseconds, loop=0)
+            first.save(
+                self._path,
+                save_all=True,
+                append_images=rest,
+                duration=milliseconds,
+                loop=0,
+                comment=MARK,
+            )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ import numpy as np
 
 from covey.acting.opponents import Player
 from covey.acting.policy import Policy
+from covey.envs.masks import by_choice
+from covey.envs.space_json import origins_in
 from covey.envs.spaces import Spaces
 from covey.envs.team_spaces import refuse_unknown_agent
 from covey.errors import UsageError
@@ -23,12 +25,14 @@ class Port(NamedTuple):
     shape: tuple[int, ...]  # of one row
     dtype: str
     carrier: str | None = None  # what the policy takes it as, if that differs
+    origin: tuple[float, ...] = ()  # of each of its rows, to be taken off before it is rounded
 
 
 class Signature(NamedTuple):
     inputs: list[Port]
     outputs: list[Port]
     act: Callable[..., Sequence[jax.Array]]  # on one row of each input
+    fault: Callable[..., jax.Array]  # likewise: 1 if no action can follow from it, or else 0
 
 
 def signature(policy: Policy, agent: str | None) -> Signature:
@@ -44,7 +48,8 @@ def signature(policy: Policy, agent: str | None) -> Signature:
         action, _, after = network.act(observation, state[None] if size else None, None)
         return [x[0] for x in spaces.action_arrays(action)], state if after is None else after[0]
 
-    return _stateful(_observations(spaces), _actions(spaces), spaces.view.frames, size, act)
+    ports = _observations(spaces, "", dict(spaces.spec.origins)), _actions(spaces)
+    return Signature(*_stateful(*ports, spaces.view.frames, size, act), _fault([spaces]))
 
 
 def _of_agents(policy: Policy, agent: str | None) -> Signature:
@@ -98,11 +103,15 @@ def _of_agents(policy: Policy, agent: str | None) -> Signature:
             results += own[name].action_arrays(jax.tree.map(seat, actions[id(network)][group]))
         return [result[0] for result in results], jnp.concatenate(after) if after else state
 
-    inputs, outputs = (
-        [port for name in chosen for port in ports(own[name], "" if agent else f"{name}.")]
-        for ports in (_observations, _actions)
-    )
-    return _stateful(inputs, outputs, joint.view.frames, sum(sizes), act)
+    inputs, outputs = list[Port](), list[Port]()
+    for name in chosen:
+        prefix, under = "" if agent else f"{name}.", f"group{seats[name][0]}/"
+        player = policy._opponents.get(name)
+        origins = origins_in(player.header["spaces"]) if player else joint.spec.origins
+        inputs += _observations(own[name], prefix, {k.removeprefix(under): v for k, v in origins})
+        outputs += _actions(own[name], prefix)
+    fault = _fault([own[name] for name in chosen])
+    return Signature(*_stateful(inputs, outputs, joint.view.frames, sum(sizes), act), fault)
 
 
 def _stateful(
@@ -111,7 +120,7 @@ def _stateful(
     frames: int,
     hidden_size: int,
     act: Callable[[Leaves, jax.Array], tuple[list[jax.Array], jax.Array]],
-) -> Signature:
+) -> tuple[list[Port], list[Port], Callable[..., Sequence[jax.Array]]]:
     """All that lasts between steps is one vector, which is zeros at an episode's start.
 
     It holds any hidden state, then for a frame stack a 1 and each input's older frames.
@@ -119,7 +128,7 @@ def _stateful(
     older = [(frames - 1) * int(np.prod(port.shape)) for port in inputs]
     size = hidden_size + (frames > 1) + sum(older)
     if not size:
-        return Signature(inputs, outputs, lambda *seen: act(seen, jnp.zeros(0))[0])
+        return inputs, outputs, lambda *seen: act(seen, jnp.zeros(0))[0]
 
     def step(*arrays: jax.Array) -> list[jax.Array]:
         *seen, state = arrays
@@ -134,17 +143,37 @@ def _stateful(
         return [*actions, jnp.concatenate([after] * bool(hidden_size) + kept)]
 
     state = Port("memory", (size,), "float32")
-    return Signature([*inputs, state], [*outputs, state._replace(name="next_memory")], step)
+    return [*inputs, state], [*outputs, state._replace(name="next_memory")], step
 
 
-def _observations(spaces: Spaces, prefix: str = "") -> list[Port]:
+def _fault(agents: Sequence[Spaces]) -> Callable[..., jax.Array]:
+    """Of a row that begins with these agents' observations: 1 where `Policy.act` would refuse."""
+
+    def fault(*row: jax.Array) -> jax.Array:
+        sound, given = [jnp.isfinite(x).all() for x in row if x.dtype.kind == "f"], iter(row)
+        for spaces in agents:
+            seen = [next(given) for _ in spaces.spec.observation]
+            if mask := spaces.spec.mask:
+                flags = jnp.concatenate([seen[i].astype(jnp.float32).ravel() for i in mask.fields])
+                sound += [(each != 0).any() for each in by_choice(cast(Any, flags), mask.counts)]
+        return 1 - jnp.stack(sound).astype(jnp.int32).min() if sound else jnp.int32(0)
+
+    return fault
+
+
+def _observations(spaces: Spaces, prefix: str, origins: dict[str, tuple[float, ...]]) -> list[Port]:
     fields = spaces.spec.observation
     declared = [
         replace(f, dtype=str(leaf.dtype)) for f, leaf in zip(fields, spaces.leaves, strict=False)
     ]
     ports = _ports(f"{prefix}observation", spaces.routes, declared)
     ports += [Port(f"{prefix}action_mask", f.shape, f.dtype) for f in fields if not f.is_input]
-    return [port._replace(carrier=field.dtype) for port, field in zip(ports, fields, strict=True)]
+    return [
+        port._replace(carrier="float64", origin=origins[field.name])
+        if field.name in origins
+        else port._replace(carrier=field.dtype)
+        for port, field in zip(ports, fields, strict=True)
+    ]
 
 
 def _actions(spaces: Spaces, prefix: str = "") -> list[Port]:

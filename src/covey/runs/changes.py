@@ -33,8 +33,13 @@ def current(folder: RunFolder) -> Config:
     return after(config, applied(folder)) if config.changes else config
 
 
-def with_change(config: Config, step: int, given: Mapping[str, Any]) -> Config:
-    """With those of the values that are new at that step recorded, before any later change."""
+def with_change(config: Config, taken: int, total: int, given: Mapping[str, Any]) -> Config:
+    """With those of the values that are new recorded, after each change that is due already.
+
+    The run has `taken` so many steps, a round's worth of which may lie beyond its old `total`.
+    """
+    due = (change["step"] for change in config.changes if change["step"] <= taken)
+    step = max([min(taken, total), *due])
     count = sum(change["step"] <= step for change in config.changes)
     before = after(config, count)
     old, new = (_values(each) for each in (before, _changed(before, given)))

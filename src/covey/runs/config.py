@@ -59,6 +59,8 @@ def env_factory(config: Config, *, evaluation: bool = False) -> EnvFactory:
         config.env_timeout,
         config.env_index,
         copies=config.env_copies,
+        share=-(-config.algorithm.envs // (config.actors or 1)),
+        replaces_limits=config.format >= 3,
     )
 
 

@@ -24,6 +24,9 @@ _FIXED: tuple[str, ...] = (
 _FIXED += ("team", "self_play")
 # With another value of these, earlier evaluations measured something else.
 _TASK = ("env", "env_arg", "eval_env_arg", "max_episode_steps", "wrapper")
+SCORED = (*_TASK, "reward")
+# With another value of these, the replay buffer holds rewards that would not be paid.
+LEARNED_FROM = ("env", "env_arg", "wrapper", "reward", "clip_rewards")
 _OTHERS: tuple[str, ...] = ("reward", "clip_rewards", "decay_steps", "actors", "learner_threads")
 _OTHERS += ("eval_episodes", "pool_size", "pool_every", "stochastic_opponents")
 log = logging.getLogger("covey")
@@ -46,8 +49,8 @@ def refuse_other_hyperparameters(then: Metadata, now: Metadata) -> None:
     _refuse({"algorithm": names[0]} if names[0] != names[1] else changed)
 
 
-def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[str]) -> bool:
-    """Refuse or announce each change, and say whether the task is new.
+def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[str]) -> set[str]:
+    """Refuse or announce each change, and give their names.
 
     Code that the call has `given` again is taken for the same, unless it has another name.
     """
@@ -63,7 +66,7 @@ def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[st
             *(then["dataset"], now["dataset"]),
         )
     _refuse({name: changed[name] for name in _FIXED if name in changed})
-    is_new_task = not changed.keys().isdisjoint(_TASK)
+    is_new_task = not changed.keys().isdisjoint(SCORED)
     if changed:
         log.warning(
             "config.yaml has been changed since the checkpoint: %s. Training goes on with the new"
@@ -71,7 +74,7 @@ def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[st
             "; ".join(f"{name} was {old}, and is {now[name]}" for name, old in changed.items()),
             " Earlier scores do not compare, so the best policy is chosen afresh." * is_new_task,
         )
-    return is_new_task
+    return set(changed)
 
 
 def _may_be_same(old: str, new: str) -> bool:

@@ -71,25 +71,26 @@ class RunFolder:
                 break
         return cls(path)
 
-    def refuse_overwriting(self) -> None:
+    def refuse_overwriting(self, *more: str) -> None:
+        """Also what has `more` names that are about to be written here."""
         if (
             self.seeds.exists()
             or self.search.exists()
             or (self.config.exists() and self.origin.exists())
         ):
             raise UsageError(
-                f"{self.path} already holds a run. Continue it with `covey resume {self.path}`,"
-                " or choose another --out."
+                f"{self.path} already holds a run. Continue it with"
+                f" `covey resume {shlex.quote(str(self.path))}`, or choose another --out."
             )
         ours = (self.config, self.metrics, self.best, self.checkpoints, self.policies, self.replay)
-        for path in (*ours, self.origin):
-            if path.exists() and not (path == self.origin and self._has_own_origin()):
+        for path in (*ours, self.origin, *map(self.root.joinpath, more)):
+            if path.exists() and not (path == self.origin and self.has_own_origin()):
                 raise UsageError(f"{self.path} already has a {path.name}. Choose another --out.")
 
-    def _has_own_origin(self) -> bool:
+    def has_own_origin(self) -> bool:
         """As after a kill between the first two files."""
         try:
-            return "covey" in self.read_origin().get("versions", ())
+            return self.origin.exists() and "covey" in self.read_origin().get("versions", ())
         except storage.DamagedError:
             return False
 

@@ -12,38 +12,40 @@ from typing import Any
 
 from pydantic_core import from_json
 from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from covey.runs.folder import EVENTS, RunFolder
 from covey.system import storage
 
 Record = dict[str, Any]
 
+_TAIL_BYTES = 1 << 16
+LEARNED = "eval/learned_return"  # by the reward function, if there is one
+
 log = logging.getLogger("covey")
 
 
 class MetricsLog:
     def __init__(self, folder: RunFolder, until_step: int) -> None:
-        """Open for appending, and set aside damaged lines and those after that step."""
-        self._path = folder.metrics
-        lines = _lines(folder)
-        records = _records(lines, folder)
-        keeps = [record is not None and record["step"] <= until_step for record in records]
-        kept = [record for record, keep in zip(records, keeps, strict=True) if record and keep]
+        """Open for appending, and set aside the lines after that step's. It reads only those."""
+        self._path, earlier = folder.metrics, storage.listed(folder.root, EVENTS)
         with storage.writing(folder.path):
-            if dropped := [line for line, keep in zip(lines, keeps, strict=True) if not keep]:
-                storage.write_atomically(
-                    folder.place_aside(self._path), b"\n".join([*dropped, b""])
+            self._file = self._path.open("a+b")
+            try:
+                self._began = time.time() - self._cut_after(until_step, folder)
+                # An open TensorBoard never leaves a file that is deleted, so a new one follows.
+                self._events = EventsWriter(
+                    str(folder.root / "events"), f".{len(earlier):04d}.covey"
                 )
-            storage.write_atomically(self._path, b"".join(map(_line, kept)))
-            # Events are made anew from the records, so that the two cannot disagree after a kill.
-            for old in storage.listed(folder.root, EVENTS):
-                with suppress(PermissionError):  # on Windows, TensorBoard may have it open
-                    old.unlink()
-            self._events = EventsWriter(str(folder.root / "events"), ".covey")
-            self._file = self._path.open("ab")
-            self._began = time.time() - (kept[-1]["time"] if kept else 0)
-            for record in kept:
+            except BaseException:
+                self._file.close()
+                raise
+            # It drops what it has from a step on when told of a restart, but for the first.
+            restart = Event(step=until_step + 1, wall_time=time.time())
+            restart.session_log.status = SessionLog.START
+            for _ in range(2):
+                self._events.write_event(restart)
+            for record in read(folder) if not earlier else ():
                 self._write_event(record)
 
     def append(self, record: Record) -> None:
@@ -62,6 +64,26 @@ class MetricsLog:
         with storage.writing(self._path), closing(self._events):
             self._file.close()
 
+    def _cut_after(self, step: int, folder: RunFolder) -> float:
+        """Gives the time of the last record that stays."""
+        file, reach = self._file, _TAIL_BYTES
+        size, start, lines, last = file.seek(0, os.SEEK_END), 1, list[bytes](), None
+        while start and last is None:
+            start, reach = file.seek(max(size - reach, 0)), 8 * reach
+            lines = file.read().splitlines(keepends=True)[bool(start) :]
+            records = enumerate(_record(line.removeprefix(codecs.BOM_UTF8)) for line in lines)
+            last = max(
+                ((i, x["time"]) for i, x in records if x and x["step"] <= step), default=None
+            )
+        index, seconds = last or (-1, 0.0)
+        dropped = b"".join(lines[index + 1 :])
+        if dropped.strip():
+            storage.write_atomically(folder.place_aside(self._path), dropped)
+        file.truncate(size - len(dropped))
+        if last and not lines[index].endswith(b"\n"):
+            file.write(b"\n")
+        return seconds
+
     def _write_event(self, record: Record) -> None:
         event = Event(step=record["step"], wall_time=self._began + record["time"])
         for name, value in record.items():
@@ -71,7 +93,7 @@ class MetricsLog:
 
 
 def score_key(keys: Container[str]) -> str:
-    """What policies are ranked by. With one agent there is only the return."""
+    """What a run is scored by. With one agent there is only the return."""
     return "eval/score" if "eval/score" in keys else "eval/return"
 
 

@@ -20,6 +20,7 @@ _SETTINGS_AFTER_1: dict[str, Any] = {"env_index": None, "env_copies": None, "res
 _SETTINGS_AFTER_1 |= {"action_mask": "none", "dataset": None, "changes": []}
 _SETTINGS_AFTER_1 |= {"team": {}, "self_play": False, "pool_size": None, "pool_every": None}
 _SETTINGS_AFTER_1 |= {"stochastic_opponents": False}
+_SETTINGS_AFTER_2: dict[str, Any] = {"format": 2, "origins": {}}
 _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "recurrent": False,
     "memory_size": None,
@@ -54,7 +55,11 @@ def settings(values: Mapping[str, Any]) -> dict[str, Any]:
         return dict(values)
     kind = registry.find(values.get("algorithm"))
     flattened = {"image_channels": "none"} if kind.multi_agent and "team" not in values else {}
-    return _SETTINGS_AFTER_1 | hyperparameters(kind, values) | flattened
+    found: dict[str, Any] = _SETTINGS_AFTER_1 | _SETTINGS_AFTER_2
+    found |= hyperparameters(kind, values) | flattened
+    if found["format"] < 3 and found["action_mask"] == "auto":  # it was stored so if none was used
+        found["action_mask"] = "none"
+    return found
 
 
 def completed(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +67,7 @@ def completed(values: Mapping[str, Any]) -> dict[str, Any]:
     return (
         settings(values)
         if values.get("algorithm") in registry.BUILT_IN
-        else _SETTINGS_AFTER_1 | dict(values)
+        else _SETTINGS_AFTER_1 | _SETTINGS_AFTER_2 | dict(values)
     )
 
 

@@ -85,6 +85,12 @@ def read_members(parent: RunFolder) -> dict[int, RunFolder]:
     return {seed: RunFolder.existing(member(parent, seed).path) for seed in seeds}
 
 
+def is_finished(folder: RunFolder) -> bool:
+    """Whether it has taken its steps, and awaits no evaluation."""
+    counters = checkpoints.latest(folder, lambda stored: stored.header["ledger"]) or {"steps": 0}
+    return counters["steps"] >= folder.read_config().steps and not counters.get("held")
+
+
 def standing(folder: RunFolder) -> Run:
     """A run as of its latest checkpoint."""
     counters = checkpoints.latest(folder, lambda stored: stored.header["ledger"])

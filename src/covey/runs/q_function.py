@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from covey.errors import UsageError
-from covey.experience import Observation, blank
+from covey.experience import Observation, blank, from_origins
 from covey.runs.folder import RunFolder
 from covey.runs.metadata import Metadata
 from covey.runs.run import latest_checkpoint
@@ -25,11 +25,11 @@ class QFunction:
         if policy.torso.memory_size or self._spaces.view.frames > 1:
             raise UsageError("A Q-value needs one observation, so no --recurrent or --frame-stack.")
         self.step: int = stored.header["step"]
-        self._algorithm = algorithm
+        self._q = jax.jit(lambda *arguments: algorithm.q_values(*arguments))
         self._model = storage.filled("state/model", state.model, stored.arrays)
         spec = self._spaces.spec
         row = jax.tree.map(lambda x: x[0], blank(spec.observation, spec, 1, [0]))
-        _q.eval_shape(algorithm, self._model, row.observation, row.action)  # it may have none
+        self._q.eval_shape(self._model, row.observation, row.action)  # it may have none
 
     def __call__(self, observations: Sequence[Any], actions: Sequence[Any]) -> np.ndarray:
         """A value for each pair of the environment's own, in the units of its rewards."""
@@ -41,13 +41,10 @@ class QFunction:
             (spaces.checked(seen, live=False), spaces.from_env(action)) for seen, action in pairs
         ]
         seen, chosen = jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
-        seen = Observation(spaces.spec.names, seen)
-        return np.asarray(_q(self._algorithm, self._model, seen, chosen))
+        seen = from_origins(spaces.spec.origins, Observation(spaces.spec.names, seen))
+        return np.asarray(self._q(self._model, seen, chosen))
 
 
 def load_q(run: str | os.PathLike[str]) -> QFunction:
     """The Q-function of a run's latest checkpoint. With several critics, it is the least."""
     return QFunction(latest_checkpoint(RunFolder.existing(run)))
-
-
-_q = jax.jit(lambda algorithm, *arguments: algorithm.q_values(*arguments), static_argnums=0)

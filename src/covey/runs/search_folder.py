@@ -8,6 +8,8 @@ from typing import Any, Literal
 from covey.runs.folder import RunFolder
 from covey.system import storage
 
+NAMES = ("settings.yaml", "best.yaml", "trials", "repeats")  # that it writes, beside search.json
+
 
 @dataclass
 class Trial:

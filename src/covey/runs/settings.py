@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from covey.options import OneOrMore, Options, Seconds, Steps, Whole, count, unwrapped
+from covey.spec import FORMAT
 from covey.system.imports import Reference, keep
 
 if TYPE_CHECKING:  # importing it would bring JAX
@@ -62,6 +63,7 @@ def _in_order(changes: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]
     for change in changes:
         named = {key.replace("-", "_"): value for key, value in _plain(change).items()}
         step = count(named.pop("step", None))
+        step = int(step) if isinstance(step, str) and step.isdecimal() else step
         if not isinstance(step, int | float) or step < 0 or step % 1:
             raise ValueError("each should have a whole `step`, from which it applies")
         found.append({"step": int(step)} | named)
@@ -134,7 +136,7 @@ ActionMask = Annotated[
     Literal["auto", "observation", "info", "method", "none"],
     Field(
         description="where the legal actions are flagged: observation['action_mask'],"
-        " info['action_mask'] or env.action_masks(); auto uses the first if it is there"
+        " info['action_mask'] or env.action_masks(); auto uses the first that is offered"
     ),
 ]
 LogInfo = Annotated[
@@ -231,9 +233,7 @@ class Config(Options):
     ] = None
     eval_episodes: Annotated[
         Annotated[Whole, Field(ge=0, le=1_000_000)] | None,
-        Field(
-            description="episodes per evaluation, by default 5, or up to 40 short ones; 0 for none"
-        ),
+        Field(description="episodes per evaluation, by default as their noise needs; 0 for none"),
     ] = None
     checkpoint_every: Annotated[
         Steps | None, Field(description="steps between checkpoints; by default every 30 seconds")
@@ -247,6 +247,8 @@ class Config(Options):
     changes: Annotated[
         tuple[dict[str, Any], ...], Field(max_length=1000), AfterValidator(_in_order)
     ] = ()
+    format: Annotated[int, Field(ge=2, le=FORMAT)] = FORMAT  # whose ways of learning it keeps
+    origins: dict[str, tuple[float, ...]] | None = None  # of observations; by default from a trial
 
 
 class Call(Options):

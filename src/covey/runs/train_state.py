@@ -39,6 +39,11 @@ class Counters:
     rivals: dict[str, list[str]] = field(default_factory=dict)  # as when the best was chosen
     best_score: float | None = None
     best_step: int = 0
+    # The step and the scores of each of `TrainState.leaders`, and then of the latest evaluation.
+    entries: list[tuple[int, list[float]]] = field(default_factory=list)
+    is_settled: bool = False  # those have played each other on new episodes
+    eval_episodes: int = 0  # of the next evaluation, where their number is left open
+    eval_steps: float = 0.0  # that one episode of the latest took, against all its opponents
     changes: int = 0  # how many of the config's have been applied
     # Records that wait for the scores of the first of them, with the rivals that it was played by.
     held: list[dict[str, Any]] = field(default_factory=list)
@@ -62,6 +67,7 @@ class TrainState:
     buffer: Buffer
     best: PolicyNetwork | None = None
     evaluating: PolicyNetwork | None = None  # whose scores are awaited
+    leaders: list[PolicyNetwork] = field(default_factory=list)  # as `Counters.entries` lists them
     pool: list[PolicyNetwork] = field(default_factory=list)  # self-play's earlier policies
     past: list[PolicyNetwork] = field(default_factory=list)  # the one that meets each of `policies`
     reward_products: np.ndarray | None = None  # which tell the agents that compete
@@ -89,6 +95,7 @@ class TrainState:
             | storage.named("lagging", self.policies[:-1])
             | storage.named("best", self.best)
             | storage.named("evaluating", self.evaluating)
+            | storage.named("leaders", self.leaders)
             | storage.named("pool", self.pool)
             | storage.named("past", self.past)
             | storage.named("carry", together)
@@ -131,6 +138,7 @@ class TrainState:
             buffer=buffer,
             best=None if counters.best_score is None else storage.filled("best", policy, arrays),
             evaluating=storage.filled("evaluating", policy, arrays) if awaits else None,
+            leaders=storage.filled("leaders", [policy] * len(counters.entries), arrays),
             pool=storage.filled("pool", [policy] * len(counters.pool), arrays),
             past=storage.filled("past", [*lagging, policy] if counters.pool else [], arrays),
             reward_products=arrays.get("rewards/products"),

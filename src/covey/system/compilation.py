@@ -35,12 +35,20 @@ def work_in_calling_thread() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def keep_off_gpu() -> None:
+    """For the rest of this process, if JAX has yet to start and the user has not chosen for it."""
+    if not backends_are_initialized() and "JAX_PLATFORMS" not in os.environ:
+        jax.config.update("jax_platforms", "cpu")
+
+
 def cpu_device() -> jax.Device:
     """Start JAX if need be. It starts all its backends at once, and a busy GPU fails them all."""
     global gpu_failure
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     if platforms and "cpu" not in platforms.split(",") and not backends_are_initialized():
         jax.config.update("jax_platforms", f"{platforms},cpu")  # policies always act there
+    if not backends_are_initialized():  # or a mere `load` would take three quarters of its memory
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         return jax.devices("cpu")[0]
     except RuntimeError as error:

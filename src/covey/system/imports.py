@@ -26,6 +26,8 @@ EXTRAS = {  # the extra that installs each optional package
     "lightsim2grid": "grid",
 }
 UNNAMED = "<no import path: "
+_STEADY = ("covey", "builtins", "equinox")
+edition = 0  # counts the calls before which the user's code may have changed
 _files: dict[str, str] = {}  # the module name of each file imported by path, to that path
 _sources: dict[str, bytes] = {}  # and to its content then
 _directories: dict[str, Path] = {}  # where importing a module moved to, if it did
@@ -56,6 +58,11 @@ def keep(reference: Reference) -> str:
     if is_unnamed(name := name_of(reference)) and callable(reference):
         _kept[name] = reference
     return name
+
+
+def is_users(kind: type) -> bool:
+    module = kind.__module__
+    return module.startswith(by_path.__name__) or module.partition(".")[0] not in _STEADY
 
 
 def require(what: str, extra: str, *modules: str) -> None:
@@ -94,6 +101,8 @@ def directory_of(module: ModuleType) -> Path:
 
 def forget_edited_files() -> None:
     """A new worker imports a file as it is now, and this process must then run the same code."""
+    global edition
+    edition += 1
     for unique in list(_sources):
         file = getattr(sys.modules.get(unique), "__file__", None)
         if file and Path(file).is_file() and Path(file).read_bytes() != _sources[unique]:

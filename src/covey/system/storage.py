@@ -17,8 +17,8 @@ import numpy as np
 import safetensors.numpy
 
 from covey.errors import RunError, UsageError
+from covey.spec import FORMAT as FORMAT
 
-FORMAT = 2
 PARTIAL = ".partial"
 
 Tree = TypeVar("Tree")
@@ -105,6 +105,12 @@ def _sync_directory(directory: Path) -> None:
 def write(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     envelope = {"format": FORMAT, "crc32": _checksum(dense, header), "header": header}
+    # safetensors gives NumPy only its own real types back, so any other goes as bytes.
+    if odd := {
+        name: x for name, x in dense.items() if x.dtype.kind in "Vc" or x.dtype.isbuiltin == 2
+    }:
+        envelope["dtypes"] = {name: x.dtype.name for name, x in odd.items()}
+        dense |= {name: x[..., None].view(np.uint8) for name, x in odd.items()}
     # One key, because safetensors orders several at random, and equal files should be equal bytes.
     write_atomically(path, safetensors.numpy.save(dense, {"covey": json.dumps(envelope)}))
 
@@ -115,6 +121,8 @@ def read(path: Path) -> Stored:
         content = path.read_bytes()
         envelope = _envelope(path, content[8 : 8 + int.from_bytes(content[:8], "little")])
         arrays = safetensors.numpy.load(content)
+        for name, dtype in envelope.get("dtypes", {}).items():
+            arrays[name] = arrays[name].view(dtype)[..., 0]
         if _checksum(arrays, envelope["header"]) != envelope["crc32"]:
             raise ValueError("its checksum does not match")
         return Stored(arrays, envelope["header"], envelope["format"])

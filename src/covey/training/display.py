@@ -1,6 +1,7 @@
 """Progress on standard error: live on a terminal, plain lines elsewhere."""
 
 import shlex
+import statistics
 import sys
 from collections import deque
 from datetime import timedelta
@@ -31,14 +32,19 @@ class Verdict(NamedTuple):
     """The best policy's scores in episodes that had no part in choosing it."""
 
     scores: np.ndarray
-    against_random: bool
+    opponents: list[str]
+    is_one_repeated: bool  # every seed gave the same episode
+    sampled: float | None  # the mean with sampled actions, if that is clearly higher
 
     def __str__(self) -> str:
-        count = len(self.scores)
-        spread = f" ± {half_width(self.scores.std(ddof=1), count):.3g} (95%)" if count > 1 else ""
-        against = " against random play" if self.against_random else ""
-        episodes = f"{count} new episode{'s' * (count > 1)}"
-        return f"{score(self.scores.mean())}{spread}{against} in {episodes}"
+        count, mean = len(self.scores), score(self.scores.mean())
+        against = f" against {' and '.join(self.opponents)}" * bool(self.opponents)
+        if self.is_one_repeated:
+            return f"{mean}{against} in the one episode that every seed gives"
+        spread = (
+            f" ± {half_width(statistics.stdev(self.scores), count):.3g} (95%)" if count > 1 else ""
+        )
+        return f"{mean}{spread}{against} in {count} new episode{'s' * (count > 1)}"
 
 
 class Display:
@@ -48,7 +54,7 @@ class Display:
         self._live: Live | None = None
         self._marks: deque[tuple[float, int]] = deque()  # recent pairs of seconds and steps
         self._first_step = counters.steps
-        self._train_return: float | None = None
+        self.train_return: float | None = None
         self._printed = 0.0
         self._replay: Replaying | None = None
         self._arguments = "observation"  # that the policy will need
@@ -108,7 +114,7 @@ class Display:
 
     def show(self, record: Record, counters: Counters) -> None:
         self._counters = counters
-        self._train_return = record.get("train/return", self._train_return)
+        self.train_return = record.get("train/return", self.train_return)
         due = "eval/return" in record or self._clock.elapsed - self._printed > LINE_SECONDS
         if self._live is None and due:
             self._printed = self._clock.elapsed
@@ -138,9 +144,18 @@ class Display:
             )
         doubled = 2 * (self._total if counters.steps < 2 * self._total else counters.steps)
         more = f" --steps {doubled}" if counters.steps >= self._total else ""
-        self.say(f"  Evaluate it:  covey eval {path}")
+        flag, argument = "", ""
+        if verdict and verdict.sampled is not None:
+            self.say(
+                f"It scores {score(verdict.sampled)} if its actions are sampled, so use it that"
+                " way."
+            )
+            flag, argument = " --stochastic", ", deterministic=False"
+        self.say(f"  Evaluate it:  covey eval {path}{flag}")
         self.say(f"  Train on:     covey resume {path}{more}")
-        self.say(f"  In Python:    covey.load({str(folder.path)!r}).act({self._arguments})")
+        self.say(
+            f"  In Python:    covey.load({str(folder.path)!r}).act({self._arguments}{argument})"
+        )
 
     def say_saved(self, folder: RunFolder, counters: Counters) -> None:
         command = f"covey resume {shlex.quote(str(folder.path))}"
@@ -156,8 +171,8 @@ class Display:
             rate = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
             left = _duration(max(self._total - counters.steps, 0) / rate)
             facts["speed"] = f"{rate:,.{0 if rate >= 10 else 2}f} steps/s, {left} left"
-        if self._train_return is not None:
-            facts["training return"] = score(self._train_return)
+        if self.train_return is not None:
+            facts["training return"] = score(self.train_return)
         if counters.eval_score is not None and counters.best_score is not None:
             facts["evaluation"] = (
                 f"{score(counters.eval_score)} (best {score(counters.best_score)})"

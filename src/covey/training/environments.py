@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from covey.algorithms.protocol import Algorithm
-from covey.envs import probe, sides
+from covey.envs import faults, masks, probe, sides
 from covey.envs.batched import is_batched
 from covey.envs.checked import checked_env
 from covey.envs.copies import SideEffects
@@ -71,9 +71,11 @@ def examined(config: Config, first_index: int) -> Environments:
         opponents=tuple(config.opponent),
         frozen=config.frozen,
         network=config.network and imports.name_of(config.network),
-        action_mask=wish if algorithm.uses_masks else "none",
+        action_mask=wish,
         sides=tuple((config.team or {}).values()),
         self_play=config.self_play,
+        format=config.format,
+        origins=tuple((config.origins or {}).items()),
     )
     if config.env_index in config.env_arg | config.eval_env_arg:
         raise UsageError(f"--env-index sets {config.env_index}, so drop that from --env-arg.")
@@ -92,9 +94,15 @@ def examined(config: Config, first_index: int) -> Environments:
             " --clip-rewards cannot apply. Change that method in a --wrapper."
         )
     with in_process(building=True):
+        is_open = config.origins is None and config.format >= 3
         found = probe.probe(
-            train, view, algorithm.reads_state, config.restore, config.log_info, hindsight
+            train, view, algorithm.reads_state, config.restore, config.log_info, hindsight, is_open
         )
+        if (source := found.spaces.view.action_mask) != "none" and not algorithm.uses_masks:
+            raise UsageError(
+                f"{train.name} has an action mask in {masks.PLACES[source]}, and"
+                f" {_ignores_masks(algorithm)} To send illegal actions, use --action-mask none."
+            )
         _refuse_unfit_options(config, found.form, train.name)
         named = _sides(config, train, found) if config.team is None else config.team
         if found.spaces.spec.agents:
@@ -102,7 +110,9 @@ def examined(config: Config, first_index: int) -> Environments:
             _refuse_unfit_self_play(config, found.spaces)
         if config.eval_env_arg:
             other = probe.probe(
-                evaluation, view, restore="reset" if found.restore == "reset" else "replay"
+                evaluation,
+                view._replace(action_mask=source),
+                restore="reset" if found.restore == "reset" else "replay",
             )
             if difference := found.spaces.mismatch(other.spaces):
                 raise UsageError(f"--eval-env-arg changes the environment's spaces: {difference}.")
@@ -113,8 +123,6 @@ def examined(config: Config, first_index: int) -> Environments:
             found = found._replace(episode_limit=other.episode_limit, side_effects=side_effects)
     for warning in found.warnings:
         log.warning("%s", warning)
-    if wish == "auto" and not algorithm.uses_masks and found.unused_mask:
-        log.warning("The environment's action mask is not used: %s", _ignores_masks(algorithm))
     train = replace(train, side_effects=found.side_effects)
     evaluation = (
         replace(evaluation, side_effects=found.side_effects) if config.eval_env_arg else train
@@ -228,10 +236,25 @@ def with_fitting_count(
     return given.preferring(envs=envs, rollout_length=length)
 
 
-def refuse_one_object_for_many(environments: Environments, envs: int, evaluates: bool) -> None:
-    factory = environments.train
-    if environments.description.form == "compiled":  # which has no state to share
+def refuse_shared_copies(environments: Environments, config: Config, envs: int) -> None:
+    factory, found = environments.train, environments.description
+    is_alone = envs <= 1 and (config.eval_episodes == 0 or factory.copies == 1)
+    if is_alone or found.form == "compiled":  # which has no state to share
         return
-    if (envs > 1 or (evaluates and factory.copies != 1)) and factory.may_return_one_object:
-        with in_process(building=True), closing(factory(int(envs > 1))) as second:
-            probe.refuse_same_object(second, environments.description)
+    with in_process(building=True), probe.refusing_faults(factory.name):
+        if factory.may_return_one_object:
+            with closing(factory(int(envs > 1))) as second:
+                probe.refuse_same_object(second, found)
+        may_try = config.restore != "reset" and config.format >= 3
+        if may_try and (cause := faults.shared(factory, found.spaces)):
+            raise UsageError(cause)
+
+
+def tasks_of(factory: EnvFactory, found: probe.Description, config: Config) -> int:
+    """How many copies of a vector environment an evaluation must take in turn."""
+    if found.form not in ("batched", "bundled") or config.restore == "reset" or config.format < 3:
+        return 1
+    with in_process(building=True), probe.refusing_faults(factory.name):
+        env, tasks = factory.with_every_task()
+        env.close()
+    return tasks

@@ -1,7 +1,8 @@
-"""Evaluation during a run: when it is due, when its scores apply, and which policy is the best."""
+"""Evaluation during a run: when it is due, when its scores apply, and the best policy's file."""
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,16 +10,18 @@ import numpy as np
 
 from covey import seeds
 from covey.acting.collector import Collector, Scoring
+from covey.acting.evaluation import covering
 from covey.acting.opponents import STOCHASTIC, Player
 from covey.acting.worker import Evaluate
-from covey.envs.episodes import Episode, notices
+from covey.envs.episodes import Episode, is_one_repeated, notices
 from covey.experience import Rollout
 from covey.networks.policies import PolicyNetwork
 from covey.runs.metrics import Record, score_key
 from covey.runs.train_state import Counters, TrainState
 from covey.seeds import Purpose
-from covey.training import elo, scores
+from covey.training import elo, leaders, scores
 from covey.training.display import Verdict
+from covey.training.leaders import Entry
 from covey.training.monitor import Monitor
 from covey.training.scores import Fixture
 from covey.training.setup import Setup
@@ -26,6 +29,12 @@ from covey.training.setup import Setup
 RATIO = 8  # training steps for each step of evaluation, unless eval_every is given
 _RATED_AGAINST = 3  # of the pool's newest policies, beside the best one
 _VERDICT_SHARE, _VERDICT_EPISODES = 0.05, 100  # at most, of the run's steps and in number
+_PLAY_OFF_SHARE, _PLAY_OFF_EPISODES = 0.1, 10_000  # likewise
+# Where their number is left open, an evaluation has the episodes for a standard error of this share
+# of its score, as long as so many evaluations fit into the run.
+_PRECISION, _FEWEST_EVALUATIONS, _MOST_EPISODES = 0.02, 20, 1000
+
+Played = dict[Fixture, list[Episode]]
 
 log = logging.getLogger("covey")
 
@@ -39,16 +48,15 @@ class Evaluator:
     def __init__(self, setup: Setup, collector: Collector, monitor: Monitor) -> None:
         self._setup, self._config = setup, setup.config
         self._collector, self._monitor = collector, monitor
-        self._team, self._episodes = (
-            setup.metadata.spaces.spec.team,
-            self._config.eval_episodes or 0,
-        )
+        self._team, self._episodes = setup.metadata.spaces.spec.team, setup.eval_episodes
         self._under_way: _UnderWay | None = None
+        self.is_out_of_time = False  # an evaluation waits for the next call
         # A limit far above 1000 is seldom reached, so it says little of what an episode costs.
         self._length = self._usual_length = float(min(setup.episode_limit or 0, 1000))
 
     def started(self, state: TrainState) -> TrainState:
-        steps, period = state.counters.steps, self._period(0)
+        wanted = scores.fixtures(scores.rivals_in(self._team))
+        steps, period = state.counters.steps, self._period(self._least(wanted) * len(wanted), 0)
         return state.with_counters(
             evaluation_due=state.counters.evaluation_due or (steps // period + 1) * period
         )
@@ -84,45 +92,78 @@ class Evaluator:
 
     def applied(self, state: TrainState, ending: bool) -> TrainState:
         """With the awaited scores in their record, if it is time. Until then, training goes on."""
-        if state.evaluating is None:
+        if state.evaluating is None or self.is_out_of_time:
             return state
         counters, is_now = state.counters, self._is_time_to_apply(state.counters, ending)
         if self._under_way is None:
             wanted = scores.fixtures(counters.held_rivals, list(self._opponents(state)))
-            first = seeds.first_episode_seed(self._config.seed, Purpose.EVALUATION)
-            if self._config.self_play:  # ratings need new games each time
-                first = seeds.first_episode_seed(
-                    self._config.seed, Purpose.EVALUATION, counters.steps
-                )
-            numbers = range(first, first + self._episodes)
-            self._under_way = self._playing(state, state.evaluating, wanted, numbers, is_now)
+            is_rated = self._config.self_play  # ratings need new games each time
+            first = seeds.first_episode_seed(
+                self._config.seed, Purpose.EVALUATION, counters.steps * is_rated
+            )
+            numbers = range(first, first + max(counters.eval_episodes, self._least(wanted)))
+            self._under_way = self._playing(
+                state, state.evaluating, wanted, numbers, is_now, is_rated
+            )
         if not (is_now or (self._monitor.target is None and self._under_way.scoring.is_done())):
             return state
         played, self._under_way = self._played(self._under_way), None
         if played is None:
-            log.warning("An evaluation is left out, as it would run well past --time-limit.")
-            return replace(state, evaluating=None)
+            return self._postponed(state)
         for notice in notices(next(iter(played.values())), self._config.log_info):
             self._monitor.tell_once(notice)
         return self._ranked(state, played)
 
+    def settled(self, state: TrainState) -> TrainState:
+        """At a run's end: with the best policy chosen among the leaders on new episodes."""
+        counters, first = (
+            state.counters,
+            seeds.first_episode_seed(self._config.seed, Purpose.PLAY_OFF),
+        )
+        if counters.is_settled or not counters.entries or self.is_out_of_time:
+            return state
+
+        def play(network: PolicyNetwork, numbers: range) -> list[float] | None:
+            played = self._judged(
+                state, network, range(first + numbers.start, first + numbers.stop)
+            )
+            return None if played is None else _scores(counters.rivals, played)
+
+        *earlier, latest = _entries(state)
+        most = int(min(_PLAY_OFF_SHARE * counters.steps / counters.eval_steps, _PLAY_OFF_EPISODES))
+        least = self._least(scores.fixtures(counters.rivals))
+        if (winner := leaders.played_off(earlier, latest, play, least, most)) is None:
+            return state
+        return self._delivering(state, winner.network, winner.step).with_counters(is_settled=True)
+
     def verdict(self, state: TrainState) -> Verdict | None:
         """What the best policy is worth. The episodes that it was chosen on flatter it."""
-        if state.best is None or not self._episodes:
+        counters, rivals = state.counters, state.counters.rivals
+        if state.best is None or not self._episodes or self.is_out_of_time:
             return None
-        rivals = state.counters.rivals
-        wanted = list(dict.fromkeys(Fixture(tuple(each)) for each in rivals.values())) or [
-            Fixture()
-        ]
-        affordable = (
-            _VERDICT_SHARE * state.counters.steps / (len(wanted) * (self._length or math.inf))
-        )
-        count = max(min(int(affordable), _VERDICT_EPISODES), self._episodes)
+        cost = counters.eval_steps or self._length or math.inf
+        count = min(int(_VERDICT_SHARE * counters.steps / cost), _VERDICT_EPISODES)
         first = seeds.first_episode_seed(self._config.seed, Purpose.VERDICT)
-        played = self._played(
-            self._playing(state, state.best, wanted, range(first, first + count), True, False)
+        numbers = range(first, first + max(count, self._least(scores.fixtures(rivals))))
+        if (played := self._judged(state, state.best, numbers)) is None:
+            return None
+        found, sampled = scores.of_each_episode(rivals, played), None
+        # An exploring policy that earns more than the greedy one may be the better to deploy.
+        if not rivals and (self._monitor.display.train_return or -math.inf) > np.median(found):
+            drawn = self._judged(state, state.best, numbers, samples=True)
+            if drawn and leaders.lead(_scores(rivals, drawn), _scores(rivals, played)) > 4:
+                sampled = float(scores.of_each_episode(rivals, drawn).mean())
+        opponents = {"random play"} if any(rivals.values()) else set()
+        opponents |= {"random play" if x == "random" else x for x in self._config.opponent.values()}
+        return Verdict(
+            found, sorted(opponents), all(map(is_one_repeated, played.values())), sampled
         )
-        return played and Verdict(scores.of_each_episode(rivals, played), any(rivals.values()))  # type: ignore[return-value]
+
+    def _least(self, fixtures: Sequence[Fixture]) -> int:
+        """Episodes of each. Left open, their number is shared among many sides."""
+        if self._config.eval_episodes is not None or self._config.self_play:
+            return self._episodes
+        return min(math.ceil(3 * self._episodes / len(fixtures)), self._episodes)
 
     def _is_time_to_apply(self, counters: Counters, ending: bool) -> bool:
         """By the steps alone. The metrics are the same whenever it is, and only a stop is not."""
@@ -137,7 +178,8 @@ class Evaluator:
             return True
         if (config.actors <= self._episodes) if target is not None else not self._setup.workers:
             return True  # no worker would be idle
-        due = max(counters.evaluation_due + self._period(0), began + 1)  # the next, at the soonest
+        period = self._period(self._episodes, 0)
+        due = max(counters.evaluation_due + period, began + 1)  # the next, at the soonest
         if target is not None:
             due = min(due, began + math.ceil(1.5 * (self._usual_length or 1000) * config.actors))
         return counters.steps >= due
@@ -158,16 +200,16 @@ class Evaluator:
         fixtures: list[Fixture],
         numbers: range,
         is_awaited: bool,
-        is_rated: bool = True,
+        samples: bool,
     ) -> _UnderWay:
         players = {
             k: Player(each, {STOCHASTIC: True}) for k, each in self._opponents(state).items()
         }
+        numbers = covering(numbers, self._setup.worker_config.tasks)
         seconds, length = (
             self._monitor.seconds_to_evaluate,
             0 if is_awaited else self._length or 1000,
         )
-        samples = is_rated and self._config.self_play
         tasks = [
             Evaluate(
                 numbers, dict.fromkeys(others, players.get(opponent)), samples, seconds, length
@@ -176,44 +218,95 @@ class Evaluator:
         ]
         return _UnderWay(fixtures, self._collector.evaluate(network, tasks))
 
-    def _played(self, under_way: _UnderWay) -> dict[Fixture, list[Episode]] | None:
+    def _played(self, under_way: _UnderWay) -> Played | None:
         with self._monitor.waiting(), self._monitor.clock.spending("evaluation"):
             episodes = under_way.scoring.episodes()
         return None if episodes is None else dict(zip(under_way.fixtures, episodes, strict=True))
 
-    def _ranked(self, state: TrainState, played: dict[Fixture, list[Episode]]) -> TrainState:
+    def _judged(
+        self, state: TrainState, network: PolicyNetwork, numbers: range, samples: bool = False
+    ) -> Played | None:
+        """Only the episodes that make up a score."""
+        others = dict.fromkeys(map(tuple, state.counters.rivals.values())) or [()]
+        wanted = [Fixture(each) for each in others]
+        return self._played(self._playing(state, network, wanted, numbers, True, samples))
+
+    def _postponed(self, state: TrainState) -> TrainState:
+        """Nothing shows an earlier policy to be better, so until a resume the latest is best."""
+        log.warning("An evaluation would run well past --time-limit, and waits for a resume.")
+        self.is_out_of_time, counters = True, state.counters
+        if counters.entries:
+            state = self._delivering(state, state.policies[-1], counters.steps)
+        return state.with_counters(eval_return=None)
+
+    def _ranked(self, state: TrainState, played: Played) -> TrainState:
         """After storing the policy if it is the best, and scheduling the next evaluation."""
-        counters, network = state.counters, state.evaluating
+        config, counters, network = self._config, state.counters, state.evaluating
         assert network is not None
         (held, *later), rivals, best = counters.held, counters.held_rivals, counters.best_score
         record: Record = held | scores.record(rivals, played)
-        step, cost = record["step"], record["eval/length"]
-        if self._config.self_play:
-            matches = [*counters.matches, *map(list, scores.matches(step, played))]
-            rating, cost = elo.ratings(matches), cost * len(played)
-            record["eval/score"], best = (
-                rating[step],
-                None if best is None else rating[counters.best_step],
-            )
+        step, self._length = record["step"], record["eval/length"]
+        if config.self_play:
+            matches = [*counters.matches, *map(list, scores.matches(step, scores.learned(played)))]
+            rating = elo.ratings(matches)
+            record["eval/score"] = rating[step]
+            best = None if best is None else rating[counters.best_step]
             state = state.with_counters(matches=matches, best_score=best)
-        score = record[score_key(record)]
+        score, is_first = record[score_key(record)], best is None or rivals != counters.rivals
         state = state.with_counters(eval_return=score, eval_score=score, held=[record, *later])
-        if best is None or score >= best or rivals != counters.rivals:  # other rivals, other scores
-            self._setup.metadata.write_policy(self._monitor.folder.best, network, step)
-            state = replace(state, best=network)
-            state = state.with_counters(best_score=score, best_step=step, rivals=rivals)
-        self._length, due, period = (
-            record["eval/length"],
-            counters.evaluation_due,
-            self._period(cost),
-        )
+        state = state.with_counters(rivals=rivals, eval_steps=self._length * len(played))
+        if config.self_play or config.format < 3:
+            if is_first or score >= best:
+                state = self._delivering(state, network, step).with_counters(best_score=score)
+        else:
+            state = self._entered(state, Entry(step, network, _scores(rivals, played)), is_first)
+        count = len(next(iter(played.values())))
+        if config.eval_episodes is None and not config.self_play:
+            count = self._wanted_episodes(state.counters, list(played))
+            state = state.with_counters(eval_episodes=count)
+        due, period = counters.evaluation_due, self._period(count * len(played), self._length)
         due += max((step - due) // period + 1, 0) * period
         return replace(state, evaluating=None).with_counters(evaluation_due=due)
 
-    def _period(self, measured_length: float) -> int:
+    def _entered(self, state: TrainState, latest: Entry, is_first: bool) -> TrainState:
+        """With other rivals than before, the earlier scores do not count."""
+        earlier = [] if is_first else _entries(state)[:-1]
+        winner, warmup = leaders.chosen(earlier, latest), self._setup.untrained_steps
+        entries = [*(leaders.with_entry(earlier, latest) if latest.step > warmup else []), latest]
+        state = replace(state, leaders=[each.network for each in entries]).with_counters(
+            entries=[(each.step, list(each.scores)) for each in entries], is_settled=False
+        )
+        return self._delivering(state, winner.network, winner.step)
+
+    def _delivering(self, state: TrainState, network: PolicyNetwork, step: int) -> TrainState:
+        counters = state.counters
+        if state.best is not network or step != counters.best_step:
+            self._setup.metadata.write_policy(self._monitor.folder.best, network, step)
+        known = {each: float(np.mean(found)) for each, found in counters.entries}
+        score = known.get(step, counters.best_score)
+        return replace(state, best=network).with_counters(best_step=step, best_score=score)
+
+    def _wanted_episodes(self, counters: Counters, fixtures: Sequence[Fixture]) -> int:
+        assert self._config.decay_steps is not None
+        found = counters.entries[-1][1]
+        noise = (np.std(found) / (_PRECISION * abs(np.mean(found)) or math.ulp(1))) ** 2
+        steps = self._config.eval_every or self._config.decay_steps / _FEWEST_EVALUATIONS
+        affordable = steps / (RATIO * max(counters.eval_steps, self._usual_length * len(fixtures)))
+        return max(int(min(noise, affordable, _MOST_EPISODES)), self._least(fixtures))
+
+    def _period(self, episodes: int, measured_length: float) -> int:
         """With many actors, it leaves an episode the time to end before the next is due."""
         config, length = self._config, max(measured_length, self._usual_length)
         assert config.decay_steps is not None
-        by_cost = round(max(RATIO * self._episodes, 2 * (config.actors or 0)) * length)
+        by_cost = round(max(RATIO * episodes, 2 * (config.actors or 0)) * length)
         most = 25 if config.self_play else 100  # in a run; a rating takes many matches
         return config.eval_every or max(by_cost, config.decay_steps // most, 1)
+
+
+def _entries(state: TrainState) -> list[Entry]:
+    pairs = zip(state.counters.entries, state.leaders, strict=True)
+    return [Entry(step, network, found) for (step, found), network in pairs]
+
+
+def _scores(rivals: scores.Rivals, played: Played) -> list[float]:
+    return scores.of_each_episode(rivals, scores.learned(played)).tolist()

@@ -11,7 +11,7 @@ from covey.algorithms import hyperparameters
 from covey.algorithms.protocol import EACH_AGENT, Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.errors import RunError
-from covey.experience import Rollout
+from covey.experience import Rollout, from_origins
 from covey.networks.policies import PolicyNetwork
 from covey.runs.train_state import DIVERGENCE_CURE
 from covey.spec import Spec
@@ -39,7 +39,7 @@ class Learner:
         self._functions = compiled(general, self._threads, tuple(numbers), self._mesh)
         self._numbers = self.placed(np.array(list(numbers.values()), np.float32))
         self._update: Update | None = None
-        self._has_statistics = True
+        self._has_statistics, self._origins = True, spec.origins
 
     @property
     def is_compiled(self) -> bool:
@@ -50,6 +50,7 @@ class Learner:
 
     def compile(self, state: Any, batches: Batches, rollout: Rollout, progress: Progress) -> None:
         """Compile for data of these shapes now, while the actors are still starting."""
+        batches, rollout = from_origins(self._origins, (batches, rollout))
         update = self._compiled(
             Work(state, batches, _key(np.random.default_rng(0)), progress, self._numbers)
         )
@@ -65,7 +66,7 @@ class Learner:
         self, state: Any, batches: Batches, rng: np.random.Generator, progress: Progress
     ) -> tuple[Any, Outcome]:
         """It does not wait for a device. A model that has diverged stays so, and `means` tells."""
-        work = Work(state, batches, _key(rng), progress, self._numbers)
+        work = Work(state, from_origins(self._origins, batches), _key(rng), progress, self._numbers)
         state, metrics, finite = self._compiled(work)(work)
         return state, Outcome(metrics, finite)
 
@@ -89,6 +90,7 @@ class Learner:
         if not self._has_statistics:
             return state
         leaves, structure = jax.tree.flatten(state)
+        rollout = from_origins(self._origins, rollout)
         for index, leaf in self._functions.observe(state, rollout, self._numbers).items():
             if not np.isfinite(leaf).all() and np.isfinite(leaves[index]).all():
                 raise RunError(

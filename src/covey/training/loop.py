@@ -25,7 +25,7 @@ from covey.seeds import Purpose
 from covey.training import self_play
 from covey.training.evaluator import Evaluator
 from covey.training.learner import Learner
-from covey.training.monitor import TIME_IS_UP, Monitor, OutOfTimeError, Session
+from covey.training.monitor import BY_CALLBACK, TIME_IS_UP, Monitor, OutOfTimeError, Session
 from covey.training.offline import DatasetCollector
 from covey.training.setup import Setup
 
@@ -83,6 +83,8 @@ class Loop:
                 with self._clock.spending("learning"):
                     self.state = self._learned(self._counted(round_), round_.rollout)
                 self._is_whole = True
+            if reason not in (_CHANGE_IS_DUE, BY_CALLBACK):
+                self.state = self._evaluator.settled(self.state)
             return reason
 
     def conclude(self, reason: str) -> None:
@@ -157,7 +159,7 @@ class Loop:
         while self.state.counters.held and self.state.evaluating is None and reason is None:
             self.state, record = self._monitor.logged(self.state)
             reason = self._monitor.reason_to_stop(self.state, record)
-        return reason
+        return TIME_IS_UP if self._evaluator.is_out_of_time else reason
 
     @contextmanager
     def _checkpointing(self) -> Iterator[None]:

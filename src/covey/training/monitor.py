@@ -29,6 +29,7 @@ from covey.training.signals import Interruptions
 
 CHECKPOINT_SECONDS = 30
 TIME_IS_UP = "Stopped at the time limit"
+BY_CALLBACK = "Stopped by the callback"
 _STEPS_TO_SEE_RANGES = 1000
 
 _BY_RESET = (
@@ -94,13 +95,14 @@ class Monitor:
         self._told: set[str] = set()
         spaces = self._metadata.spaces
         self._ranges = (
-            Ranges(spaces)
+            Ranges(spaces, bool(self._config.algorithm.model_dump().get("normalize_observations")))
             if any(f.image for f in spaces.spec.observation)
             and not (first.steps or spaces.view.screen_size)
             else None
         )
         # In a curriculum, only the last task's scores can reach the target.
-        is_final = not any(map(changes.is_new_task, self._config.changes[first.changes :]))
+        left = self._config.changes[first.changes :]
+        is_final = not any(changes.is_new_task(x) for x in left if x["step"] < self._config.steps)
         self.target = self._call.target_return if is_final else None
         self.has_callback, self.is_quiet = self._callback is not None, self._call.quiet
         self._began = self.clock.elapsed if session.is_under_way else 0.0
@@ -117,7 +119,11 @@ class Monitor:
         return max(self._time_limit - self.clock.elapsed, 0) + max(self._time_limit / 10, 5)
 
     def run(self, state: TrainState, in_callback: bool = False) -> Run:
-        counters, (_, spaces, opponents, _) = state.counters, self._metadata
+        counters, spaces, opponents = (
+            state.counters,
+            self._metadata.spaces,
+            self._metadata.opponents,
+        )
         current = functools.partial(Policy, state.policies[-1], spaces, counters.steps, opponents)
         run = Run(self.folder.path, counters.steps, counters.seconds, counters.eval_return)
         return equipped(run, self._code, current if in_callback else None)
@@ -214,7 +220,7 @@ class Monitor:
     def reason_to_stop(self, state: TrainState, record: Record) -> str | None:
         answer = self._callback and self._callback(dict(record), self.run(state, in_callback=True))
         if answer is not None and not answer:
-            return "Stopped by the callback"
+            return BY_CALLBACK
         score = record.get(score_key(record), -math.inf)
         return "Reached the target" if self.target is not None and score >= self.target else None
 

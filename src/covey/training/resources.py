@@ -1,7 +1,9 @@
 """The processors that a run uses: the learner's device and threads, its actors and its workers."""
 
+import importlib.metadata
 import logging
 import os
+import sys
 from typing import NamedTuple
 
 import jax
@@ -65,7 +67,11 @@ def processor(choice: str, threads: int) -> Processor:
     try:
         devices = jax.local_devices(backend=None if choice == "auto" else choice)
     except RuntimeError:
-        cure = missing_extra("An NVIDIA GPU", "cuda")
+        cure = str(missing_extra("An NVIDIA GPU", "cuda"))
+        if sys.platform != "linux":
+            cure = "It supports NVIDIA's only on Linux, and so on Windows under WSL."
+        elif importlib.metadata.entry_points(group="jax_plugins"):
+            cure = "Its plugin is installed, so check the driver, CUDA and what JAX has logged."
         raise UsageError(f"--device {choice} was given, but JAX finds none. {cure}") from None
     return Processor(tuple(devices), threads if devices[0].platform == "cpu" else 0)
 

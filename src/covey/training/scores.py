@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covey.envs.episodes import Episode, means, tally
-from covey.runs.metrics import Record
+from covey.runs.metrics import LEARNED, Record
 from covey.spec import Team
 from covey.training import elo
 
@@ -51,6 +51,11 @@ def of_each_episode(rivals: Rivals, played: Mapping[Fixture, Sequence[Episode]])
     return np.mean([_returns(played[Fixture(tuple(v))], [k]) for k, v in rivals.items()], axis=0)
 
 
+def learned(played: Mapping[Fixture, Sequence[Episode]]) -> dict[Fixture, list[Episode]]:
+    """With the returns of the reward that is learned from."""
+    return {key: [each.learned or each for each in episodes] for key, episodes in played.items()}
+
+
 def record(rivals: Rivals, played: Mapping[Fixture, Sequence[Episode]]) -> Record:
     scores, episodes = of_each_episode(rivals, played), next(iter(played.values()))
     returns = [episode.total_reward for episode in episodes] if Fixture() in played else scores
@@ -63,6 +68,8 @@ def record(rivals: Rivals, played: Mapping[Fixture, Sequence[Episode]]) -> Recor
         if others:
             against = _returns(played[Fixture(tuple(others))], [name])
             found[f"eval/{name}/return_against_random"] = float(against.mean())
+    if episodes[0].learned:
+        found[LEARNED] = float(of_each_episode(rivals, learned(played)).mean())
     return found | {"eval/score": float(scores.mean())} if rivals else found
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,10 +27,16 @@ from covey.runs.config import Call, Config
 from covey.runs.metadata import Metadata
 from covey.runs.run import opponents_named
 from covey.spec import Spec
-from covey.system import imports
+from covey.system import compilation, imports
 from covey.system.memory import refuse_beyond_memory
 from covey.training import environments, resources
 from covey.training.offline import Dataset
+
+UNBOUNDED = (
+    "An action lacks a bound, so nothing tells how large it should be. Give its Box a finite low"
+    " and high. If the useful values lie within a few units of 0, --distribution gaussian also"
+    " does."
+)
 
 log = logging.getLogger("covey")
 
@@ -46,6 +53,7 @@ class Setup(NamedTuple):
     cluster: Cluster | None
     goals: Goals | None  # for hindsight replay
     dataset: Dataset | None  # of an offline algorithm
+    first_state: np.ndarray | None  # of the environment, after a reset
     choices: str = ""  # for the user: what the hyperparameters that were left out became
 
     @property
@@ -53,6 +61,21 @@ class Setup(NamedTuple):
         """What a checkpoint notes of the settings, to tell a later change."""
         data = {"dataset": self.dataset.description} if self.dataset else {}
         return edits.recorded(self.config) | data
+
+    @property
+    def eval_episodes(self) -> int:
+        """The least of an evaluation. Short ones are cheap, and say little; so does one game."""
+        least = 20 if len(self.config.team or ()) > 1 else 5
+        usual = min(max(1000 // (self.episode_limit or 1000), least), 40)
+        return usual if self.config.eval_episodes is None else self.config.eval_episodes
+
+    @property
+    def untrained_steps(self) -> int:
+        """Up to which the policy is the one that the networks' first weights give."""
+        wanted, config = self.config.algorithm.data(), self.config
+        if config.init_from or config.replay_from or isinstance(wanted, OnPolicy):
+            return 0
+        return wanted.warmup_steps
 
     @property
     def label(self) -> str:
@@ -87,8 +110,15 @@ def set_up(
             else "--dataset is for bc. To learn from it and from new steps, use --replay-from."
         )
     config = environments.for_one_object(config, call, seeds)
+    if seeds and cluster and call.device == "gpu":
+        raise UsageError(
+            "The runs of a sweep learn on a cluster's CPUs. Drop --device or --cluster."
+        )
+    device = "cpu" if seeds and cluster else call.device
+    if device == "cpu":
+        compilation.keep_off_gpu()
     threads = 1 if seeds else resources.start_jax(config.learner_threads)
-    processor = resources.processor(call.device, config.learner_threads or threads)
+    processor = resources.processor(device, config.learner_threads or threads)
 
     travelling = for_workers(config, cluster)
     train_env, eval_env, found, sides = examined = environments.examined(travelling, first_index)
@@ -110,7 +140,8 @@ def set_up(
         log.warning("%s", warning)
     dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
     envs = 0 if dataset else algorithm.envs  # that are stepped in training
-    environments.refuse_one_object_for_many(examined, envs, config.eval_episodes != 0)
+    environments.refuse_shared_copies(examined, config, envs)
+    _refuse_unknown_size(given, spaces)
     opponents = opponents or opponents_named(config.opponent, spaces, config.stochastic_opponents)
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
@@ -141,8 +172,8 @@ def set_up(
         "frame_stack": spaces.view.frames,
         "screen_size": train_env.screen_size if is_atari else config.screen_size,
         "clip_rewards": is_atari if config.clip_rewards is None else config.clip_rewards,
-        "eval_episodes": _eval_episodes(config.eval_episodes, episode_limit, len(sides) > 1),
         "team": sides,
+        "origins": dict(spaces.view.origins),
         "pool_size": config.pool_size or (10 if config.self_play else None),
         "pool_every": config.pool_every
         or (max(decay_steps // 50, 1) if config.self_play else None),
@@ -154,6 +185,10 @@ def set_up(
         "log_every": config.log_every or min(max(decay_steps // 200, 100), 50_000),
     }
     config = config.model_copy(update=resolved)
+    if found.form in ("batched", "bundled"):
+        train_env, eval_env = (
+            replace(x, share=-(-envs // actors) or 1) for x in (train_env, eval_env)
+        )
     worker_config = WorkerConfig(
         train_env,
         eval_env,
@@ -172,10 +207,11 @@ def set_up(
         algorithm.value_limits(),
         wanted.noise_color if isinstance(wanted := algorithm.data(), OffPolicy) else 0.0,
         found.form,
+        environments.tasks_of(eval_env, found, travelling),
     )
     if workers:
         pack(worker_config)
-    metadata = Metadata(algorithm, spaces, opponents)
+    metadata = Metadata(algorithm, spaces, opponents).signed()
     return Setup(
         config,
         metadata,
@@ -186,6 +222,7 @@ def set_up(
         cluster,
         found.goals,
         dataset,
+        found.first_state,
     )
 
 
@@ -255,6 +292,14 @@ def _actors_asked(config: Config, examined: environments.Environments, envs: int
     return actors
 
 
+def _refuse_unknown_size(given: Any, spaces: Spaces) -> None:
+    """Without bounds, nothing tells an action's unit."""
+    actions = [own.spec.action.continuous for _, own in spaces.agent_spaces()]
+    is_open = dict(given).get("distribution") == "auto" and dict(given).get("initial_std") is None
+    if is_open and spaces.view.format >= 3 and any(each and not each.bounded for each in actions):
+        raise UsageError(UNBOUNDED)
+
+
 def _refuse_too_large(algorithm: Algorithm, spaces: Spaces) -> None:
     """Refuse if a lower bound on the rollouts' or a batch's memory exceeds what is free.
 
@@ -289,12 +334,3 @@ def largest_field(spaces: Spaces) -> str:
     cure = " --critic-input observations leaves it out." * fields[index].name.startswith("state/")
     name, shape = spaces.field_name(index), fields[index].shape
     return f"The largest input is the {name}, of shape {shape}.{cure}"
-
-
-def _eval_episodes(asked: int | None, episode_limit: int | None, is_game: bool) -> int:
-    """Short episodes are cheap, and each says little. So does one win or loss."""
-    return (
-        min(max(1000 // (episode_limit or 1000), 20 if is_game else 5), 40)
-        if asked is None
-        else asked
-    )

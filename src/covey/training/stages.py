@@ -38,8 +38,12 @@ class Stages:
         setup, *later = self._setups
         while True:
             while loop.is_change_due(setup.config, state.counters):
-                change, setup = setup.config.changes[state.counters.changes], later.pop(0)
-                state = _changed(state, setup, change)
+                change, before, setup = (
+                    setup.config.changes[state.counters.changes],
+                    setup,
+                    later.pop(0),
+                )
+                state = _changed(state, before, setup, change)
                 checkpoints.write(folder, state, setup.metadata)
                 checkpoints.roll_back(folder, state, setup.metadata)
                 listed = ", ".join(f"{name} {x}" for name, x in change.items() if name != "step")
@@ -56,10 +60,13 @@ class Stages:
 def rescored(state: TrainState) -> TrainState:
     """For another task, on which the scores so far say nothing."""
     state = state.with_counters(best_score=None, eval_return=None, eval_score=None, matches=[])
-    return replace(state, best=None, evaluating=None)
+    state = state.with_counters(entries=[], eval_episodes=0)
+    return replace(state, best=None, evaluating=None, leaders=[])
 
 
-def _changed(state: TrainState, setup: Setup, change: dict[str, object]) -> TrainState:
+def _changed(
+    state: TrainState, before: Setup, setup: Setup, change: dict[str, object]
+) -> TrainState:
     state.buffer.change(setup.config.algorithm.data(), setup.goals)
     own, policy = setup.metadata.templates()  # a module may hold a number as part of its structure
 
@@ -72,13 +79,18 @@ def _changed(state: TrainState, setup: Setup, change: dict[str, object]) -> Trai
         policies=[like(policy, each) for each in state.policies],
         settings=setup.recorded,
     )
+    keeps_old_ways = setup.config.format < 3
+    if "env_arg" in change and not keeps_old_ways:
+        state.buffer.forget()
     if "env_arg" in change or "max_episode_steps" in change:
         if isinstance(state.positions, dict):
             state = replace(state, positions=scan.cut_short(state.positions))
         else:
-            state = replace(state, positions=[p and position.cut_short(p) for p in state.positions])
+            firsts = None if keeps_old_ways else before.first_state, setup.first_state
+            positions = [p and position.cut_short(p, *firsts) for p in state.positions]
+            state = replace(state, positions=positions)
     if "eval_every" in change or "eval_episodes" in change:
-        state = replace(state, evaluating=None).with_counters(evaluation_due=0)
+        state = replace(state, evaluating=None).with_counters(evaluation_due=0, eval_episodes=0)
     state = rescored(state) if changes.is_new_task(change) else state
     return state.with_counters(changes=state.counters.changes + 1)
 
@@ -86,6 +98,11 @@ def _changed(state: TrainState, setup: Setup, change: dict[str, object]) -> Trai
 def _refuse_other_shapes(before: Setup, after: Setup) -> None:
     if difference := before.metadata.spaces.mismatch(after.metadata.spaces):
         raise UsageError(f"The policy would not fit the environment any more: {difference}.")
+    shown = after.config.algorithm.model_dump().get("demonstration_share")
+    if shown and before.config.env_arg != after.config.env_arg and after.config.format >= 3:
+        raise UsageError(
+            f"The demonstrations would still have the rewards of the old env_arg. {changes.CURE}"
+        )
     old, new = ([x.shape for x in jax.tree.leaves(s.metadata.templates())] for s in (before, after))
     if old != new:
         raise UsageError(f"That changes the networks, which cannot happen mid-run. {changes.CURE}")

@@ -17,7 +17,7 @@ from covey.algorithms.protocol import Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.experience import Array, Rollout
 from covey.networks.product import targeting
-from covey.system import compilation
+from covey.system import compilation, imports
 
 # Below this product of batch size and weights, a step's operations are so short that XLA loses
 # time by sharing them among threads.
@@ -114,10 +114,16 @@ class Compiled(NamedTuple):
     observe: Any
 
 
-@functools.lru_cache(maxsize=_ALGORITHMS_KEPT)
 def compiled(
     algorithm: Any, threads: int, names: tuple[str, ...] = (), mesh: Mesh | None = None
 ) -> Compiled:
+    """A user's own class is traced anew: its methods, or what they read, may have changed."""
+    make = _compiled.__wrapped__ if imports.is_users(type(algorithm)) else _compiled
+    return make(algorithm, threads, names, mesh)
+
+
+@functools.lru_cache(maxsize=_ALGORITHMS_KEPT)
+def _compiled(algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh | None) -> Compiled:
     """Functions of this algorithm's own, since JAX keeps compiled code as long as its function.
 
     Their `numbers` take the place of the hyperparameters with these names. Each minibatch is shared

@@ -14,7 +14,7 @@ import numpy as np
 from covey import seeds
 from covey.algorithms import registry
 from covey.algorithms.bc import BC
-from covey.algorithms.protocol import Algorithm, Progress
+from covey.algorithms.protocol import Progress
 from covey.buffers import parl, segments
 from covey.buffers.protocol import Buffer
 from covey.buffers.queue import Queue
@@ -23,9 +23,8 @@ from covey.buffers.ring import Columns, rows_of
 from covey.envs import datasets
 from covey.envs.spaces import View
 from covey.errors import UsageError
-from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy
+from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy, from_origins
 from covey.networks.mlp import TooLargeError
-from covey.networks.statistics import Moments
 from covey.options import flag
 from covey.runs import migrations
 from covey.runs.folder import RunFolder, step_files
@@ -63,16 +62,16 @@ def with_source_defaults(config: Config) -> Config:
         algorithm = algorithm.model_copy(update={"demonstration_share": _DEMONSTRATION_SHARE})
     if config.init_from is not None:
         theirs = Metadata.from_header(_source(config.init_from).header)
+        view = theirs.spaces.view  # its statistics are of that format, and count from those origins
+        config = config.preferring(
+            format=view.format, origins=dict(view.origins), **_settings_of(view)
+        )
         if isinstance(theirs.algorithm, BC):
             algorithm = theirs.algorithm.following(algorithm, theirs.spaces.spec)
-            config = config.preferring(**_settings_of(theirs.spaces.view))
         if isinstance(theirs.algorithm, BC | type(algorithm)):
             algorithm = _shaped_like(algorithm, theirs.algorithm.model_dump())
-        if theirs.spaces.spec.agents:  # its networks are shared and see as they did
-            view = theirs.spaces.view
-            config = config.preferring(
-                image_channels=view.channels, self_play=view.self_play and not config.opponent
-            )
+        if theirs.spaces.spec.agents:  # its networks are shared as they were
+            config = config.preferring(self_play=view.self_play and not config.opponent)
             config = config.preferring(
                 team={f"side_{i}": side for i, side in enumerate(view.sides)} or None
             )
@@ -110,7 +109,7 @@ def initial_state(setup: Setup) -> TrainState:
                 "--replay-from needs an algorithm that learns from replay, such as sac."
             )
         _preload(buffer, config.replay_from, setup)
-        state = _having_seen(buffer, algorithm, state, config.replay_from)
+        state = _having_seen(buffer, setup.metadata, state, config.replay_from)
     elif isinstance(wanted, OffPolicy) and wanted.demonstration_share:
         raise UsageError("--demonstration-share applies only with --replay-from.")
     policy = algorithm.policy(
@@ -145,7 +144,7 @@ def _preload(replay: Replay, source: str, setup: Setup) -> None:
     elif not path.exists():
         raise UsageError(f"--replay-from {path} does not exist.")
     elif path.is_dir():
-        rows = _rows_of_run(RunFolder.existing(path), ours, capacity)
+        rows = _rows_of_run(RunFolder.existing(path), setup, capacity)
     else:
         rows = parl.read(path, ours.spaces.spec, capacity)
     if not replay.preload(rows) and wanted.demonstration_share:
@@ -156,10 +155,9 @@ def _preload(replay: Replay, source: str, setup: Setup) -> None:
 
 def _rows_of_dataset(name: str, setup: Setup, capacity: int) -> Iterator[Columns]:
     if setup.config.reward is not None:
-        log.warning(
-            "--reward does not apply to %s, whose rewards are learned from as they were recorded."
-            " To change them, record it again with a --wrapper.",
-            name,
+        raise UsageError(
+            f"--reward cannot apply to {name}, whose rewards would be learned from as they were"
+            " recorded. Change the rewards in a --wrapper, and record with that too."
         )
     for episode in datasets.episodes(name, setup.metadata.spaces):
         if setup.config.clip_rewards:
@@ -169,8 +167,15 @@ def _rows_of_dataset(name: str, setup: Setup, capacity: int) -> Iterator[Columns
             yield {key: column[start : start + capacity] for key, column in rows.items()}
 
 
-def _rows_of_run(folder: RunFolder, ours: Metadata, capacity: int) -> Iterator[Columns]:
-    header = latest_checkpoint(folder).header
+def _rows_of_run(folder: RunFolder, setup: Setup, capacity: int) -> Iterator[Columns]:
+    header, ours = latest_checkpoint(folder).header, setup.metadata
+    for name in ("reward", "clip_rewards"):
+        if (then := header.get("settings", setup.recorded)[name]) != setup.recorded[name]:
+            raise UsageError(
+                f"--replay-from {folder.path} holds the rewards of {name} {then}, and this run has"
+                f" {setup.recorded[name]}. Give it the same, or take only its networks with"
+                " --init-from."
+            )
     theirs = Metadata.from_header(header).spaces
     if theirs.spec.names != ours.spaces.spec.names and not theirs.mismatch(ours.spaces):
         raise UsageError(
@@ -192,11 +197,11 @@ def _rows_of_run(folder: RunFolder, ours: Metadata, capacity: int) -> Iterator[C
     return ({name: x for name, x in each.items() if name != HIDDEN_STATE} for each in rows)
 
 
-def _having_seen(replay: Replay, algorithm: Algorithm, state: Any, source: str) -> Any:
+def _having_seen(replay: Replay, ours: Metadata, state: Any, source: str) -> Any:
     """The state, with its statistics moved by stored experience as by the actors' own."""
-    observe, before = jax.jit(lambda *given: algorithm.observe(*given)), jax.tree.leaves(state)
+    observe, before = jax.jit(lambda *given: ours.algorithm.observe(*given)), jax.tree.leaves(state)
     for rollout in replay.as_rollouts():
-        state = observe(state, rollout)
+        state = observe(state, from_origins(ours.spaces.spec.origins, rollout))
     state = jax.device_get(state)
     pairs = zip(before, jax.tree.leaves(state), strict=True)
     if any(np.isfinite(old).all() and not np.isfinite(new).all() for old, new in pairs):
@@ -233,13 +238,11 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
         like = theirs._replace(spaces=ours.spaces).templates()[1]  # with this run's action mask
         network = storage.filled("policy", like, stored.arrays)
         head: Any = network.head
+        encoder: Any = network.encoder
         # The policy was fitted to these statistics, and would act otherwise as soon as they moved.
-        encoder = jax.tree.map(
-            Moments.frozen, network.encoder, is_leaf=lambda x: isinstance(x, Moments)
-        )
-        clone = replace(template, encoder=encoder, torso=network.torso, actor=head.actor)
+        clone = replace(template, encoder=encoder.frozen(), torso=network.torso, actor=head.actor)
         return ours.algorithm.with_clone(model, clone)
-    policy = ours._replace(signature=theirs.signature).policy_of(state)
+    policy = ours.expecting(theirs).policy_of(state)
     if "ledger" in stored.header:
         return storage.filled("state/model", model, stored.arrays)
     log.warning("--init-from %s gives only a policy, so any critics start afresh.", run)

@@ -1,0 +1,204 @@
+"""Faults that no single value shows. Each would give a wrong result, so each is refused.
+
+A check takes any form of environment as one checked copy. `docs/own-environment.md` has the table.
+"""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+
+from covey.envs import batched, pure, trials
+from covey.envs.batched import AnyCopy
+from covey.envs.checked import CheckedEnv, checked_env, episode_limit
+from covey.envs.copies import GENERATORS, Copy, layers
+from covey.envs.factory import EnvFactory
+from covey.envs.parallel import Turns
+from covey.envs.spaces import Spaces
+from covey.envs.trials import SEED, fingerprint
+from covey.errors import CoveyError, UsageError
+
+_STEPS, _SECONDS = 1000, 0.5  # of a trial that waits for an episode's end
+_STEPS_BESIDE_ANOTHER, _STEPS_OF_REWARDS = 8, 16
+_STATISTICS = ("obs_rms", "return_rms")  # where Gymnasium's wrappers, and their copies, keep them
+
+
+def refuse(factory: EnvFactory, env: CheckedEnv, may_step: bool) -> None:
+    """A run that began before format 3 goes on as it was."""
+    if env.spaces.view.format < 3:
+        return
+    for check in (_lost_statistics, _shorter_limit, _unseeded_pool, _impurity):
+        check(factory, env)
+    tried = (_hidden_statistics, _other_autoreset, _other_rewards, _lost_rewards)
+    for check in tried if may_step else ():
+        check(factory, env)
+
+
+def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
+    """Why two copies cannot live in one process, if a trial shows that they cannot."""
+    with closing(factory()) as one:
+        env = checked_env(one, spaces, one.name)
+        first, taken = trials.episode(env, _STEPS_BESIDE_ANOTHER, _SECONDS)
+
+        def repeats(between: Callable[[], Any]) -> bool:
+            is_same = fingerprint(spaces.copied(env.reset(SEED))) == fingerprint(first)
+            for action, given in taken if is_same else ():
+                between()
+                if trials.outcome(env, action) != fingerprint(given):
+                    return False
+            return is_same
+
+        if not repeats(lambda: None):
+            return None
+        try:
+            two = factory(1)
+        except CoveyError:  # it needs a port or a licence, which a failing worker says how to get
+            return None
+        with closing(two):
+            other = checked_env(two, spaces, two.name)
+
+            def disturb() -> None:
+                other.step(trials.LegalPlay(other).action(other.reset(SEED + 1)))
+
+            with suppress(Exception):  # as it had not without the other
+                if repeats(disturb):
+                    return None
+        with suppress(Exception):  # one whose episodes merely differ at times is not at fault
+            if not repeats(lambda: None):
+                return None
+    return (
+        f"A copy of {factory.name} gives other values while a second is in use, so they share a"
+        " simulator or a random generator. Keep all state in the object, and draw from"
+        " self.np_random. If there can be only one in a process, use --env-copies 1."
+    )
+
+
+def _lost_statistics(factory: EnvFactory, env: CheckedEnv) -> None:
+    found = layers(env.env)
+    if isinstance(inner := found[-1], AnyCopy):
+        found += batched.vector_layers(inner.batched.env)
+        if any(map(inner.batched.copies_have, _STATISTICS)):
+            raise _statistics_error("around a copy")
+    for layer in found:
+        own = getattr(layer, "__dict__", {})
+        if own.keys() & _STATISTICS and own.get("_update_running_mean", True):
+            raise _statistics_error(type(layer).__name__)
+
+
+def _hidden_statistics(factory: EnvFactory, env: CheckedEnv) -> None:
+    """A wrapper with no generator that shows the same observation in two ways has learned."""
+    wrappers = [each for each in _own_wrappers(env.copy) if not _has_generator(each)]
+    if not wrappers or env.spaces.spec.agents:
+        return
+    before = {name: get() for name, (get, _, _) in GENERATORS.items()}
+    for wrapper in wrappers:
+        inner, outer = list[Any](), list[Any]()
+        with _resets_noted(wrapper.env, inner), _resets_noted(wrapper, outer):
+            for _ in range(2):
+                for name, state in before.items():
+                    GENERATORS[name][1](state)
+                trials.episode(env, 2)
+        if len(inner) == 2 and inner[0] == inner[1] and outer[0] != outer[1]:
+            raise _statistics_error(type(wrapper).__name__)
+
+
+def _shorter_limit(factory: EnvFactory, env: CheckedEnv) -> None:
+    asked, limit = factory.max_episode_steps, episode_limit(env.env)
+    if asked and limit and limit < asked:
+        raise UsageError(
+            f"{factory.name} ends its episodes after {limit:,} steps by itself, so"
+            f" --max-episode-steps {asked} would have no effect. Raise its own limit, as with"
+            " --env-arg."
+        )
+
+
+def _unseeded_pool(factory: EnvFactory, env: CheckedEnv) -> None:
+    inner = env.env.unwrapped
+    if isinstance(inner, AnyCopy) and inner.batched.is_pool and inner.rebuilt is None:
+        raise UsageError(
+            f"{factory.name} is an EnvPool, which is seeded only as it is built, so every actor and"
+            " every evaluation would play the same episodes. Give its function a parameter `seed`"
+            " to pass on, and leave that out of --env-arg."
+        )
+
+
+def _impurity(factory: EnvFactory, env: CheckedEnv) -> None:
+    if isinstance(inner := env.env.unwrapped, pure.OneCopy):
+        pure.refuse_impure(inner.functions, factory.name)
+
+
+def _other_autoreset(factory: EnvFactory, env: CheckedEnv) -> None:
+    """Steps check the rest. Only a trial shows if the step after an end takes its action."""
+    inner = env.env.unwrapped
+    if not isinstance(inner, AnyCopy) or inner.batched.holds_copies or inner.batched.is_pool:
+        return
+    _, taken = trials.episode(env, _STEPS, _SECONDS)
+    *_, (_, (arrays, *_, ended)) = taken
+    if not (ended and inner.batched.resets_later) or env.spaces.spec.mask:
+        return
+    found = []
+    for seed in (0, 0, 1, 2, 3):
+        env.reset(SEED)
+        if [trials.outcome(env, action) for action, _ in taken] != [
+            fingerprint(x) for _, x in taken
+        ]:
+            return
+        found.append(trials.outcome(env, trials.LegalPlay(env, seed).action(arrays))[0])
+    if found[0] == found[1] and len(set(found)) > 1:
+        raise UsageError(
+            f"In {factory.name}, the step after an episode's end depends on its action."
+            f" {batched.NO_RESET}"
+        )
+
+
+def _other_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
+    for turns in (each for each in layers(env.env) if isinstance(each, Turns)):
+        turns.audits = True
+        trials.episode(env, _STEPS, _SECONDS)
+
+
+def _lost_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
+    """A constant reward with rounding errors has few values, or differs far less."""
+    _, taken = trials.episode(env, _STEPS_OF_REWARDS, _SECONDS / 5)
+    rewards = np.array([np.ravel(given[1])[0] for _, given in taken], np.float64)
+    spread, size = np.ptp(rewards), abs(rewards[0])
+    if size * 2**-44 < spread < size * 2**-19 and 2 * len(set(rewards)) > max(len(rewards), 6):
+        raise UsageError(
+            f"The rewards of {factory.name} differ by only {spread:.3g} around {rewards[0]:.3g},"
+            " which is lost in the 32 bits that they are learned in. Take the constant off."
+        )
+
+
+def _statistics_error(name: str) -> UsageError:
+    return UsageError(
+        f"The wrapper {name} keeps running statistics. They would not be saved with the policy,"
+        " which would then act wrongly. Remove it: Covey normalises observations and rewards by"
+        " itself."
+    )
+
+
+def _own_wrappers(env: Copy) -> Iterator[gym.Wrapper]:
+    for layer in layers(env.env):
+        is_known = type(layer).__module__.startswith(("gymnasium.wrappers", "covey.envs"))
+        if isinstance(layer, gym.Wrapper) and not is_known:
+            yield layer
+
+
+def _has_generator(wrapper: gym.Wrapper) -> bool:
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    return any(isinstance(value, kinds) for value in vars(wrapper).values())
+
+
+def _resets_noted(layer: Any, observations: list[Any]) -> Any:
+    def reset(*arguments: Any, **options: Any) -> Any:
+        given = usual(*arguments, **options)
+        observations.append(pickle.dumps(given[0]))
+        return given
+
+    usual = layer.reset
+    return mock.patch.object(layer, "reset", reset)
