@@ -166,7 +166,8 @@ def test_a_changed_loss_is_the_one_that_is_minimised():
     name = f"{EXAMPLES}/own_algorithm/huber_sac.py:HuberSAC"
     losses = []
     for delta in (1e-3, 1e3):
-        config = harness.parse_config({"algorithm": name, "env": probes.Aim, "delta": delta})
+        options = {"delta": delta, "normalize_rewards": False}
+        config = harness.parse_config({"algorithm": name, "env": probes.Aim} | options)
         setup = harness.set_up(config, harness.Call(workers=0))
         sac, state = setup.config.algorithm, harness.initial_state(setup)
         data = jax.tree.map(lambda x: x[:4], state.buffer.example(None).data)

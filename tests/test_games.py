@@ -85,7 +85,8 @@ def test_a_team_remembers_a_cue_only_if_it_is_recurrent(algorithm):
 
 
 def test_an_agents_hidden_state_moves_only_at_its_own_turns():
-    setup, state = harness.started(teams.Relay, "ippo", recurrent=True, memory_size=4)
+    options = {"recurrent": True, "memory_size": 4, "normalize_observations": False}
+    setup, state = harness.started(teams.Relay, "ippo", **options)
     policy, seen = covey.Policy(state.policies[0], setup.metadata.spaces), np.float32([3])
     policy.act({"a": seen})
     alone = policy.probabilities({"a": seen})["a"]

@@ -190,20 +190,17 @@ def test_a_passed_mask_narrows_the_observations_own(trained):
 )
 def test_a_bad_mask_is_named_with_its_seed_and_step(source, kind, spoil, message):
     env = functools.partial(Doors, source, kind, spoil)
-    with pytest.raises(covey.UsageError, match=f"step 2 of the episode with seed 0. .*{message}"):
+    with pytest.raises(covey.UsageError, match=f"step 2 of the episode with seed 1. .*{message}"):
         inspect(env, InspectSettings(action_mask=source))
 
 
 @pytest.mark.parametrize("env", [Doors, Duel])
 @pytest.mark.parametrize("source", ["info", "method"])
-def test_a_mask_that_must_be_asked_for_is_pointed_out(env, source, caplog):
+def test_a_mask_is_used_wherever_it_is_offered(env, source):
     found = inspect(env, InspectSettings(env_arg={"offers": source}))
-    assert found["action_mask"] == "none"
-    warning, aside = found["warnings"]
-    assert "legal actions only" in aside
-    assert f"add --action-mask {source}" in warning
-    harness.started(env, "ppo" if env is Doors else "mappo", env_arg={"offers": source})
-    assert warning in caplog.text
+    assert (found["action_mask"], found["warnings"]) == (source, [])
+    setup, _ = harness.started(env, "ppo" if env is Doors else "mappo", env_arg={"offers": source})
+    assert setup.config.action_mask == source
 
 
 def test_inspect_plays_without_a_mask_that_it_is_told_to_ignore():
@@ -219,11 +216,13 @@ def test_a_mask_that_cannot_apply_is_refused():
 
 
 @pytest.mark.parametrize("offers", ["observation", "method"])
-def test_an_algorithm_that_knows_no_masks_trains_as_before_and_says_so(offers, caplog):
+def test_an_algorithm_that_knows_no_masks_trains_only_if_told_to_ignore_them(offers):
     name = f"{harness.TESTS}/released/a2c.py:A2C"
-    config = harness.parse_config({"algorithm": name, "env": Doors, "env_arg": {"offers": offers}})
+    given = {"algorithm": name, "env": Doors, "env_arg": {"offers": offers}}
+    with pytest.raises(covey.UsageError, match="does not declare uses_masks"):
+        harness.set_up(harness.parse_config(given), harness.Call(workers=0))
+    config = harness.parse_config(given | {"action_mask": "none"})
     assert harness.set_up(config, harness.Call(workers=0)).metadata.spaces.spec.mask is None
-    assert "does not declare uses_masks" in caplog.text
     with pytest.raises(covey.UsageError, match="uses_masks"):
         covey.train(name, Doors, action_mask="info")
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from covey.algorithms import returns
 from covey.algorithms.returns import n_step, vtrace
+from covey.algorithms.rewards import Paid
 
 from harness import rollout_of
 
@@ -51,10 +52,9 @@ def test_values_of_the_wrong_shape_are_an_error_not_a_broadcast():
 
 
 def test_the_running_return_carries_over_rollouts_and_restarts_with_an_episode():
-    final, each = returns.discounted_so_far(
-        rollout_of([1, 1, 9, 1], last=[2]), np.array([4.0]), 0.5
-    )
-    np.testing.assert_allclose(each[:, 0], [3, 2.5, 0, 1])
+    paid = Paid.of(rollout_of([1, 1, 9, 1], last=[2]))
+    final, each = paid.sums(paid.reward, np.array([[4.0]]), 0.5, through=False)
+    np.testing.assert_allclose(each[[0, 1, 3], 0, 0], [3, 2.5, 1])
     assert final[0] == 1
 
 

@@ -2,7 +2,6 @@ algorithm: ddpg
 env: power_grid:Dispatch
 env_arg: {settings: grids/118_buses.toml}
 steps: 20_000
-normalize_observations: true
 replay_capacity: 100_000
 batch_size: 64
 eval_episodes: 2

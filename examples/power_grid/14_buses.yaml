@@ -2,7 +2,6 @@
 env: power_grid:Dispatch
 env_arg: {settings: grids/14_buses.toml}
 steps: 16_000
-normalize_observations: true  # megawatts lie beside ratios
 eval_episodes: 7              # each day once
 eval_every: 8_000
 log_info: blackout

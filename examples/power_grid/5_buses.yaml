@@ -13,7 +13,6 @@ target_every: 50
 exploration_fraction: 1
 gamma: 0.5
 n_step: 1
-normalize_observations: true
 eval_episodes: 2
 eval_every: 2000
 log_info: blackout

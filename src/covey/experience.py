@@ -215,7 +215,7 @@ class Transitions(NamedTuple):
     discount: Array  # [N], γ^k, or zero if the episode terminated
     next_observation: Observation  # [N, ...], k steps later
     weight: Array  # [N], corrects for drawing by priority
-    span: Array = None  # [N], the sum of the k rewards' discounts
+    span: Array = 1.0  # [N], the sum of the k rewards' discounts
 
 
 class Sequences(NamedTuple):
@@ -230,4 +230,4 @@ class Sequences(NamedTuple):
     first: Array  # [N, L+1]
     terminal: Array  # [N, L+1]
     hidden_state: Array  # [N, M], of the policy that acted, before row 0
-    span: Array = None  # [N, L], the sum of the k rewards' discounts
+    span: Array = 1.0  # [N, L], the sum of the k rewards' discounts

@@ -9,7 +9,7 @@ import probes
 
 
 def untrained(env, **options):
-    setup, train_state = harness.started(env, **options)
+    setup, train_state = harness.started(env, normalize_observations=False, **options)
     return Policy(train_state.policies[0], setup.metadata.spaces)
 
 

@@ -29,6 +29,7 @@ def test_four_environments_explore_at_the_four_rates_of_the_formula():
 
 def test_new_rows_get_the_td_errors_of_the_actors_own_q_values():
     options = {"actors": 1, "n_step": 3, "gamma": 0.9, "reward_scale": 2, "priority_exponent": 1}
+    options |= {"normalize_observations": False, "normalize_rewards": False}
     setup, train_state = harness.started("CartPole-v1", "apex", max_episode_steps=4, **options)
     network, replay = train_state.policies[0], train_state.buffer
     rollout = (

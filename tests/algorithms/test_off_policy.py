@@ -90,7 +90,7 @@ def test_normalised_rewards_do_not_depend_on_their_unit(unit):
     batch = Transitions(
         (np.zeros((1, 3)),), None, np.array([unit]), None, (np.zeros((1, 3)),), None
     )
-    close(sac.prepare(state, batch, START).reward, [10 * 0.2 / 5])  # the root mean square is 5
+    close(sac.prepare(state, batch, START).reward, [10 * 0.2 * (1 + 3) / 4])  # mean -3, spread 4
 
 
 @pytest.mark.parametrize("kind", [covey.SAC, covey.TD3])
@@ -295,7 +295,7 @@ def test_warm_up_actions_are_uniform(kind):
 
 
 def test_updates_in_one_call_and_in_the_next_draw_different_noise():
-    sac, state, rows = started(covey.SAC, learning_rate=1e-30)
+    sac, state, rows = started(covey.SAC, learning_rate=1e-30, normalize_observations=False)
     data = Transitions(
         (rows.observation.vector,), *rows[1:4], (rows.next_observation.vector,), rows.weight
     )

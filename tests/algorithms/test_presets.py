@@ -53,8 +53,9 @@ def test_a_loss_that_atoms_would_ignore_is_refused():
 def test_the_largest_return_fits_the_atoms_and_runs_on_through_a_time_limit(end, largest):
     sac = covey.SAC(atoms=11, gamma=0.5, envs=1).fitted(BOXED)
     rewards = [0] * 40 + [4, 1e30, 12, 12]
+    ends = {"terminal": [3]} | {end: [3, 41] if end == "terminal" else [41]}  # so none is centred
     state = sac.observe(
-        sac.init(BOXED, np.random.default_rng(0)), harness.rollout_of(rewards, **{end: [41]})
+        sac.init(BOXED, np.random.default_rng(0)), harness.rollout_of(rewards, **ends)
     )
     assert reward_factor(state.model.reward_moments, 1) * largest == pytest.approx(5)
 

@@ -127,7 +127,7 @@ def test_an_agent_that_is_not_acting_counts_in_no_loss(algorithm):
     poisoned = jax.tree.map(np.copy, clean)
     status = clean.observation[0]
     idle = status[: len(clean.reward)] != 1
-    poisoned.action[0][idle], poisoned.reward[idle] = 10**9, 1e30
+    poisoned.action[0][idle] = 10**9  # a reward there would go to its last action
     poisoned.observation[1][(status == 0) | (status == 3)] = 1e30
 
     @jax.jit

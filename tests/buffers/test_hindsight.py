@@ -151,11 +151,11 @@ def test_what_hindsight_lacks_is_named(env, options, message):
         harness.started(env, "dqn", hindsight=True, **options)
 
 
-def test_a_reward_that_compute_reward_does_not_explain_is_warned_of(caplog):
-    harness.started(probes.Bits, "dqn", hindsight=True)
-    assert not caplog.text
-    harness.started(probes.Bits, "dqn", hindsight=True, env_arg={"cost": 0.5})
-    assert "paid -1.5 where its compute_reward gives -1" in caplog.text
+def test_rewards_that_are_a_multiple_of_compute_rewards_are_refused():
+    with pytest.raises(covey.UsageError, match="paid 1.5 times as much"):
+        harness.started(probes.Bits, "dqn", hindsight=True, env_arg={"cost": 0.5})
+    with pytest.raises(covey.UsageError, match="Have compute_reward give what a step pays"):
+        harness.started(probes.Bits, "dqn", hindsight=True, wrapper=probes.halved)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from covey.cli.defaults import by_spaces
 from covey.cli.flags import shown
 from covey.cli.main import main
 from covey.cli.output import _valid
+from covey.errors import UsageError
 from covey.runs import yaml_text
 from covey.runs.config import parse_config
 from covey.runs.settings import Call, Config
@@ -49,8 +50,10 @@ def test_train_resume_and_eval_print_their_json(covey):
     result = json.loads(
         covey("eval r --episodes 2 --checkpoint latest --env-arg length=4 --json").out
     )
+    assert (result.pop("step"), result.pop("is_one_repeated")) == (1008, True)
     assert result == {"mean": 10, "std": 0, "returns": [10, 10], "lengths": [4, 4], "info": {}}
-    assert re.search(r"return +6 ± 0", covey("eval r").out)
+    assert re.search(r"return +6\b", out := covey("eval r").out)
+    assert "±" not in out
 
 
 def test_a_runs_config_repeats_it_and_flags_override_the_file(covey):
@@ -78,7 +81,13 @@ def test_help_describes_every_option(capfd, name):
     text = " ".join(capfd.readouterr().out.split())
     for kind in (Config, Call, registry.find(name)):
         for option, field in kind.model_fields.items():
-            if option not in ("algorithm", "env", "changes"):  # which have no flag
+            if option not in (
+                "algorithm",
+                "env",
+                "changes",
+                "format",
+                "origins",
+            ):  # which have no flag
                 assert f"--{option.replace('_', '-')}" in text
                 assert field.description[:12] in text
 
@@ -189,16 +198,14 @@ os.environ["IMPORTED"] = "once"
         ("room #4", "room", "'x=\"room #4\"'"),
     ],
 )
-def test_a_value_that_yaml_changes_gets_one_notice_with_a_spelling_that_works(
-    typed, value, spelling, caplog
-):
+def test_a_value_that_yaml_changes_is_refused_with_a_spelling_that_works(typed, value, spelling):
     def read(pair):
         return _parse_train("", ["ppo", "Own-v0", "--env-arg", pair])["env_arg"]["x"]
 
-    assert read(f"x={typed}") == value
+    with pytest.raises(UsageError) as caught:
+        read(f"x={typed}")
+    assert str(caught.value).endswith(f"write: --env-arg {spelling}")
     assert read(shlex.split(spelling)[0]) != value
-    (notice,) = caplog.messages
-    assert notice.endswith(f"write: --env-arg {spelling}")
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def test_what_has_only_one_meaning_is_accepted(script, expected):
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_fault_in_training_stops_the_run_without_a_traceback(workers):
     with pytest.raises(covey.RunError, match="at step 3 .* shape") as caught:
-        harness.train(lambda: Scripted(observation=np.zeros(1)), "run", workers=workers)
+        options = {"workers": workers, "restore": "reset"}  # so that no trial finds it first
+        harness.train(lambda: Scripted(observation=np.zeros(1)), "run", **options)
     assert "Traceback" not in str(caught.value)
 
 
@@ -114,7 +115,8 @@ def test_a_64_bit_integer_reaches_the_statistics_at_its_true_size():
     run = harness.train(
         lambda: Scripted(Box(0, 2**40, (1,), np.int64), np.array([3 * 10**9])), "run"
     )
-    assert harness.state(run).model.encoder.moments.mean == pytest.approx([3e9])
+    (origin,) = run.config["origins"]["observation"]
+    assert origin + harness.state(run).model.encoder.moments.mean == pytest.approx([3e9])
     with pytest.raises(covey.RunError, match="3000000000.*Give the Box bounds"):
         third_step(space=Box(0, 9, (1,), np.int64), usual=[0], observation=np.array([3 * 10**9]))
 
@@ -165,9 +167,8 @@ def test_keys_that_are_no_agents_are_ignored_where_nothing_is_lost():
         {"level": 4},
         set(),
     )
-    env, (_, rewards, *_) = team_step(rewards={"total": 1.0, "b": np.array([2.0])})
-    assert rewards.tolist() == [1, 2]
-    assert "'total' are ignored" in env.notices.pop()
+    with pytest.raises(covey.RunError, match="'total', which is no agent"):
+        team_step(rewards={"total": 1.0, "b": np.array([2.0])})
 
 
 @pytest.mark.parametrize(

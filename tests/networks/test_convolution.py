@@ -113,8 +113,9 @@ def test_a_task_is_learned_from_pixels(algorithm, env_arg):
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "td3", "dqn"])
 def test_every_other_algorithm_trains_the_convolution(algorithm):
+    raw = {"normalize_observations": False, "normalize_rewards": False}  # its data is constant
     setup, train_state = harness.started(
-        probes.Spot, algorithm, env_arg={"continuous": algorithm == "td3"}, frame_stack=2
+        probes.Spot, algorithm, env_arg={"continuous": algorithm == "td3"}, frame_stack=2, **raw
     )
     rule, start = setup.config.algorithm, Progress(np.float32(0))
     data = train_state.buffer.example(setup.metadata.example(train_state.policies[0])).data

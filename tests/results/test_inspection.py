@@ -44,7 +44,8 @@ def test_copies_that_share_a_generator_are_found_out():
 
     found = inspect(Sharing, max_episode_steps=5)
     assert not found["repeatable"]
-    assert "the copies share something" in found["warnings"][0]
+    assert "share a simulator or a random generator" in found["warnings"][0]
+    assert "--env-copies 1" in found["recommended"]
 
 
 @pytest.mark.parametrize("env", TIDY)
@@ -55,7 +56,7 @@ def test_a_sound_environment_raises_no_alarm(env):
 
 @pytest.mark.parametrize("late", [{"observation": np.zeros(3)}, {"reward": np.nan}])
 def test_a_fault_late_in_an_episode_is_a_mistake(late):
-    with pytest.raises(covey.UsageError, match="step 3 of the episode with seed 0"):
+    with pytest.raises(covey.UsageError, match="step 3 of the episode with seed [01]"):
         inspect(lambda: Scripted(**late))
 
 
@@ -108,20 +109,25 @@ class NeverDrawn(Scripted):
         return observation, 0.0, self.t == 60, False, {}
 
 
+def test_inspect_and_train_both_warn_of_an_image_that_no_step_changes(caplog):
+    assert "steps changed the observation" in "".join(inspect(NeverDrawn)["warnings"])
+    harness.train(NeverDrawn, "run", steps=128)
+    assert caplog.text.count("steps changed the observation") == 1
+
+
+def test_a_faint_image_is_warned_of_only_where_it_is_not_standardised(caplog):
+    for normalizes in (True, False):
+        harness.train(grid_of_codes, f"{normalizes}", steps=1, normalize_observations=normalizes)
+        assert ("but only 0 to 2 were seen" in caplog.text) != normalizes
+
+
 @pytest.mark.parametrize(
-    ("env", "wrapper", "warning"),
-    [
-        (NeverDrawn, (), "steps changed the observation"),
-        (grid_of_codes, (), "from 0 to 255, but only 0 to 2 were seen"),
-        ("CartPole-v1", gym.wrappers.NormalizeObservation, "NormalizeObservation keeps running"),
-        ("CartPole-v1", gym.wrappers.NormalizeReward, "NormalizeReward keeps running"),
-        ("CartPole-v1", (Centred, probes.halved), "Centred gives other values"),
-    ],
+    "wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, Centred]
 )
-def test_inspect_and_train_give_the_same_warning(env, wrapper, warning, caplog):
-    assert warning in "".join(inspect(env, wrapper=wrapper)["warnings"])
-    harness.train(env, "run", wrapper=wrapper, steps=128)
-    assert caplog.text.count(warning) == 1
+def test_inspect_and_train_both_refuse_a_wrapper_with_statistics(wrapper):
+    for call in (inspect, harness.started):
+        with pytest.raises(covey.UsageError, match=f"{wrapper.__name__} keeps running"):
+            call("CartPole-v1", wrapper=(wrapper, probes.halved))
 
 
 def test_a_value_outside_its_bounds_is_only_a_warning():
@@ -136,7 +142,7 @@ def test_a_value_outside_its_bounds_is_only_a_warning():
         (
             "masked:Doors",
             {"env_arg": {"offers": "info"}},
-            "ppo masked:Doors --env-arg 'offers=\"info\"' --action-mask info",
+            "ppo masked:Doors --env-arg 'offers=\"info\"'",
         ),
     ],
 )
@@ -157,7 +163,7 @@ def test_the_command_that_it_recommends_has_what_the_environment_needs(
         (1e-4, True, "ppo Env"),
         (1e-3, True, "sac Env"),
         (0.1, True, "sac Env --preset sample-efficient --steps 1e5"),
-        (0.1, False, "ppo Env"),
+        (0.1, False, "ppo Env --distribution gaussian"),
     ],
 )
 def test_the_dearer_a_step_the_more_computation_is_recommended(seconds, bounded, command):

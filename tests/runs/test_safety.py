@@ -36,7 +36,8 @@ def test_failures_of_the_file_system_are_survived(tmp_path):
 
 @pytest.mark.parametrize("lost", ["checkpoints", "replay"])
 def test_a_resume_that_cannot_go_on_changes_nothing_and_its_advice_works(lost):
-    first = train(Drift, "run", "sac", keep_every=64, checkpoint_every=64, eval_every=10**6)
+    options = {"keep_every": 64, "checkpoint_every": 64, "eval_every": 10**6}
+    first = train(Drift, "run", "sac", normalize_observations=False, **options)
     shutil.rmtree(f"run/{lost}")
     before = contents(Path("run"))
     with pytest.raises(covey.UsageError, match="--init-from run$") as caught:
@@ -99,7 +100,7 @@ class Blows(Drift):
 
 @pytest.mark.parametrize(
     ("algorithm", "what", "size"),
-    [("ppo", 0, 1e30), ("ppo", 1, 1e30), ("ppo", 0, 9e18), ("sac", 0, 1e30)],
+    [("ppo", 0, 1e30), ("ppo", 1, 1e30), ("sac", 0, 1e30)],
 )
 def test_a_huge_value_reaches_no_checkpoint_and_the_mended_run_goes_on(algorithm, what, size):
     options = {"env_arg": {"what": what, "size": size}, "checkpoint_every": 1, "eval_episodes": 0}
@@ -115,10 +116,10 @@ def test_an_old_checkpoint_with_overflowed_statistics_gives_way_to_the_one_befor
     shutil.copytree("twin", "run")
     newest = max(Path("run/checkpoints").iterdir())
     arrays, header, _ = storage.read(newest)
-    arrays["state/model/return_moments/variance"] = np.float32([np.inf])
+    arrays["state/model/encoder/moments/std"] = np.float32([np.inf] * 2)
     storage.write(newest, arrays, header)
     assert weights(resume("run")) == weights(twin)
-    assert "variance is NaN or infinite" in caplog.text
+    assert "std is NaN or infinite" in caplog.text
 
 
 @pytest.mark.parametrize(

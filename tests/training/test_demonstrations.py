@@ -236,13 +236,12 @@ def test_a_start_from_a_clone_has_its_frames_and_obeys_a_mask_that_it_never_saw(
         harness.started(masked.Doors, init_from="masked", frame_stack=1, **options)
 
 
-def test_demonstrations_turn_on_normalisation_unless_the_weights_began_without():
-    pendulum()
-    plain = harness.train("Pendulum-v1", "plain", "sac", steps=1, eval_episodes=0)
-    for options, normalizes in [({}, True), ({"init_from": plain}, False)]:
-        shown = {"replay_from": "data", "steps": 1, "eval_episodes": 0} | options
-        run = harness.train("Pendulum-v1", f"run-{normalizes}", "sac", **shown)
-        assert run.config["normalize_observations"] is normalizes
+def test_observations_are_normalised_unless_the_weights_began_without():
+    options = {"steps": 1, "eval_episodes": 0}
+    plain = harness.train("Pendulum-v1", "plain", "sac", normalize_observations=False, **options)
+    for given, normalizes in [({}, True), ({"init_from": plain}, False)]:
+        setup, _ = harness.started("Pendulum-v1", "sac", **given)
+        assert setup.config.algorithm.normalize_observations is normalizes
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import covey
-from covey.algorithms.batches import reward_factor
 from covey.networks import own
 from covey.training import update
 from covey.training.learner import Learner
@@ -109,8 +108,8 @@ def test_stored_experience_reaches_the_normalisers():
         probes.Constant, "sac", replay_from="demonstrations", **options
     )
     moments = train_state.algorithm.model.reward_moments
-    assert moments.count == harness.stored("demonstrations").header["step"]
-    assert 100 * reward_factor(moments, 1.0) == pytest.approx(0.2)
+    assert moments.rewards.count == harness.stored("demonstrations").header["step"]
+    assert moments.rewards.mean == pytest.approx(100)
 
 
 def test_a_recurrent_policy_with_almost_no_gradient_through_time_is_warned_of(caplog):

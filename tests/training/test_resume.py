@@ -6,7 +6,8 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 import covey
 
@@ -19,9 +20,9 @@ LONG = {"steps": 6400, "checkpoint_every": 640, "eval_every": 256, "env_arg": {"
 
 
 def events(run, tag):
-    files = Path(run).glob("events.out.tfevents.*")
-    found = [event for path in files for event in LegacyEventFileLoader(str(path)).Load()]
-    return [(e.step, v.simple_value) for e in found for v in e.summary.value if v.tag == tag]
+    """As TensorBoard shows them."""
+    found = EventAccumulator(str(Path(run))).Reload().Tensors(tag)
+    return [(event.step, make_ndarray(event.tensor_proto).item()) for event in found]
 
 
 def assert_same(run, twin):

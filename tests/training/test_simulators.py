@@ -199,7 +199,7 @@ def test_a_close_that_hangs_or_raises_is_told_and_costs_nothing(monkeypatch, cap
     monkeypatch.setattr("covey.envs.watchdog._SECONDS_AFTER_A_HANG", 0.05)
     monkeypatch.setattr("covey.envs.watchdog._close_hung", False)
     assert train(Stuck, "run").steps >= 256
-    assert caplog.text.count("that a close may take") == 6
+    assert caplog.text.count("that a close may take") == 8
 
 
 UNTIDY = """

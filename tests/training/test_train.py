@@ -41,11 +41,28 @@ def test_evaluation_takes_about_a_tenth_of_the_steps_by_default():
     assert 0.08 < len(evaluations(run)) * 2 * 20 / run.steps < 0.16
 
 
-def test_the_best_policy_is_the_best_evaluated_and_ties_go_to_the_later():
-    run = train(probes.Troubled, "run", steps=640, eval_every=64)
-    scores = evaluations(run)
-    assert run.policy.step == max(scores, key=scores.get)
-    assert covey.load(run, "latest").step == run.steps
+def test_the_best_policy_is_the_latest_unless_an_earlier_one_is_clearly_better():
+    class Tiring(probes.Counting):
+        """Evaluation's copy pays less with every step that it has taken."""
+
+        def __init__(self, tires=False):
+            super().__init__()
+            self.pay, self.tires = 100.0, tires
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            self.pay -= self.tires
+            return observation, self.pay, *rest
+
+    steps = []
+    run = train(
+        Tiring,
+        "run",
+        eval_env_arg={"tires": True},
+        eval_every=64,
+        callback=lambda record, run: steps.append(covey.load(run.path).step),
+    )
+    assert set(steps[-2:]) == {min(evaluations(run))}
     tied = train(probes.Counting, "tied", eval_every=64)
     assert tied.policy.step == tied.steps
 

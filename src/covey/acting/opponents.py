@@ -26,8 +26,9 @@ class Player(NamedTuple):
     header: dict[str, Any]  # with which it is stored
 
     def compiled(self, spec: Spec) -> CompiledPolicy:
-        origins = space_json.origins_in(self.header["spaces"])
-        return CompiledPolicy(self.network, replace(spec, origins=origins))
+        if "spaces" in self.header:  # an earlier self has none, and the run's own origins
+            spec = replace(spec, origins=space_json.origins_in(self.header["spaces"]))
+        return CompiledPolicy(self.network, spec)
 
 
 Opponents = Mapping[str, Player | None]  # None plays at random

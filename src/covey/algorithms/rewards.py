@@ -148,7 +148,7 @@ class RewardScale(eqx.Module):
     def of_replay(self, reward: jax.Array, span: jax.Array) -> jax.Array:
         if self.goal_horizon:  # they may pay what no real step has yet
             self = self._spanning(reward.reshape(-1, 1), True)
-        return self._scaled(reward, jnp.expand_dims(span, range(span.ndim, reward.ndim)))
+        return self._scaled(reward, jnp.expand_dims(span, range(jnp.ndim(span), reward.ndim)))
 
     @property
     def _origins(self) -> jax.Array:

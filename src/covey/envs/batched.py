@@ -241,6 +241,10 @@ class AnyCopy(gym.Env):
         ends = given.terminated[index], given.truncated[index]
         return observation, given.reward[index], *ends, info_of(info, index)
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.batched.ended[self._index])
+
     def action_masks(self) -> Any:
         each = self.batched.action_masks()
         return None if each is None else each[self._index]

@@ -220,3 +220,15 @@ def as_numbers(value: Any) -> np.ndarray | None:
 def _is_number(value: Any) -> bool:
     is_scalar = not isinstance(value, Sized) or getattr(value, "ndim", None) == 0
     return isinstance(value, numbers.Real) or (is_scalar and hasattr(value, "__float__"))
+
+
+def hidden_by_constant(rewards: Any) -> str | None:
+    """Why rewards cannot be learned from. A constant with rounding errors is no such case."""
+    rewards = np.asarray(rewards, np.float64)
+    spread, size = np.ptp(rewards), abs(rewards.flat[0])
+    if not (size * 2**-44 < spread < size * 2**-19 and len(np.unique(rewards)) > 5):
+        return None
+    return (
+        f"the rewards differ by only {spread:.3g} around {rewards.flat[0]:.3g}, which is lost in"
+        " the 32 bits that they are learned in. Take the constant off."
+    )

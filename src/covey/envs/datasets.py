@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from covey.envs import masks
-from covey.envs.checks import MisfitError
+from covey.envs.checks import MisfitError, hidden_by_constant
 from covey.envs.masks import at
 from covey.envs.spaces import Spaces
 from covey.errors import UsageError
@@ -236,6 +236,8 @@ def _refuse_jpeg(name: str, folder: Path, spaces: Spaces) -> None:
 
 
 def _refuse_other_units(episode: Any, rollout: Rollout, declared: Space, spaces: Spaces) -> None:
+    if cause := hidden_by_constant(episode.rewards):
+        raise MisfitError(cause)
     spec = spaces.spec.action
     continuous = split_action(spec, rollout.action)[1]
     if spec.continuous and spec.continuous.bounded and np.abs(continuous).max() > 1 + 1e-3:

@@ -13,7 +13,7 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 
-from covey.envs import batched, pure, trials
+from covey.envs import batched, checks, pure, trials
 from covey.envs.batched import AnyCopy
 from covey.envs.checked import CheckedEnv, checked_env, episode_limit
 from covey.envs.copies import GENERATORS, Copy, layers
@@ -138,8 +138,8 @@ def _other_autoreset(factory: EnvFactory, env: CheckedEnv) -> None:
     if not isinstance(inner, AnyCopy) or inner.batched.holds_copies or inner.batched.is_pool:
         return
     _, taken = trials.episode(env, _STEPS, _SECONDS)
-    *_, (_, (arrays, *_, ended)) = taken
-    if not (ended and inner.batched.resets_later) or env.spaces.spec.mask:
+    *_, (_, (arrays, *_)) = taken
+    if not (inner.has_ended and inner.batched.resets_later) or env.spaces.spec.mask:
         return
     found = []
     for seed in (0, 0, 1, 2, 3):
@@ -163,15 +163,9 @@ def _other_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
 
 
 def _lost_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
-    """A constant reward with rounding errors has few values, or differs far less."""
     _, taken = trials.episode(env, _STEPS_OF_REWARDS, _SECONDS / 5)
-    rewards = np.array([np.ravel(given[1])[0] for _, given in taken], np.float64)
-    spread, size = np.ptp(rewards), abs(rewards[0])
-    if size * 2**-44 < spread < size * 2**-19 and 2 * len(set(rewards)) > max(len(rewards), 6):
-        raise UsageError(
-            f"The rewards of {factory.name} differ by only {spread:.3g} around {rewards[0]:.3g},"
-            " which is lost in the 32 bits that they are learned in. Take the constant off."
-        )
+    if cause := checks.hidden_by_constant([np.ravel(given[1])[0] for _, given in taken]):
+        raise UsageError(f"In {factory.name}, {cause}")
 
 
 def _statistics_error(name: str) -> UsageError:

@@ -77,7 +77,7 @@ class Turns(Parallel):
         self._accumulates |= any(np.any(each) for each in now.values())
         for agent in before.keys() & now.keys() if self._accumulates else ():
             paid = rewards.get(agent, 0)
-            if not np.isclose(now[agent], [before[agent] + paid, paid]).any():
+            if not np.isclose(now[agent], [before[agent] + paid, paid], equal_nan=True).any():
                 raise MisfitError(
                     f"In a step, the _cumulative_rewards of {agent} went from {before[agent]} to"
                     f" {now[agent]}, and its rewards say {paid}. In each step, set every agent's"

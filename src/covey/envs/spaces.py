@@ -160,6 +160,12 @@ class Spaces:
     def has_labels(self) -> bool:
         return keys.has_labels(self.observation) or keys.has_labels(self.action)
 
+    @property
+    def lacks_bounds(self) -> bool:
+        """Whether some continuous action does."""
+        parts = (own.spec.action.continuous for _, own in self.agent_spaces())
+        return any(each and not each.bounded for each in parts)
+
     def field_name(self, index: int) -> str:
         return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
 

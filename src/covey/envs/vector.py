@@ -1,5 +1,6 @@
 """A vector environment: it steps copies together, seeds each reset, and restores positions."""
 
+import re
 import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -221,7 +222,7 @@ def first_fault(
 
 def refusal(name: str, env: int, fault: str) -> RunError:
     cure = NOT_FINITE
-    if not fault.startswith(("nan", "inf", "-inf")):
+    if not {"nan", "inf"} & set(re.findall("[a-z]+", fault.partition(" as its")[0])):
         cure = "Its square overflows the statistics. Have the environment clip it."
     return RunError(f"{name} (environment {env}) gave {fault}. {cure}")
 

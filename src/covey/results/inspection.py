@@ -47,6 +47,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         index_name=settings.env_index,
     )
     view = View(0, settings.image_channels, action_mask=settings.action_mask)
+    shared = None
     with in_process(building=True), probe.refusing_faults(factory.name):
         with closing(factory() if settings.restore == "reset" else factory.as_it_pays()) as env:
             spaces, warnings = _spaces(env, view)
@@ -69,15 +70,9 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
                 ):
                     flaw += " in a new copy"
             if found.form != "compiled" and (shared := faults.shared(factory, spaces)):
-                warnings, settings = (
-                    [*warnings, shared],
-                    settings.model_copy(update={"env_copies": 1}),
-                )
-    if any(
-        x and not x.bounded
-        for _, own in spaces.agent_spaces()
-        for x in [own.spec.action.continuous]
-    ):
+                warnings.append(shared)
+                settings = settings.model_copy(update={"env_copies": 1})
+    if spaces.lacks_bounds:
         warnings.append(UNBOUNDED)
     warnings += [*found.warnings, *play.warnings()]
     if flaw and found.form == "batched":
@@ -110,7 +105,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         "random_return": float(np.mean(returns)) if episodes else None,
         "random_return_std": float(np.std(returns)) if episodes else None,
         "random_length": float(np.mean([e.length for e in episodes])) if episodes else None,
-        "repeatable": None if settings.restore == "reset" else flaw is None,
+        "repeatable": None if settings.restore == "reset" else not (flaw or shared),
         "restore": found.restore,
         "algorithms": fitting,
         "warnings": warnings,

@@ -294,9 +294,8 @@ def _actors_asked(config: Config, examined: environments.Environments, envs: int
 
 def _refuse_unknown_size(given: Any, spaces: Spaces) -> None:
     """Without bounds, nothing tells an action's unit."""
-    actions = [own.spec.action.continuous for _, own in spaces.agent_spaces()]
     is_open = dict(given).get("distribution") == "auto" and dict(given).get("initial_std") is None
-    if is_open and spaces.view.format >= 3 and any(each and not each.bounded for each in actions):
+    if is_open and spaces.view.format >= 3 and spaces.lacks_bounds:
         raise UsageError(UNBOUNDED)
 
 
