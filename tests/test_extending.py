@@ -233,3 +233,47 @@ def test_every_part_is_described():
     parts = [each for each in named if isinstance(each, type) or inspect.isfunction(each)]
     generated = [p for p in parts if not p.__doc__ or p.__doc__.startswith(f"{p.__name__}(")]
     assert generated == []
+
+
+WEIGHT = {"now": 0.0}
+
+
+class Weighted(covey.PPO):
+    def policy_loss(self, policy, targets):
+        loss, metrics = super().policy_loss(policy, targets)
+        return loss, metrics | {"weight": jnp.float32(WEIGHT["now"])}
+
+
+@pytest.mark.slow
+def test_a_changed_constant_is_the_one_that_trains_next(monkeypatch):
+    for weight in (1.0, 2.0):
+        monkeypatch.setitem(WEIGHT, "now", weight)
+        options = harness.small(steps=1, workers=0, quiet=True, eval_episodes=0)
+        run = covey.train(Weighted, "CartPole-v1", **options)
+        assert run.metrics[-1]["learn/weight"] == weight
+
+
+ACTOR = """
+import covey, equinox as eqx
+
+class Actor(eqx.Module):
+    inner: eqx.Module
+
+    def __call__(self, x):
+        return self.inner({sign}x)
+
+class Mine(covey.{base}):
+    def make_actor(self, inputs, outputs, rng):
+        return Actor(super().make_actor(inputs, outputs, rng))
+"""
+
+
+@pytest.mark.slow
+def test_an_edited_actor_is_noticed_at_load():
+    Path("mine.py").write_text(ACTOR.format(sign="", base="PPO"))
+    options = harness.small(steps=1, workers=0, quiet=True, out="run")
+    covey.train("mine.py:Mine", "CartPole-v1", **options)
+    Path("mine.py").write_text(ACTOR.format(sign="-", base="PPO"))
+    process = harness.start("eval", "run")
+    assert "The actor of Mine" in process.communicate()[1]
+    assert process.returncode == 2

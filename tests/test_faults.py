@@ -104,7 +104,9 @@ def recorded(fault):
     episode = {"observations": stacked([first[0], *observations]), "actions": stacked(actions)}
     episode |= {"rewards": rewards, "terminations": stops, "truncations": cuts}
     Path("data").mkdir()
-    writer = datasets.Writer(Path("data"), "data", Spaces(declared, env.action_space), None)
+    writer = datasets.Writer(
+        Path("data").absolute(), "data", Spaces(declared, env.action_space), None
+    )
     writer.append(0, episode | {"infos": stacked([first[1], *infos])})
     sound = {"fault": "none" if fault in ("nan", "nan reward", "shape", "constant") else fault}
     setup, _ = harness.started(forms.Plain, env_arg=sound)

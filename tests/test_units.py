@@ -123,7 +123,7 @@ def test_an_origin_holds_in_a_resume_a_warm_start_an_export_and_a_q_function():
     actions = np.array([run.policy.act(each) for each in seen])
     assert actions[0] != actions[1]
     assert len(set(covey.load_q(run)(seen, [actions[0]] * 2))) == 2
-    moved = options | {"env_arg": units | {"offset": 1e9, "size": 1.0}, "seed": 5, "steps": 1}
+    moved = options | {"env_arg": units | {"offset": 1e9 + 5}, "steps": 1}
     assert (
         harness.train(Level, "next", "td3", init_from="run", **moved).config["origins"]
         == (run.config["origins"])
@@ -177,7 +177,5 @@ def test_a_first_rare_reward_is_not_blown_up():
 
 
 def test_a_constant_is_taken_off_only_while_it_changes_no_decision():
-    assert scale_after(harness.rollout_of([5, 7, 5, 7], terminal=[2])).origin == pytest.approx(
-        17 / 3
-    )
+    assert scale_after(harness.rollout_of([5, 7, 0, 9], terminal=[2])).origin == pytest.approx(7)
     assert scale_after(harness.rollout_of([5] * 6, terminal=[2, 6])).origin == 0

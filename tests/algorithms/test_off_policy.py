@@ -298,7 +298,7 @@ def test_updates_in_one_call_and_in_the_next_draw_different_noise():
     sac, state, rows = started(covey.SAC, learning_rate=1e-30, normalize_observations=False)
     data = Transitions(
         (rows.observation.vector,), *rows[1:4], (rows.next_observation.vector,), rows.weight
-    )
+    )._replace(span=np.ones(N))
     learner, rng = Learner(sac, processor("cpu", 1), BOXED), np.random.default_rng(0)
     same_rows = Batches(data, np.tile(np.arange(N), (2, 1)))
     errors = np.vstack(

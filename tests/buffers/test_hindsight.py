@@ -176,3 +176,24 @@ def test_dqn_flips_twelve_bits_only_with_hindsight():
 
     assert success(True) > 0.8
     assert success(False) < 0.2
+
+
+class Arriving(probes.Bits):
+    """Its episodes end at the goal, and no method says so."""
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
+@pytest.mark.slow
+def test_a_relabelled_step_ends_where_real_steps_with_its_reward_do():
+    options = {"env_arg": {"size": 2}, "hindsight": True}
+    setup, state = harness.started(
+        Arriving, "dqn", replay_from=harness.train(Arriving, "run", "dqn", **options), **options
+    )
+    assert setup.goals.terminated is None
+    _, batch = state.buffer.sample(np.random.default_rng(0), 1, 500)
+    assert set(zip(batch.reward.tolist(), (batch.discount > 0).tolist(), strict=True)) == {
+        (0, False),
+        (-1, True),
+    }

@@ -15,7 +15,6 @@ from covey.cli.defaults import by_spaces
 from covey.cli.flags import shown
 from covey.cli.main import main
 from covey.cli.output import _valid
-from covey.errors import UsageError
 from covey.runs import yaml_text
 from covey.runs.config import parse_config
 from covey.runs.settings import Call, Config
@@ -50,10 +49,9 @@ def test_train_resume_and_eval_print_their_json(covey):
     result = json.loads(
         covey("eval r --episodes 2 --checkpoint latest --env-arg length=4 --json").out
     )
-    assert (result.pop("step"), result.pop("is_one_repeated")) == (1008, True)
+    assert result.pop("step") == 1008
     assert result == {"mean": 10, "std": 0, "returns": [10, 10], "lengths": [4, 4], "info": {}}
-    assert re.search(r"return +6\b", out := covey("eval r").out)
-    assert "±" not in out
+    assert re.search(r"return +6 ± 0", covey("eval r").out)
 
 
 def test_a_runs_config_repeats_it_and_flags_override_the_file(covey):

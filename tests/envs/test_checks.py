@@ -99,8 +99,8 @@ def test_what_has_only_one_meaning_is_accepted(script, expected):
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_fault_in_training_stops_the_run_without_a_traceback(workers):
+    options = {"workers": workers, "restore": "reset"}  # so that no trial finds it first
     with pytest.raises(covey.RunError, match="at step 3 .* shape") as caught:
-        options = {"workers": workers, "restore": "reset"}  # so that no trial finds it first
         harness.train(lambda: Scripted(observation=np.zeros(1)), "run", **options)
     assert "Traceback" not in str(caught.value)
 

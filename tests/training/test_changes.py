@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 import covey
@@ -87,3 +89,44 @@ def test_training_goes_on_during_a_long_evaluation_and_a_target_still_repeats():
         **options | {"target_return": None, "steps": 700, "decay_steps": 4000},
     )
     assert records(resume(run, steps=700)) == records(whole)
+
+
+class Days(gym.Env):
+    """It goes through a data set, one episode of two steps a day, and pays its wage."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, wage=1.0):
+        self.wage, self.day, self.t = wage, 0, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.day, self.t = self.day + 1, 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return 0, self.wage, False, self.t == 2, {"day": self.day}
+
+    def get_state(self):
+        return {"day": self.day, "t": self.t, "wage": self.wage}
+
+    def set_state(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.slow
+def test_a_new_task_keeps_the_environments_state_and_forgets_the_old_rewards():
+    run = harness.train(Days, "run", "dqn", log_info="day", log_every=1, steps=100)
+    run = harness.resume(run, steps=200, env_arg={"wage": 2.0})
+    days = [record["train/info/day"] for record in run.metrics]
+    assert days == sorted(days)
+    assert run.metrics[-1]["train/return"] == 4
+    _, state = harness.started(Days, "dqn", replay_from=run)
+    _, batch = state.buffer.sample(np.random.default_rng(0), 1, 200)
+    assert set(batch.reward.tolist()) == {2}
+
+
+@pytest.mark.slow
+def test_a_change_beyond_the_end_does_not_hold_a_target_back():
+    later = [{"step": 5000, "env_arg": {"wage": 2.0}}]
+    assert harness.train(Days, "run", eval_every=1, target_return=0, changes=later).steps < 200

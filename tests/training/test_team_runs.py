@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 
 import covey
 from covey.cli.main import main
@@ -61,3 +62,34 @@ def test_rivals_are_scored_against_random_play_and_an_opponent_travels_with_the_
     assert result.agents["matcher"] == -result.agents["hider"] == pytest.approx(0, abs=0.4)
     out, _ = harness.start("eval", "reply", "--json").communicate()
     assert json.loads(out)["agents"] == {"hider": -1, "matcher": 1}
+
+
+class Gate(teams.Game):
+    """The keeper leaves after the first step, and is paid with the runner after the third."""
+
+    spaces = dict.fromkeys(["keeper", "runner"], (Box(0, 3, (1,)), Discrete(2)))
+
+    def observations(self):
+        return {agent: np.float32([self.t]) for agent in self.agents}
+
+    def step(self, actions):
+        self.t, self.is_open = self.t + 1, actions["keeper"] if self.t == 0 else self.is_open
+        ends = {agent: self.t == 3 or agent == "keeper" for agent in self.agents}
+        seen, self.agents = self.observations(), [a for a in self.agents if not ends[a]]
+        paid = dict.fromkeys(self.spaces, float(self.is_open and self.t == 3))
+        return seen, paid, ends, dict.fromkeys(ends, False), {}
+
+
+@pytest.mark.slow
+def test_a_reward_paid_after_leaving_is_learned_from():
+    run = harness.train(Gate, "run", "ippo", steps=1500, learning_rate=0.02, share_weights=False)
+    assert run.policy.probabilities({"keeper": np.float32([0])})["keeper"][1] > 0.9
+
+
+def test_agents_that_take_turns_and_are_never_paid_are_not_taken_for_rivals():
+    class Unpaid(teams.Relay):
+        def step(self, action):
+            super().step(action)
+            self.rewards = dict.fromkeys("abc", 0)
+
+    assert harness.started(Unpaid, "ippo")[0].config.team == {}

@@ -72,8 +72,8 @@ RULES = (
     _rule("sac td3 dqn", "vectors prioritized", importance_exponent=1.0),
     # Most goals in replay lie a few steps ahead, and differ little from the state.
     _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
-    # Two options' values differ little. A sum of several rewards would bury that in their noise, and
-    # in what exploring did meanwhile. So would the last updates, unless they are small.
+    # Two options' values differ little. A sum of several rewards would bury that in their noise,
+    # and in what exploring did meanwhile. So would the last updates, unless they are small.
     _rule("sac dqn", "recurrent choices", n_step=5),
     _rule("sac", "vectors choices", n_step=1, learning_rate_floor=0.03),
     _rule("sac", "pixels choices", gamma=0.995, n_step=5),
@@ -101,7 +101,7 @@ RULES = (
     _rule("sac td3", "continuous", n_step=2),
 )
 
-# A search that began in format 2 goes on with the defaults that it had. They come before the others.
+# A search that began in format 2 goes on with the defaults that it had. These come first.
 _OF_FORMAT_2 = (
     _rule("sac td3 dqn", "hindsight vectors", normalize_observations=True),
     _rule("dqn", "pixels", gamma=0.99, warmup_steps=10_000),

@@ -49,6 +49,7 @@ class Ranges:
                 yield (
                     f"The {self._spaces.field_name(index)} is read as an image with values from"
                     f" {image.low:g} to {image.high:g}, but only {low:g} to {high:g} were seen, so"
-                    " its differences are faint and learning may fail. Add --normalize-observations."
-                    " If it holds codes and is no picture, MultiDiscrete makes one-hots of them."
+                    " its differences are faint and learning may fail. Add"
+                    " --normalize-observations. If it holds codes and is no picture, MultiDiscrete"
+                    " makes one-hots of them."
                 )

@@ -55,7 +55,8 @@ def played_off(
 
     `most` counts those of all the policies. None if `play` gave none at all.
     """
-    field = [each._replace(scores=[]) for each in (*leaders, latest) if each.step != latest.step]
+    close = (each for each in leaders if lead(each.scores, latest.scores) > -_CLEAR)
+    field = [each._replace(scores=[]) for each in close if each.step != latest.step]
     field, count = [*field, latest._replace(scores=[])], least
     while len(field) > 1 and count > 0:
         numbers, further = range(done := len(field[0].scores), done + count), []
