@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 import safetensors.numpy
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import measuring
 
@@ -116,9 +116,9 @@ def _outcome(run: Path) -> tuple[Any, ...]:
         {key: value for key, value in record.items() if not key.startswith(("time", "speed/"))}
         for record in measuring.records(run)
     ]
-    files = (LegacyEventFileLoader(str(path)) for path in run.glob("events.out.tfevents.*"))
-    events = [event.step for file in files for event in file.Load() if event.summary.value]
-    assert events == sorted({record["step"] for record in records})
+    board = EventAccumulator(str(run), size_guidance={"tensors": 0}).Reload()
+    shown = [event.step for event in board.Tensors("train/return")]
+    assert shown == [record["step"] for record in records if "train/return" in record]
     state = {name: array.tobytes() for name, array in arrays.items()}
     return state, (run / "best.safetensors").read_bytes(), records
 

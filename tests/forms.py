@@ -163,6 +163,7 @@ class Parallel:
 
     def __init__(self, fault):
         self.fault, self.worlds = fault, {agent: Plain(fault) for agent in "ab"}
+        self.max_cycles = 2 if fault == "longer" else None
         if fault == "statistics":
             self.obs_rms = self.worlds["a"].obs_rms
 

@@ -182,7 +182,7 @@ class Parent(Drift):
     def step(self, action):
         self.pipe.send(0)
         self.pipe.recv()
-        if self.t == 10 and not Path("reached").exists():
+        if self.t == 18 and not Path("reached").exists():
             Path("reached").touch()
             if self.fault == "crash":
                 os.kill(os.getpid(), 9)

@@ -277,3 +277,25 @@ def test_an_edited_actor_is_noticed_at_load():
     process = harness.start("eval", "run")
     assert "The actor of Mine" in process.communicate()[1]
     assert process.returncode == 2
+
+
+@pytest.mark.slow
+def test_a_value_in_episodes_of_one_length_counts_the_steps_that_are_left():
+    options = {"env_arg": {"length": 3}, "gamma": 0.5, "steps": 1500, "replay_capacity": 2000}
+    q = covey.load_q(harness.train(Steps, "run", "dqn", **REPLAY | options))
+    assert q([0, 1, 2], [0] * 3, [0, 1, 2]) == pytest.approx([177.75, 153.5, 103], abs=0.3)
+    with pytest.raises(covey.UsageError, match="steps_taken"):
+        q([0], [0])
+
+
+class Steps(probes.Counting):
+    """It shows the steps taken, and pays 101, 102 and so on."""
+
+    observation_space = Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        return int(super().reset(seed=seed)[0][1]), {}
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        return int(seen[1]), 100 + reward, *rest

@@ -147,3 +147,59 @@ def tasks():
 def test_each_of_a_vectors_tasks_is_evaluated():
     run = harness.train(tasks, "run", envs=2, actors=1, steps=1)
     assert run.eval_return == covey.evaluate(run, episodes=3).mean == (5 + 500) / 2
+
+
+class Centring:
+    """Running statistics under no known name."""
+
+    mean = 0.0
+
+    def centred(self, seen):
+        self.mean += 0.1 * (np.mean(seen) - self.mean)
+        return seen - self.mean
+
+
+class CentredVector(Centring, gym.vector.VectorObservationWrapper):
+    observations = Centring.centred
+
+
+def sound_team():
+    return forms.Parallel("none")
+
+
+class CentredTeam(Centring):
+    def __init__(self, env):
+        self.env = env
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def reset(self, seed=None, options=None):
+        seen, infos = self.env.reset(seed)
+        return {agent: self.centred(own) for agent, own in seen.items()}, infos
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "wrapper"),
+    [
+        ("batches:cartpoles", "ppo", CentredVector),
+        (sound_team, "ippo", CentredTeam),
+    ],
+)
+def test_statistics_are_found_by_what_they_do(env, algorithm, wrapper):
+    with pytest.raises(covey.UsageError, match=f"{wrapper.__name__} keeps running"):
+        harness.started(env, algorithm, wrapper=wrapper)
+
+
+def test_noise_and_a_cycle_of_set_points_are_no_statistics():
+    class Sensor(gym.ObservationWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.parts = {"noise": np.random.default_rng(), "calls": 0}
+
+        def observation(self, seen):
+            self.parts["calls"] += 1
+            return seen + np.float32(self.parts["noise"].normal() + self.parts["calls"] % 3)
+
+    setup, _ = harness.started("CartPole-v1", wrapper=Sensor)
+    assert setup.config.wrapper == (Sensor,)

@@ -179,3 +179,10 @@ def test_a_first_rare_reward_is_not_blown_up():
 def test_a_constant_is_taken_off_only_while_it_changes_no_decision():
     assert scale_after(harness.rollout_of([5, 7, 0, 9], terminal=[2])).origin == pytest.approx(7)
     assert scale_after(harness.rollout_of([5] * 6, terminal=[2, 6])).origin == 0
+
+
+def test_freezing_spares_a_feature_that_has_never_varied():
+    rows = np.ones(2, bool)
+    frozen = Spread.create(2).including(np.float32([[1, 20], [3, 20]]), rows).frozen()
+    later = frozen.including(np.float32([[50, 15], [90, 25]]), rows)
+    np.testing.assert_allclose(later.standardized(np.float32([3, 25])), [1, 2**0.5], rtol=1e-5)

@@ -57,4 +57,4 @@ def test_every_copy_gets_its_time_to_close_even_after_ctrl_c():
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=120)
     assert (process.returncode, survivors()) == (130, [])
-    assert Path("closed").read_text().count("closed") == 5  # with the first, which was checked
+    assert Path("closed").read_text().count("closed") == 7  # with the three that were checked

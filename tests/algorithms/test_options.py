@@ -9,7 +9,7 @@ import pytest
 from covey.algorithms import registry
 from covey.algorithms.protocol import Progress
 from covey.experience import OffPolicy
-from covey.training.update import Work, compiled
+from covey.training.update import Work, _compiled
 
 import harness
 
@@ -93,7 +93,7 @@ CHANGES = {
     "normalize_returns": True,
     "critic_warmup_steps": 7,
     "recency": 3,
-    "noise_color": 0.5,
+    "noise_color": 2,
 }
 RUN_CHANGES = {
     "seed": 1,
@@ -153,7 +153,7 @@ def mathematics(name, option=None):
     policy = algorithm.policy(state, progress)
     batches = train_state.buffer.example(setup.metadata.example(policy))
     work = Work(state, batches, np.zeros(2, np.uint32), progress)
-    program = compiled.__wrapped__(algorithm, threads=1).steps.lower(work).as_text()
+    program = _compiled.__wrapped__(algorithm, 1, (), None).steps.lower(work).as_text()
     arrays = jax.tree.leaves((state, policy))
     return program, [array.tobytes() for array in arrays]
 

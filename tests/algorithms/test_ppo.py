@@ -160,7 +160,7 @@ def test_a_time_limit_is_not_the_end_of_the_world():
         (probes.Nested, {}, 4),
         (probes.Aim, {"distribution": "beta"}, -0.15),
         (probes.Aim, {"distribution": "gaussian"}, -0.15),
-        (probes.Aim, {"env_arg": {"bounded": False}}, -0.15),
+        (probes.Aim, {"env_arg": {"bounded": False}, "distribution": "gaussian"}, -0.15),
     ],
 )
 def test_it_finds_the_known_optimum(env, options, least):

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Dict
 
 import covey
 from covey.envs.factory import EnvFactory
+from covey.results.output import MARK
 
 import harness
 import probes
@@ -123,11 +124,11 @@ def test_what_cannot_be_exported_is_named_and_leaves_the_old_file():
 
     _, train_state = started = harness.started("CartPole-v1", network=network)
     policy = covey.Policy(train_state.policies[0], started[0].metadata.spaces)
-    Path("policy.onnx").write_text("old")
+    Path("policy.onnx").write_text(MARK)
     with pytest.raises(covey.UsageError, match="cannot be exported.*pure_callback"):
         covey.export(policy, "policy.onnx")
     with pytest.raises(covey.UsageError, match="--agent needs several agents"):
         covey.export(policy, "policy.onnx", agent="me")
     with pytest.raises(covey.UsageError, match="not a run folder"):
         covey.export(".", "policy.onnx")
-    assert [path.read_text() for path in Path().iterdir()] == ["old"]
+    assert [path.read_text() for path in Path().iterdir()] == [MARK]

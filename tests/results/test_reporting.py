@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import covey
+from covey.results import groups
 from covey.results.statistics import (
     band,
     bootstrap,
@@ -159,3 +160,16 @@ def test_a_folder_that_is_no_run_is_refused_before_anything_is_written():
     with pytest.raises(covey.UsageError, match=r"should end in \.html"):
         covey.report("run", out="run/config.yaml")
     assert [path.name for path in Path().iterdir()] == ["run"]
+
+
+def test_tasks_that_an_argument_chooses_are_environments_of_their_own():
+    def member(label, game):
+        return groups.Member("run", {"env": "suite", "env_arg": {"game": game, "n": 1}}, {}, label)
+
+    def found(*members):
+        return [(each.label, each.env) for each in groups.grouped(groups._by_task(list(members)))]
+
+    assert found(*(member(label, game) for label in "AB" for game in "xy")) == [
+        (label, f"suite (game {game})") for label in "AB" for game in "xy"
+    ]
+    assert found(member("A", "x"), member("B", "y")) == [("A", "suite"), ("B", "suite")]

@@ -68,3 +68,11 @@ def test_a_stored_run_takes_up_the_evaluation_that_it_was_waiting_for():
 
 def test_every_algorithm_has_a_stored_run():
     assert {path.name for path in RUNS} >= set(harness.SMALL)
+
+
+@pytest.mark.slow
+def test_a_new_run_starts_from_a_stored_one_and_keeps_its_format():
+    stored = harness.TESTS / "stored/format-2/preset-sac"
+    options = {"steps": 1, "envs": 1, "max_episode_steps": 200, "workers": 0, "quiet": True}
+    run = covey.train("sac", "Pendulum-v1", init_from=stored, **options)
+    assert (run.config["format"], run.eval_return < 0) == (2, True)

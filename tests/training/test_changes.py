@@ -117,10 +117,11 @@ class Days(gym.Env):
 @pytest.mark.slow
 def test_a_new_task_keeps_the_environments_state_and_forgets_the_old_rewards():
     run = harness.train(Days, "run", "dqn", log_info="day", log_every=1, steps=100)
-    run = harness.resume(run, steps=200, env_arg={"wage": 2.0})
+    run = harness.resume(run, steps=200, env_arg={"wage": 2.0}, actors=2)  # as they were
     days = [record["train/info/day"] for record in run.metrics]
     assert days == sorted(days)
     assert run.metrics[-1]["train/return"] == 4
+    assert harness.state(run).model.reward_moments.low == 2
     _, state = harness.started(Days, "dqn", replay_from=run)
     _, batch = state.buffer.sample(np.random.default_rng(0), 1, 200)
     assert set(batch.reward.tolist()) == {2}

@@ -243,7 +243,8 @@ class RolloutWorker:
         env, spaces = self._eval_env, self._spaces
         opponents, began = {**config.opponents, **task.opponents}, time.monotonic()
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
-        reward = None if config.reward is None else RewardFunction(config.reward)
+        is_scored = config.reward is not None and spaces.view.format >= 3
+        reward = RewardFunction(config.reward) if is_scored else None
         checked = checked_env(
             env, spaces, env.name, config.log_info, reward, episode_kind="evaluation episode"
         )

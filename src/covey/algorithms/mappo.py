@@ -123,8 +123,11 @@ class IPPO(PPOLosses, RecurrentOptions):
         each, waiting = self._learners(state, rollout)
         paid = teams.paid(model.encoder, state.roles, rollout)
         scaled = each._replace(reward=on_policy.scaled_rewards(state, paid, self.gamma))
+        # One that has left sees nothing to be valued by, so what it is paid later counts in full.
+        status = model.encoder.status(seen)[1:]
+        lambda_ = jnp.where(state.roles.status(status) != status, 1, self.gae_lambda)
         advantage, valid = returns.gae_by_turns(
-            scaled, waiting, value, self.discount(progress), self.gae_lambda
+            scaled, waiting, value, self.discount(progress), lambda_
         )
         masks = jax.tree.map(lambda x: x[:, :-1], model.encoder.masks(seen))
         columns = map(layout.split, (advantage, advantage + value[:-1], valid))

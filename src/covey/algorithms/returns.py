@@ -21,7 +21,7 @@ def gae(rollout: Rollout, value: jax.Array, gamma: float | jax.Array, lambda_: f
 
 
 def gae_by_turns(
-    rollout: Rollout, waiting: jax.Array, value: jax.Array, gamma: float | jax.Array, lambda_: float
+    rollout: Rollout, waiting: jax.Array, value: jax.Array, gamma: Any, lambda_: Any
 ) -> Pair:
     """As `gae`, for an agent whose transition runs from one of its turns to the next.
 
@@ -30,17 +30,18 @@ def gae_by_turns(
     """
 
     def earlier(later: tuple[Any, ...], row: tuple[jax.Array, ...]) -> tuple[Any, Pair]:
-        (worth, trace, known), (reward, v_t, valid, waits, is_known) = later, row
+        (worth, trace, known), (reward, v_t, valid, waits, is_known, lambda_t) = later, row
         # Both go back through the rows of waiting, gathering their rewards on the way.
         worth, trace = reward + gamma * worth, gamma * trace
         counts = valid & known
-        advantage = jnp.where(counts, worth - v_t + lambda_ * trace, 0.0)
+        advantage = jnp.where(counts, worth - v_t + lambda_t * trace, 0.0)
         passed, own = (worth, trace, known), (v_t, advantage, is_known)
         return tuple(map(jnp.where, [waits] * 3, passed, own)), (advantage, counts)
 
     value = jnp.where(rollout.terminal | waiting, 0.0, value)
     waits = waiting[:-1] & ~rollout.first[1:, :, None]  # an episode's final row passes nothing on
-    rows = (rollout.reward, value[:-1], rollout.valid, waits, ~waiting[:-1])
+    lambda_ = jnp.broadcast_to(lambda_, waits.shape)
+    rows = (rollout.reward, value[:-1], rollout.valid, waits, ~waiting[:-1], lambda_)
     start = (value[-1], jnp.zeros_like(value[-1]), ~waiting[-1])
     return jax.lax.scan(earlier, start, rows, reverse=True)[1]
 

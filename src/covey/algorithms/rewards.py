@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.algorithms.returns import discounted_while
+from covey.errors import UsageError
 from covey.experience import Array, Rollout
 from covey.networks.statistics import Spread, reciprocal, root_mean_square
 from covey.networks.support import LIMIT
@@ -62,7 +63,7 @@ class Scale(Protocol):
     def factor(self) -> Array: ...
 
     def value(self, gamma: float) -> Array:
-        """That of being paid the origin at every step."""
+        """That of being paid the origin at every step of an episode."""
 
     def moved(self, paid: Paid, running: Array, gamma: Any) -> tuple[Any, Array]:
         """After a rollout, with what the next one needs to know of each environment's episode."""
@@ -107,13 +108,26 @@ class RewardScale(eqx.Module):
             offset = jnp.where(self.is_centered, 0, rewards.mean)
             size = root_mean_square(jnp.hypot(rewards.std, offset), seen)
         else:
-            size = jnp.asarray(self.returns.std)[column]
+            # Returns that hardly vary would otherwise make a reward that stays far too large.
+            mean = jnp.where(self.is_centered, 0, root_mean_square(rewards.mean, seen))
+            size = jnp.maximum(jnp.asarray(self.returns.std)[column], mean)
         if self.by == "support":
             size = jnp.maximum(size, jnp.asarray(self.largest_return)[column] / LIMIT)
         return self.size * reciprocal(jnp.maximum(size, largest / _RAREST))
 
     def value(self, gamma: float) -> jax.Array:
-        return self.origin / max(1 - gamma, 1e-6)
+        return self.origin * _discounts(gamma, self.shortest)
+
+    def value_before(self, steps: np.ndarray | None, gamma: float) -> Array:
+        """What `value` has too much, once so many steps of an episode have been taken."""
+        if not (1 < self.shortest < _NEVER and self.origin):
+            return 0.0
+        if steps is None:
+            raise UsageError(
+                f"These episodes all end after {self.shortest:.0f} steps, so a value depends on how"
+                " many have been taken. Pass that for each observation, as in steps_taken=[0]."
+            )
+        return self.value(gamma) - self.origin * _discounts(gamma, self.shortest - steps)
 
     def moved(self, paid: Paid, running: Array, gamma: Any) -> tuple["RewardScale", jax.Array]:
         """`running`, [envs, agents, 3], has the two sums and the episode's length so far."""
@@ -195,6 +209,11 @@ class Uncentered(eqx.Module):
         return reward * self.factor
 
 
+def _discounts(gamma: float, steps: Array) -> Array:
+    """Their sum."""
+    return jnp.minimum(steps, 1e6) if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+
+
 def first_scale(
     spec: Spec, envs: int, by: By, applies: bool, size: float = 1.0, goal_horizon: float = 0.0
 ) -> tuple[Scale, Array]:
@@ -213,3 +232,15 @@ def first_scale(
         each, each, returns, largest, low, high, shortest, longest, by, size, goal_horizon
     )
     return scale, np.zeros((envs, agents, 3), np.float32)
+
+
+def forgotten(state: Any, first: Any) -> Any:
+    """An algorithm's state, with the reward statistics of its `first`, for another task."""
+
+    def is_scale(node: Any) -> bool:
+        return isinstance(node, RewardScale)
+
+    if not any(map(is_scale, jax.tree.leaves(state, is_scale))):
+        return state
+    state = jax.tree.map(lambda x, y: y if is_scale(x) else x, state, first, is_leaf=is_scale)
+    return replace(state, running_return=first.running_return)

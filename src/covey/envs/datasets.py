@@ -1,5 +1,6 @@
 """Minari datasets, read as rollouts and written from episodes. Nothing is ever downloaded."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from covey.experience import Observation, Rollout, join_action, split_action
 from covey.system.imports import require
 
 _VERSIONED = re.compile(r"[\w./-]*\w-v\d+")  # as Minari's ids are
+_EPISODES_OF_REWARDS = 20  # that show whether a constant hides their differences
 _ACCEPTED = "accept_jpeg"  # in a dataset's metadata
 
 
@@ -60,6 +62,9 @@ def episodes(name: str, spaces: Spaces) -> Iterator[Rollout]:
         is_checked = spaces.view.format >= 3  # an earlier run goes on as it was
         if is_checked and metadata.get("jpeg_encoding", True) and not metadata.get(_ACCEPTED):
             _refuse_jpeg(name, folder, spaces)
+        some = itertools.islice(dataset.iterate_episodes(), _EPISODES_OF_REWARDS)
+        if is_checked and (cause := hidden_by_constant(np.hstack([x.rewards for x in some]))):
+            raise UsageError(f"In the dataset {name}, {cause}")
         for episode in filter(len, dataset.iterate_episodes()):
             try:
                 rollout = _rollout(episode, spaces)
@@ -236,8 +241,6 @@ def _refuse_jpeg(name: str, folder: Path, spaces: Spaces) -> None:
 
 
 def _refuse_other_units(episode: Any, rollout: Rollout, declared: Space, spaces: Spaces) -> None:
-    if cause := hidden_by_constant(episode.rewards):
-        raise MisfitError(cause)
     spec = spaces.spec.action
     continuous = split_action(spec, rollout.action)[1]
     if spec.continuous and spec.continuous.bounded and np.abs(continuous).max() > 1 + 1e-3:

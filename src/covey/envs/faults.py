@@ -3,20 +3,17 @@
 A check takes any form of environment as one checked copy. `docs/own-environment.md` has the table.
 """
 
-import pickle
-import random
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
-from unittest import mock
 
-import gymnasium as gym
 import numpy as np
 
 from covey.envs import batched, checks, pure, trials
 from covey.envs.batched import AnyCopy
 from covey.envs.checked import CheckedEnv, checked_env, episode_limit
-from covey.envs.copies import GENERATORS, Copy, layers
+from covey.envs.copies import GENERATORS, layers
 from covey.envs.factory import EnvFactory
 from covey.envs.parallel import Turns
 from covey.envs.spaces import Spaces
@@ -24,7 +21,7 @@ from covey.envs.trials import SEED, fingerprint
 from covey.errors import CoveyError, UsageError
 
 _STEPS, _SECONDS = 1000, 0.5  # of a trial that waits for an episode's end
-_STEPS_BESIDE_ANOTHER, _STEPS_OF_REWARDS = 8, 16
+_STEPS_BESIDE_ANOTHER, _EPISODES_OF_REWARDS = 8, 20
 _STATISTICS = ("obs_rms", "return_rms")  # where Gymnasium's wrappers, and their copies, keep them
 
 
@@ -79,31 +76,40 @@ def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
 
 
 def _lost_statistics(factory: EnvFactory, env: CheckedEnv) -> None:
-    found = layers(env.env)
-    if isinstance(inner := found[-1], AnyCopy):
-        found += batched.vector_layers(inner.batched.env)
-        if any(map(inner.batched.copies_have, _STATISTICS)):
-            raise _statistics_error("around a copy")
-    for layer in found:
+    inner = env.env.unwrapped
+    if isinstance(inner, AnyCopy) and any(map(inner.batched.copies_have, _STATISTICS)):
+        raise _statistics_error("around a copy")
+    for layer in _layers(env):
         own = getattr(layer, "__dict__", {})
         if own.keys() & _STATISTICS and own.get("_update_running_mean", True):
             raise _statistics_error(type(layer).__name__)
 
 
 def _hidden_statistics(factory: EnvFactory, env: CheckedEnv) -> None:
-    """A wrapper with no generator that shows the same observation in two ways has learned."""
-    wrappers = [each for each in _own_wrappers(env.copy) if not _has_generator(each)]
-    if not wrappers or env.spaces.spec.agents:
-        return
-    before = {name: get() for name, (get, _, _) in GENERATORS.items()}
-    for wrapper in wrappers:
-        inner, outer = list[Any](), list[Any]()
-        with _resets_noted(wrapper.env, inner), _resets_noted(wrapper, outer):
-            for _ in range(2):
-                for name, state in before.items():
-                    GENERATORS[name][1](state)
-                trials.episode(env, 2)
-        if len(inner) == 2 and inner[0] == inner[1] and outer[0] != outer[1]:
+    """A wrapper has learned if one reset looks otherwise after it has seen one thing or another."""
+    every = _layers(env)
+    shared = {id(layer): layer for layer in every}
+    generators = {name: get() for name, (get, _, _) in GENERATORS.items()}
+
+    def after(wrapper: Any, state: dict[str, Any], seed: int, steps: int) -> tuple[Any, ...]:
+        """A reset's observation, the steps that followed, and the wrapper's state then."""
+        for name, value in generators.items():
+            GENERATORS[name][1](value)
+        vars(wrapper).update(copy.deepcopy(state, dict(shared)))
+        first = env.spaces.copied(env.reset(seed))
+        taken = trials.steps(trials.LegalPlay(env, seed), env, first, steps)
+        return fingerprint(first), len(taken), dict(vars(wrapper))
+
+    for wrapper in (each for each in every[:-1] if _is_users_wrapper(each)):
+        own = dict(vars(wrapper))
+        try:
+            copy.deepcopy(own, dict(shared))
+        except Exception:  # it holds a file or a socket, so it cannot be taken back
+            continue
+        (_, count, one), (_, other_count, other) = (after(wrapper, own, s, 2) for s in (2, 3))
+        shown = [after(wrapper, state, SEED, 0)[0] for state in (one, other, one)]
+        vars(wrapper).update(own)
+        if count == other_count and shown[0] == shown[2] != shown[1]:
             raise _statistics_error(type(wrapper).__name__)
 
 
@@ -163,9 +169,15 @@ def _other_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
 
 
 def _lost_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
-    _, taken = trials.episode(env, _STEPS_OF_REWARDS, _SECONDS / 5)
-    if cause := checks.hidden_by_constant([np.ravel(given[1])[0] for _, given in taken]):
-        raise UsageError(f"In {factory.name}, {cause}")
+    """More episodes are tried while it seems so, as a reward may be flat only far from a goal."""
+    rewards = []
+    for seed in range(SEED, SEED + _EPISODES_OF_REWARDS):
+        play, first = trials.LegalPlay(env, seed), env.spaces.copied(env.reset(seed))
+        taken = trials.steps(play, env, first, _STEPS if rewards else 16, _SECONDS / 5)
+        rewards += [np.ravel(given[1])[0] for _, given in taken]
+        if not (cause := checks.hidden_by_constant(rewards)):
+            return
+    raise UsageError(f"In {factory.name}, {cause}")
 
 
 def _statistics_error(name: str) -> UsageError:
@@ -176,23 +188,13 @@ def _statistics_error(name: str) -> UsageError:
     )
 
 
-def _own_wrappers(env: Copy) -> Iterator[gym.Wrapper]:
-    for layer in layers(env.env):
-        is_known = type(layer).__module__.startswith(("gymnasium.wrappers", "covey.envs"))
-        if isinstance(layer, gym.Wrapper) and not is_known:
-            yield layer
+def _layers(env: CheckedEnv) -> list[Any]:
+    found = layers(env.env)
+    if isinstance(inner := found[-1], AnyCopy):
+        found += batched.vector_layers(inner.batched.env)
+    return found
 
 
-def _has_generator(wrapper: gym.Wrapper) -> bool:
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    return any(isinstance(value, kinds) for value in vars(wrapper).values())
-
-
-def _resets_noted(layer: Any, observations: list[Any]) -> Any:
-    def reset(*arguments: Any, **options: Any) -> Any:
-        given = usual(*arguments, **options)
-        observations.append(pickle.dumps(given[0]))
-        return given
-
-    usual = layer.reset
-    return mock.patch.object(layer, "reset", reset)
+def _is_users_wrapper(layer: Any) -> bool:
+    known = ("gymnasium.wrappers", "pettingzoo.utils", "covey.envs")
+    return not type(layer).__module__.startswith(known)

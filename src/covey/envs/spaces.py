@@ -176,9 +176,15 @@ class Spaces:
         values = zip(*map(_ActionPart.to_env, self._parts, self._columns(actions)), strict=True)
         return [_assemble(self.action, iter(leaves)) for leaves in values]
 
-    def action_arrays(self, actions: Action) -> list[Any]:
+    def action_arrays(self, actions: Action, from_origins: bool = False) -> list[Any]:
         """As `to_env`, but an array for each leaf of the space, and for JAX's arrays too."""
-        return list(map(_ActionPart.scaled, self._parts, self._columns(actions)))
+        pairs = zip(self._parts, self._columns(actions), strict=True)
+        return [part.scaled(x, part.origin if from_origins else 0) for part, x in pairs]
+
+    @property
+    def action_origins(self) -> list[tuple[float, ...]]:
+        """For each leaf, the middle of its bounds if 32 bits could not hold an action beside it."""
+        return [tuple(np.ravel(x.origin).tolist()) if np.any(x.origin) else () for x in self._parts]
 
     def batch_to_env(self, actions: Action) -> Any:
         """As `to_env`, but one value with a first axis, as a vector environment takes."""
@@ -328,6 +334,7 @@ class _ActionPart:
         self.shape, self.size = field.shape, field.size
         self.counts = (2,) * self.size if isinstance(space, MultiBinary) else field.choices
         self.offset, self.scale = np.array(field.starts or [0]), np.array([1])
+        self.origin: Any = 0
         if isinstance(space, Box):
             self.low, self.high = (b.ravel().astype(np.float64) for b in (space.low, space.high))
             self.integer = space.dtype is not None and space.dtype.kind != "f"
@@ -340,6 +347,8 @@ class _ActionPart:
             low = np.where(both, self.low - margin, -1)
             high = np.where(both, self.high + margin, 1)
             self.offset, self.scale = (high + low) / 2, (high - low) / 2
+            if space.dtype == np.float64 and (np.abs(self.offset) > 100 * self.scale).any():
+                self.origin = self.offset
 
     def to_env(self, actions: np.ndarray) -> Any:
         if isinstance(self.space, Discrete):
@@ -347,12 +356,13 @@ class _ActionPart:
         values = self.scaled(actions).astype(self.space.dtype)
         return list(values) if self.shape else [value.reshape(()) for value in values[:, None]]
 
-    def scaled(self, actions: Any) -> Any:
-        """[B, size] to [B, *shape], with the values that the space has."""
-        values = actions * self.scale[None] + self.offset[None]
+    def scaled(self, actions: Any, origin: Any = 0) -> Any:
+        """[B, size] to [B, *shape], with the values that the space has, less an origin."""
+        values = actions * self.scale[None] + (self.offset - origin)[None]
         if isinstance(self.space, Box):
             xp, values = values.__array_namespace__(), values.round() if self.integer else values
-            values = xp.minimum(xp.maximum(values, self.low[None]), self.high[None])
+            low, high = self.low - origin, self.high - origin
+            values = xp.minimum(xp.maximum(values, low[None]), high[None])
         return values.reshape(-1, *self.shape)
 
 

@@ -27,7 +27,7 @@ from covey.training.clock import Clock
 from covey.training.monitor import Callback, Session
 from covey.training.setup import Setup, choices, cluster_for, set_up
 from covey.training.signals import Interruptions
-from covey.training.stages import Stages, rescored
+from covey.training.stages import Stages, rescored, with_other_rewards
 from covey.training.warm_start import initial_state, make_buffer, with_source_defaults
 
 log = logging.getLogger("covey")
@@ -148,7 +148,7 @@ def resume_numbered(
             if not edited.isdisjoint(edits.SCORED):
                 state = rescored(state)
             if not edited.isdisjoint(edits.LEARNED_FROM) and config.format >= 3:
-                state.buffer.forget()
+                state = with_other_rewards(state, setup)
             _note_other_machine(folder, setup)
         with _after_changes():
             if config != before:

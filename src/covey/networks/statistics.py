@@ -92,7 +92,8 @@ class Spread(eqx.Module):
         return self.centered(x) * jnp.broadcast_to(factor, x.shape)
 
     def frozen(self) -> "Spread":
-        return replace(self, count=np.full_like(self.count, _FROZEN))
+        """But for a feature that has never varied, which would otherwise stay 0 for good."""
+        return replace(self, count=np.where(self.std > 0, np.float32(_FROZEN), self.count))
 
     def including(
         self, x: jax.Array, valid: jax.Array, kinds: np.ndarray | None = None, recency: float = 0.0

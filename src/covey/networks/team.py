@@ -181,12 +181,12 @@ class TeamEncoder(eqx.Module):
 
     def including(self, rollout: Rollout, counted: jax.Array) -> "TeamEncoder":
         """Move each group's statistics by those of its acting agents that are `counted`."""
-        last = self.by_agent(rollout).last
-        last |= ~jnp.broadcast_to(counted, last.shape)
-        groups = []
-        for own, x, done in zip(
-            self.groups, self.by_group(rollout.observation), self.layout.split(last), strict=True
+        last, groups = self.by_agent(rollout).last, []
+        columns = map(self.layout.split, (last, ~jnp.broadcast_to(counted, last.shape)))
+        for own, x, done, held in zip(
+            self.groups, self.by_group(rollout.observation), *columns, strict=True
         ):
+            done |= held & jnp.logical_not(own.is_blank)  # with none at all, every input is 0
             x, done = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, done))  # time first
             groups.append(own.including(rollout._replace(observation=x, last=done)))
         return replace(self, groups=tuple(groups))

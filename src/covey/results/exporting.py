@@ -115,8 +115,12 @@ def _batched(row: Any, wanted: Signature) -> Any:
         helper.make_node("ReduceSum", ["zeros"], ["nothing"], keepdims=0),
         cast("nothing", "nothing:32", row.output[0]),
         helper.make_node("Add", [made[0], "nothing:32"], ["checked"]),
-        *map(cast, ["checked", *made[1:]], [port.name for port in outputs], outputs),
     ]
+    for source, port, like in zip(["checked", *made[1:]], wanted.outputs, outputs, strict=True):
+        nodes.append(cast(source, wide := f"{port.name}:64" if port.origin else port.name, like))
+        if port.origin:
+            constants[origin := f"{port.name}:origin"] = np.resize(port.origin, port.shape)
+            nodes.append(helper.make_node("Add", [wide, origin], [port.name]))
     held = [numpy_helper.from_array(value, name) for name, value in constants.items()]
     return helper.make_graph(nodes, "policy", inputs, outputs, held)
 
@@ -141,6 +145,7 @@ def _check(content: bytes, wanted: Signature) -> None:
     theirs = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, raw)
     ours = jax.jit(jax.vmap(wanted.act))(*arrays.values())
     for port, got, right in zip(wanted.outputs, theirs, ours, strict=True):
+        got = got - np.resize(port.origin, port.shape) if port.origin else got
         agree = np.isclose(got, right, 1e-3, 1e-3).reshape(_CHECKED_ROWS, -1).all(1)
         if agree.mean() < 0.8:  # rounding may settle a near tie between choices either way
             raise ValueError(f"ONNX Runtime gives another {port.name} than JAX does.")

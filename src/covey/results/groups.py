@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,7 +105,29 @@ def members(paths: Sequence[str | os.PathLike[str]], labels: Sequence[str]) -> l
                     filter(None, [label, f"trial {number}" if number != "0" else "defaults"])
                 )
             found.setdefault(folder.root.resolve(), _member(folder, own))
-    return list(found.values())
+    return _by_task(list(found.values()))
+
+
+def _by_task(members: list[Member]) -> list[Member]:
+    """Values of `env_arg` are environments of their own if each was tried in several ways."""
+
+    def arguments(member: Member) -> dict[str, Any]:
+        return member.settings.get("env_arg") or {}
+
+    def renamed(member: Member) -> Member:
+        like = [each for each in members if each.settings.get("env") == member.settings.get("env")]
+        keys, ways = differing(list(map(arguments, like))), dict[str, set[str]]()
+        for each in like:
+            way = repr((each.label, sorted(_shared(each).items())))
+            ways.setdefault(text([arguments(each).get(key) for key in keys]), set()).add(way)
+        if not keys or min(map(len, ways.values())) < 2:
+            return member
+        task = ", ".join(f"{key} {text(arguments(member).get(key))}" for key in keys)
+        rest = {key: value for key, value in arguments(member).items() if key not in keys}
+        own = {"env": f"{text(member.settings.get('env'))} ({task})", "env_arg": rest}
+        return replace(member, settings=member.settings | own)
+
+    return list(map(renamed, members))
 
 
 def grouped(members: Iterable[Member]) -> list[Group]:

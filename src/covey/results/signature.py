@@ -25,7 +25,7 @@ class Port(NamedTuple):
     shape: tuple[int, ...]  # of one row
     dtype: str
     carrier: str | None = None  # what the policy takes it as, if that differs
-    origin: tuple[float, ...] = ()  # of each of its rows, to be taken off before it is rounded
+    origin: tuple[float, ...] = ()  # of each of its rows, from which it counts in 32 bits
 
 
 class Signature(NamedTuple):
@@ -46,7 +46,9 @@ def signature(policy: Policy, agent: str | None) -> Signature:
     def act(seen: Leaves, state: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         observation = Observation(spaces.spec.names, (x[None] for x in seen))
         action, _, after = network.act(observation, state[None] if size else None, None)
-        return [x[0] for x in spaces.action_arrays(action)], state if after is None else after[0]
+        return [
+            x[0] for x in spaces.action_arrays(action, True)
+        ], state if after is None else after[0]
 
     ports = _observations(spaces, "", dict(spaces.spec.origins)), _actions(spaces)
     return Signature(*_stateful(*ports, spaces.view.frames, size, act), _fault([spaces]))
@@ -100,7 +102,8 @@ def _of_agents(policy: Policy, agent: str | None) -> Signature:
         for name, network in chosen.items():
             group, row = seats[name]
             seat = itemgetter(np.s_[:, row])
-            results += own[name].action_arrays(jax.tree.map(seat, actions[id(network)][group]))
+            action = jax.tree.map(seat, actions[id(network)][group])
+            results += own[name].action_arrays(action, True)
         return [result[0] for result in results], jnp.concatenate(after) if after else state
 
     inputs, outputs = list[Port](), list[Port]()
@@ -177,7 +180,8 @@ def _observations(spaces: Spaces, prefix: str, origins: dict[str, tuple[float, .
 
 
 def _actions(spaces: Spaces, prefix: str = "") -> list[Port]:
-    return _ports(f"{prefix}action", spaces.action_routes, spaces.action_fields)
+    ports = _ports(f"{prefix}action", spaces.action_routes, spaces.action_fields)
+    return [port._replace(origin=x) for port, x in zip(ports, spaces.action_origins, strict=True)]
 
 
 def _ports(name: str, routes: Sequence[tuple[Any, ...]], fields: Sequence[Field]) -> list[Port]:

@@ -42,7 +42,9 @@ def with_change(config: Config, taken: int, total: int, given: Mapping[str, Any]
     step = max([min(taken, total), *due])
     count = sum(change["step"] <= step for change in config.changes)
     before = after(config, count)
-    old, new = (_values(each) for each in (before, _changed(before, given)))
+    old = _values(before)
+    given = {name: x for name, x in given.items() if name not in old or old[name] != x}
+    new = _values(_changed(before, given))
     change = {name: new[name] for name in given if new[name] != old[name]}
     for name in change.keys() & {"env_arg", "eval_env_arg"}:
         change[name] = {key: new[name][key] for key in given[name]}

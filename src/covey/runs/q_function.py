@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from covey.algorithms.rewards import RewardScale
 from covey.errors import UsageError
 from covey.experience import Observation, blank, from_origins
 from covey.runs.folder import RunFolder
@@ -25,14 +26,23 @@ class QFunction:
         if policy.torso.memory_size or self._spaces.view.frames > 1:
             raise UsageError("A Q-value needs one observation, so no --recurrent or --frame-stack.")
         self.step: int = stored.header["step"]
+        self._gamma = algorithm.model_dump().get("gamma", 1.0)
         self._q = jax.jit(lambda *arguments: algorithm.q_values(*arguments))
         self._model = storage.filled("state/model", state.model, stored.arrays)
         spec = self._spaces.spec
         row = jax.tree.map(lambda x: x[0], blank(spec.observation, spec, 1, [0]))
         self._q.eval_shape(self._model, row.observation, row.action)  # it may have none
 
-    def __call__(self, observations: Sequence[Any], actions: Sequence[Any]) -> np.ndarray:
-        """A value for each pair of the environment's own, in the units of its rewards."""
+    def __call__(
+        self,
+        observations: Sequence[Any],
+        actions: Sequence[Any],
+        steps_taken: Sequence[int] | None = None,
+    ) -> np.ndarray:
+        """A value for each pair of the environment's own, in the units of its rewards.
+
+        Where all episodes terminate after one number of steps, it needs each pair's `steps_taken`.
+        """
         if len(observations) != len(actions):
             raise UsageError(f"There are {len(observations)} observations, {len(actions)} actions.")
         spaces = self._spaces
@@ -42,7 +52,11 @@ class QFunction:
         ]
         seen, chosen = jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
         seen = from_origins(spaces.spec.origins, Observation(spaces.spec.names, seen))
-        return np.asarray(self._q(self._model, seen, chosen))
+        values = self._q(self._model, seen, chosen)
+        if isinstance(scale := getattr(self._model, "reward_moments", None), RewardScale):
+            taken = None if steps_taken is None else np.asarray(steps_taken)
+            values -= scale.value_before(taken, self._gamma)
+        return np.asarray(values)
 
 
 def load_q(run: str | os.PathLike[str]) -> QFunction:

@@ -41,9 +41,8 @@ class Verdict(NamedTuple):
         against = f" against {' and '.join(self.opponents)}" * bool(self.opponents)
         if self.is_one_repeated:
             return f"{mean}{against} in the one episode that every seed gives"
-        spread = (
-            f" ± {half_width(statistics.stdev(self.scores), count):.3g} (95%)" if count > 1 else ""
-        )
+        half = count > 1 and float(f"{half_width(statistics.stdev(self.scores), count):.3g}")
+        spread = f" ± {score(half)} (95%)" if count > 1 else ""
         return f"{mean}{spread}{against} in {count} new episode{'s' * (count > 1)}"
 
 

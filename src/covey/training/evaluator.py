@@ -50,6 +50,8 @@ class Evaluator:
         self._collector, self._monitor = collector, monitor
         self._team, self._episodes = setup.metadata.spaces.spec.team, setup.eval_episodes
         self._under_way: _UnderWay | None = None
+        self._takes_highest = setup.config.self_play or setup.config.format < 3
+        self._adapts = setup.config.eval_episodes is None and not self._takes_highest
         self.is_out_of_time = False  # an evaluation waits for the next call
         # A limit far above 1000 is seldom reached, so it says little of what an episode costs.
         self._length = self._usual_length = float(min(setup.episode_limit or 0, 1000))
@@ -161,7 +163,7 @@ class Evaluator:
 
     def _least(self, fixtures: Sequence[Fixture]) -> int:
         """Episodes of each. Left open, their number is shared among many sides."""
-        if self._config.eval_episodes is not None or self._config.self_play:
+        if not self._adapts:
             return self._episodes
         return min(math.ceil(3 * self._episodes / len(fixtures)), self._episodes)
 
@@ -255,13 +257,13 @@ class Evaluator:
         score, is_first = record[score_key(record)], best is None or rivals != counters.rivals
         state = state.with_counters(eval_return=score, eval_score=score, held=[record, *later])
         state = state.with_counters(rivals=rivals, eval_steps=self._length * len(played))
-        if config.self_play or config.format < 3:
+        if self._takes_highest:
             if is_first or score >= best:
                 state = self._delivering(state, network, step).with_counters(best_score=score)
         else:
             state = self._entered(state, Entry(step, network, _scores(rivals, played)), is_first)
         count = len(next(iter(played.values())))
-        if config.eval_episodes is None and not config.self_play:
+        if self._adapts:
             count = self._wanted_episodes(state.counters, list(played))
             state = state.with_counters(eval_episodes=count)
         due, period = counters.evaluation_due, self._period(count * len(played), self._length)

@@ -90,7 +90,8 @@ class Loop:
     def conclude(self, reason: str) -> None:
         monitor, verdict = self._monitor, None
         if self.state.buffer.warming_up:
-            monitor.display.say("Nothing has been learned yet: the run is within --warmup-steps.")
+            steps = self._config.algorithm.model_dump().get("warmup_steps", 0)
+            monitor.display.say(f"Nothing has been learned yet: --warmup-steps is {steps:,}.")
         try:
             verdict = None if monitor.is_quiet else self._evaluator.verdict(self.state)
         finally:

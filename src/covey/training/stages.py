@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from covey.acting import scan
+from covey.algorithms import rewards
 from covey.envs import position
 from covey.errors import UsageError
 from covey.runs import changes, checkpoints
@@ -64,6 +65,19 @@ def rescored(state: TrainState) -> TrainState:
     return replace(state, best=None, evaluating=None, leaders=[])
 
 
+def with_other_rewards(state: TrainState, setup: Setup) -> TrainState:
+    """Without the stored rewards, which may no longer be paid, and without their statistics."""
+    _refuse_demonstrations(setup)
+    state.buffer.forget()
+    first, _ = setup.metadata.templates()
+    return replace(state, algorithm=rewards.forgotten(state.algorithm, first))
+
+
+def _refuse_demonstrations(setup: Setup) -> None:
+    if setup.config.algorithm.model_dump().get("demonstration_share"):
+        raise UsageError(f"The demonstrations would keep the old task's rewards. {changes.CURE}")
+
+
 def _changed(
     state: TrainState, before: Setup, setup: Setup, change: dict[str, object]
 ) -> TrainState:
@@ -81,7 +95,7 @@ def _changed(
     )
     keeps_old_ways = setup.config.format < 3
     if "env_arg" in change and not keeps_old_ways:
-        state.buffer.forget()
+        state = with_other_rewards(state, setup)
     if "env_arg" in change or "max_episode_steps" in change:
         if isinstance(state.positions, dict):
             state = replace(state, positions=scan.cut_short(state.positions))
@@ -98,11 +112,8 @@ def _changed(
 def _refuse_other_shapes(before: Setup, after: Setup) -> None:
     if difference := before.metadata.spaces.mismatch(after.metadata.spaces):
         raise UsageError(f"The policy would not fit the environment any more: {difference}.")
-    shown = after.config.algorithm.model_dump().get("demonstration_share")
-    if shown and before.config.env_arg != after.config.env_arg and after.config.format >= 3:
-        raise UsageError(
-            f"The demonstrations would still have the rewards of the old env_arg. {changes.CURE}"
-        )
+    if before.config.env_arg != after.config.env_arg and after.config.format >= 3:
+        _refuse_demonstrations(after)
     old, new = ([x.shape for x in jax.tree.leaves(s.metadata.templates())] for s in (before, after))
     if old != new:
         raise UsageError(f"That changes the networks, which cannot happen mid-run. {changes.CURE}")

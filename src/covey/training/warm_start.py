@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from covey import seeds
-from covey.algorithms import registry
+from covey.algorithms import registry, rewards
 from covey.algorithms.bc import BC
 from covey.algorithms.protocol import Progress
 from covey.buffers import parl, segments
@@ -26,7 +26,7 @@ from covey.errors import UsageError
 from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy, from_origins
 from covey.networks.mlp import TooLargeError
 from covey.options import flag
-from covey.runs import migrations
+from covey.runs import edits, migrations
 from covey.runs.folder import RunFolder, step_files
 from covey.runs.metadata import Metadata
 from covey.runs.run import latest_checkpoint, stored_policy
@@ -102,7 +102,10 @@ def initial_state(setup: Setup) -> TrainState:
         raise UsageError(f"{error} {largest_field(spaces)}") from None
     buffer, wanted = make_buffer(setup), algorithm.data()
     if config.init_from is not None:
+        first, then = state, _source(config.init_from).header.get("settings", {})
         state = replace(state, model=_inherited(state, config.init_from, setup.metadata))
+        if any(then.get(name) != setup.recorded[name] for name in edits.LEARNED_FROM):
+            state = rewards.forgotten(state, first)
     if config.replay_from is not None:
         if not isinstance(buffer, Replay):
             raise UsageError(
