@@ -102,7 +102,7 @@ def recorded(fault):
 
     declared = gym.spaces.Box(0, 9, (3,)) if fault == "shape" else env.observation_space
     episode = {"observations": stacked([first[0], *observations]), "actions": stacked(actions)}
-    episode |= {"rewards": rewards, "terminations": stops, "truncations": cuts}
+    episode |= {"rewards": list(rewards), "terminations": list(stops), "truncations": list(cuts)}
     Path("data").mkdir()
     writer = datasets.Writer(
         Path("data").absolute(), "data", Spaces(declared, env.action_space), None

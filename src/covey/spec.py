@@ -24,6 +24,11 @@ class Image:
     low: float  # seen as 0
     high: float  # seen as 1
 
+    @property
+    def is_large(self) -> bool:
+        """Whether convolutions take most of an update."""
+        return self.height * self.width >= 32 * 32
+
 
 @dataclass(frozen=True)
 class Field:
@@ -169,9 +174,7 @@ class Spec:
 
     @property
     def has_pixels(self) -> bool:
-        """Whether it has an image so large that convolutions take most of an update."""
-        images = [each.image for each in self.observation if each.image]
-        return any(image.height * image.width >= 32 * 32 for image in images)
+        return any(each.image and each.image.is_large for each in self.observation)
 
     @property
     def reward_shape(self) -> tuple[int, ...]:

@@ -94,7 +94,7 @@ def test_a_standardised_image_loses_its_background_and_keeps_its_contrasts():
     frames[1, 0, 0, :2] += np.uint8([60, 80])
     rollout = harness.rollout_of([0, 0], observation=frames)
     (seen,) = Encoder.create(spec, normalize=True).including(rollout)((frames[1],)).images
-    assert seen.ravel().tolist() == pytest.approx([3, 4] + [0] * 23)  # the spread is 10
+    assert seen.ravel().tolist() == pytest.approx(np.log1p([3, 4] + [0] * 23))  # the spread is 10
 
 
 @pytest.mark.slow

@@ -106,10 +106,11 @@ def _hidden_statistics(factory: EnvFactory, env: CheckedEnv) -> None:
             copy.deepcopy(own, dict(shared))
         except Exception:  # it holds a file or a socket, so it cannot be taken back
             continue
-        (_, count, one), (_, other_count, other) = (after(wrapper, own, s, 2) for s in (2, 3))
-        shown = [after(wrapper, state, SEED, 0)[0] for state in (one, other, one)]
+        (_, count, one), *others = (after(wrapper, own, seed, 2) for seed in range(SEED, 5))
+        states = [one, *(state for _, steps, state in others if steps == count), one]
+        first, *shown, again = (after(wrapper, state, SEED, 0)[0] for state in states)
         vars(wrapper).update(own)
-        if count == other_count and shown[0] == shown[2] != shown[1]:
+        if first == again and any(each != first for each in shown):
             raise _statistics_error(type(wrapper).__name__)
 
 

@@ -89,7 +89,11 @@ class Encoder(eqx.Module):
         ):
             shape = images[index].shape
             flat = images[index].reshape(*shape[: len(shape) - len(field.shape)], field.size)
-            images[index] = moments.standardized(flat, True).clip(-CLIP, CLIP).reshape(shape)
+            x = moments.standardized(flat, True)
+            if isinstance(moments, Spread) and field.image and not field.image.is_large:
+                # A grid's few marked cells lie far out, and would saturate so small a network.
+                x = jnp.sign(x) * jnp.log(1 + jnp.abs(x))
+            images[index] = x.clip(-CLIP, CLIP).reshape(shape)
         rows = observation[0].shape[: observation[0].ndim - len(self.fields[0].shape)]
         parts = [*numbers, *one_hots] or [jnp.zeros((*rows, 0), jnp.float32)]
         mask = action_mask(self.mask, observation, self.frames) if self.mask else None
