@@ -243,8 +243,9 @@ class RolloutWorker:
         env, spaces = self._eval_env, self._spaces
         opponents, began = {**config.opponents, **task.opponents}, time.monotonic()
         policy = Policy(self._receiver.network, spaces, opponents=opponents)
-        is_scored = config.reward is not None and spaces.view.format >= 3
-        reward = RewardFunction(config.reward) if is_scored else None
+        reward = (
+            RewardFunction(config.reward) if config.reward and spaces.view.format >= 3 else None
+        )
         checked = checked_env(
             env, spaces, env.name, config.log_info, reward, episode_kind="evaluation episode"
         )

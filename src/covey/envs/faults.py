@@ -171,7 +171,7 @@ def _other_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
 
 def _lost_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
     """More episodes are tried while it seems so, as a reward may be flat only far from a goal."""
-    rewards = []
+    rewards = list[float]()
     for seed in range(SEED, SEED + _EPISODES_OF_REWARDS):
         play, first = trials.LegalPlay(env, seed), env.spaces.copied(env.reset(seed))
         taken = trials.steps(play, env, first, _STEPS if rewards else 16, _SECONDS / 5)
