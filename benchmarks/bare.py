@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 
-from covey.envs.factory import EnvFactory
+from covey.envs.sources.factory import EnvFactory
 
 SECONDS = 5
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.results import statistics
+from covey.results.reports import statistics
 
 import measuring
 import scale

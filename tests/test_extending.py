@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import covey
 from covey.buffers.replay import Replay
-from covey.envs.spaces import Spaces, View
+from covey.envs.spaces.translation import Spaces, View
 from covey.parts import Encoder, Torso
 from covey.system import imports
 

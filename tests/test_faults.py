@@ -12,8 +12,8 @@ import covey
 from covey.acting.collector import WorkerCollector
 from covey.acting.scan import ScanCollector
 from covey.acting.worker import InlinePool
-from covey.envs import datasets
-from covey.envs.spaces import Spaces
+from covey.envs.sources import datasets
+from covey.envs.spaces.translation import Spaces
 from covey.experience import from_origins
 
 import forms

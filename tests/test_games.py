@@ -6,8 +6,8 @@ import pytest
 
 import covey
 from covey.algorithms import returns
-from covey.envs.factory import EnvFactory
-from covey.results.inspection import InspectSettings, inspect
+from covey.envs.sources.factory import EnvFactory
+from covey.results.judging.inspection import InspectSettings, inspect
 from covey.spec import Status
 from covey.training import elo
 

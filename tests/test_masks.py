@@ -9,12 +9,12 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from masked import Doors, Duel
 
 import covey
-from covey.envs import masks
-from covey.envs.spaces import Spaces, View
+from covey.envs.spaces import masks
+from covey.envs.spaces.translation import Spaces, View
 from covey.networks import distributions
 from covey.networks.critics import QNetwork
 from covey.networks.policies import EpsilonGreedyHead, Exploration
-from covey.results.inspection import inspect
+from covey.results.judging.inspection import inspect
 from covey.results.settings import InspectSettings
 
 import harness

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import covey
 from covey.algorithms.rewards import Paid, first_scale
-from covey.envs.spaces import Spaces, View
+from covey.envs.spaces.translation import Spaces, View
 from covey.experience import Observation
 from covey.networks.encoder import Encoder
 from covey.networks.statistics import Spread

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from covey.algorithms.td3 import DDPG, TD3
     from covey.experiments.launch import resume, train
     from covey.experiments.search import Search, tune
-    from covey.results.evaluation import Evaluation, evaluate
-    from covey.results.exporting import export
-    from covey.results.listing import list_runs
-    from covey.results.playing import play
-    from covey.results.recording import record
-    from covey.results.reporting import report
+    from covey.results.exports.onnx import export
+    from covey.results.judging.evaluation import Evaluation, evaluate
+    from covey.results.judging.playing import play
+    from covey.results.judging.recording import record
+    from covey.results.reports.listing import list_runs
+    from covey.results.reports.reporting import report
     from covey.runs.multi_seed import Runs
     from covey.runs.q_function import QFunction, load_q
     from covey.runs.run import Run, load
@@ -86,21 +86,21 @@ _MODULES = {
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
-    "Evaluation": "results.evaluation",
+    "Evaluation": "results.judging.evaluation",
     "Policy": "acting.policy",
     "QFunction": "runs.q_function",
     "Run": "runs.run",
     "Runs": "runs.multi_seed",
-    "evaluate": "results.evaluation",
-    "export": "results.exporting",
+    "evaluate": "results.judging.evaluation",
+    "export": "results.exports.onnx",
     "Search": "experiments.search",
     "tune": "experiments.search",
-    "list_runs": "results.listing",
+    "list_runs": "results.reports.listing",
     "load": "runs.run",
     "load_q": "runs.q_function",
-    "play": "results.playing",
-    "record": "results.recording",
-    "report": "results.reporting",
+    "play": "results.judging.playing",
+    "record": "results.judging.recording",
+    "report": "results.reports.reporting",
     "resume": "experiments.launch",
     "train": "experiments.launch",
 }

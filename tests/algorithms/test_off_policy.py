@@ -14,7 +14,7 @@ from covey.algorithms.batches import batch_of, encoded
 from covey.algorithms.protocol import Progress
 from covey.algorithms.sac import sample
 from covey.buffers.protocol import Batches
-from covey.envs.masks import random_action
+from covey.envs.spaces.masks import random_action
 from covey.experience import TD_ERROR, Transitions
 from covey.networks.encoder import Inputs
 from covey.networks.policies import Exploration

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import covey
 from covey.buffers.replay import Replay
-from covey.envs import frames
+from covey.envs.spaces import frames
 from covey.experience import Goals, OffPolicy, blank
 from covey.spec import Continuous, Field, Spec
 

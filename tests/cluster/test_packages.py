@@ -8,7 +8,7 @@ import pytest
 
 from covey import RunError, UsageError
 from covey.cluster import packages
-from covey.envs.factory import EnvFactory
+from covey.envs.sources.factory import EnvFactory
 from covey.processes.packing import pack
 
 

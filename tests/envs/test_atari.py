@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import covey
-from covey.envs import atari
-from covey.envs.checked import CheckedEnv
-from covey.envs.factory import EnvFactory
-from covey.envs.probe import probe
+from covey.envs.probing.probe import probe
+from covey.envs.sources import atari
+from covey.envs.sources.factory import EnvFactory
+from covey.envs.stepping.checked_env import CheckedEnv
 
 import harness
 

@@ -10,9 +10,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import covey
-from covey.envs.checked import checked_env
-from covey.envs.factory import EnvFactory
-from covey.envs.probe import USUAL, spaces_of
+from covey.envs.probing.probe import USUAL, spaces_of
+from covey.envs.sources.factory import EnvFactory
+from covey.envs.stepping.checked_env import checked_env
 
 import harness
 from simulators import Keyed, Named, Part, Scripted

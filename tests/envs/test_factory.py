@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey.envs.factory import EnvFactory
-from covey.envs.probe import probe
+from covey.envs.probing.probe import probe
+from covey.envs.sources.factory import EnvFactory
 from covey.system import imports
 
 import probes

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.envs import space_json
-from covey.envs.spaces import Spaces
+from covey.envs.spaces import space_json
+from covey.envs.spaces.translation import Spaces
 from covey.spec import Continuous
 
 from probes import vector

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import covey
-from covey.envs.state import packed, unpacked
+from covey.envs.stepping.state import packed, unpacked
 
 
 def test_a_state_comes_back_with_its_types_and_can_be_changed():

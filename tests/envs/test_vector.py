@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from covey.envs import position as positions
-from covey.envs.checked import CheckedEnv
-from covey.envs.reward import RewardFunction
-from covey.envs.spaces import Spaces
-from covey.envs.vector import VectorEnv
+from covey.envs.spaces.translation import Spaces
+from covey.envs.stepping.checked_env import CheckedEnv
+from covey.envs.stepping.reward import RewardFunction
+from covey.envs.stepping.separate import SeparateCopies
 
 import probes
 
@@ -15,7 +15,7 @@ def stepper_of(make, at=(None, None), **tracking):
     envs = [make() for _ in at]
     spaces = Spaces(envs[0].observation_space, envs[0].action_space)
     envs = [CheckedEnv(env, spaces, "It", **tracking) for env in envs]
-    vector = VectorEnv(envs, spaces, range(len(at)), [100, 200][: len(at)], at, "replay")
+    vector = SeparateCopies(envs, spaces, range(len(at)), [100, 200][: len(at)], at, "replay")
     assert vector.catch_up() is None
     return vector
 

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Discrete
 
 import covey
 from covey.algorithms.protocol import Progress
-from covey.envs.spaces import Spaces, View
+from covey.envs.spaces.translation import Spaces, View
 from covey.networks.convolution import ConvNet, Layer, blocks, layout, patches
 from covey.networks.encoder import Encoder
 from covey.networks.product import targeting

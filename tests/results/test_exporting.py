@@ -11,7 +11,7 @@ import pytest
 from gymnasium.spaces import Box, Dict
 
 import covey
-from covey.envs.factory import EnvFactory
+from covey.envs.sources.factory import EnvFactory
 from covey.results.output import MARK
 
 import harness

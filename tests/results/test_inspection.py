@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import covey
 from covey.algorithms import registry
-from covey.results import advice, inspection
+from covey.results.judging import advice, inspection
 from covey.results.settings import InspectSettings
 from covey.spec import Continuous, Field, Spec
 

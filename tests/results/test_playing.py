@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import covey
-from covey.envs.factory import EnvFactory
-from covey.results.playing import _drawing
+from covey.envs.sources.factory import EnvFactory
+from covey.results.judging.playing import _drawing
 
 import harness
 import probes

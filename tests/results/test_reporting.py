@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import covey
-from covey.results import groups
-from covey.results.statistics import (
+from covey.results.reports import groups
+from covey.results.reports.statistics import (
     band,
     bootstrap,
     improvement,

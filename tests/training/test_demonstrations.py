@@ -13,8 +13,8 @@ import pytest
 
 import covey
 from covey.cli.main import main
-from covey.envs import datasets
-from covey.envs.spaces import Spaces
+from covey.envs.sources import datasets
+from covey.envs.spaces.translation import Spaces
 
 import harness
 import probes

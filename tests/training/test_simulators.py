@@ -195,9 +195,9 @@ def test_a_close_that_hangs_or_raises_is_told_and_costs_nothing(monkeypatch, cap
         def close(self):
             time.sleep(600)
 
-    monkeypatch.setattr("covey.envs.watchdog.SECONDS_TO_CLOSE", 0.05)
-    monkeypatch.setattr("covey.envs.watchdog._SECONDS_AFTER_A_HANG", 0.05)
-    monkeypatch.setattr("covey.envs.watchdog._close_hung", False)
+    monkeypatch.setattr("covey.envs.sources.watchdog.SECONDS_TO_CLOSE", 0.05)
+    monkeypatch.setattr("covey.envs.sources.watchdog._SECONDS_AFTER_A_HANG", 0.05)
+    monkeypatch.setattr("covey.envs.sources.watchdog._close_hung", False)
     assert train(Stuck, "run").steps >= 256
     assert caplog.text.count("that a close may take") == 8
 

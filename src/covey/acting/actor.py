@@ -14,16 +14,16 @@ from covey import seeds
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.noise import ColoredNoise
 from covey.acting.opponents import OpponentPolicies, Opponents, with_past
-from covey.envs import frames, space_json
-from covey.envs.checked import CheckedEnv, checked_env
-from covey.envs.copies import Copy, keeping_directory
-from covey.envs.episodes import Episode
-from covey.envs.factory import EnvFactory
-from covey.envs.lockstep import Lockstep
-from covey.envs.position import Position, Restore, advanced, hidden_states_of, stack_of
-from covey.envs.probe import Form
-from covey.envs.reward import RewardFunction
-from covey.envs.vector import Replaying, VectorEnv, refusal
+from covey.envs.probing.probe import Form
+from covey.envs.sources.copies import Copy, keeping_directory
+from covey.envs.sources.factory import EnvFactory
+from covey.envs.spaces import frames, space_json
+from covey.envs.stepping.checked_env import CheckedEnv, checked_env
+from covey.envs.stepping.episodes import Episode
+from covey.envs.stepping.lockstep import Lockstep
+from covey.envs.stepping.position import Position, Restore, advanced, hidden_states_of, stack_of
+from covey.envs.stepping.reward import RewardFunction
+from covey.envs.stepping.separate import Replaying, SeparateCopies, refusal
 from covey.errors import RunError, UsageError
 from covey.experience import Rollout
 from covey.networks.torso import HiddenState
@@ -116,7 +116,7 @@ class Actor:
         """That environment, or None if it has been closed."""
         if self._lent:
             assert self._position is not None
-            assert isinstance(self._vector, VectorEnv)
+            assert isinstance(self._vector, SeparateCopies)
             self._vector.envs[0], self._lent = (
                 self._checked(env or self._config.train_env(0)),
                 False,
@@ -172,7 +172,7 @@ class Actor:
         rollout = rollout._replace(extras=policy.extras(rollout, self._seen, hidden_state))
         both = [each for each in (hidden_state, theirs) if each is not None]
         self._hidden_state, restore = np.hstack(both) if both else None, self._config.restore
-        envs = vector.envs if isinstance(vector, VectorEnv) else []
+        envs = vector.envs if isinstance(vector, SeparateCopies) else []
         states: list[Any] = (
             [_state_of(env) for env in envs] if restore == "state" else [None] * len(self._own)
         )
@@ -190,7 +190,7 @@ class Actor:
 
     def _built(
         self, positions: Sequence[Position | None], stack: ExitStack
-    ) -> VectorEnv | Lockstep:
+    ) -> SeparateCopies | Lockstep:
         config, own = self._config, self._own
         firsts = [seeds.first_episode_seed(config.seed, Purpose.EPISODES, env) for env in own]
         if config.form == "single":
@@ -210,7 +210,7 @@ class Actor:
                 f"{copies[0].name} has {len(copies)} copies, and should have {len(own)}."
             )
         envs = list(map(self._checked, copies))
-        return VectorEnv(envs, self._spaces, own, firsts, positions, config.restore)
+        return SeparateCopies(envs, self._spaces, own, firsts, positions, config.restore)
 
     def _checked(self, env: Copy) -> CheckedEnv:
         config = self._config

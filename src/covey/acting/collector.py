@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 from covey.acting.actor import Experience, WorkerConfig
 from covey.acting.dispatch import Dispatcher, Job
 from covey.acting.worker import Collect, Evaluate
-from covey.envs import frames
-from covey.envs.episodes import Episode, Totals, tally
-from covey.envs.position import Position, Positions, advanced, stack_of
-from covey.envs.vector import Replaying
+from covey.envs.spaces import frames
+from covey.envs.stepping.episodes import Episode, Totals, tally
+from covey.envs.stepping.position import Position, Positions, advanced, stack_of
+from covey.envs.stepping.separate import Replaying
 from covey.experience import Rollout, side_by_side
 from covey.networks.policies import PolicyNetwork
 from covey.processes.pool import WorkerPool

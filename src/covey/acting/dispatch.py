@@ -10,9 +10,9 @@ from typing import Any
 from covey.acting.actor import WorkerConfig
 from covey.acting.weight_sync import WeightSender
 from covey.acting.worker import Apart, Await, Collect, Dismiss, Enclosed, Evaluate, Failed
-from covey.envs import watchdog
-from covey.envs.position import Position
-from covey.envs.vector import Replaying, traces_to_replay
+from covey.envs.sources import watchdog
+from covey.envs.stepping.position import Position
+from covey.envs.stepping.separate import Replaying, traces_to_replay
 from covey.errors import RunError
 from covey.processes.pool import MAX_LOSSES, Joined, Lost, Worker, WorkerPool
 

@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium as gym
 
 from covey.acting.policy import Policy
-from covey.envs.checked import CheckedEnv, episode_limit
-from covey.envs.copies import keeping_directory
-from covey.envs.episodes import EVALUATION_CAP, Episode
+from covey.envs.sources.copies import keeping_directory
+from covey.envs.stepping.checked_env import CheckedEnv, episode_limit
+from covey.envs.stepping.episodes import EVALUATION_CAP, Episode
 
 
 def covering(seeds: range, tasks: int) -> range:

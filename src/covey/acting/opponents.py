@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from covey.acting.compiled import CompiledPolicy
-from covey.envs import masks, space_json
-from covey.envs.spaces import Spaces
+from covey.envs.spaces import masks, space_json
+from covey.envs.spaces.translation import Spaces
 from covey.experience import Action, Leaves
 from covey.networks.policies import PolicyNetwork
 from covey.networks.torso import HiddenState

@@ -10,9 +10,10 @@ from gymnasium import Space
 
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.opponents import OpponentPolicies, Opponents
-from covey.envs import atari, frames, masks
-from covey.envs.checks import MisfitError
-from covey.envs.spaces import Spaces
+from covey.envs.sources import atari
+from covey.envs.spaces import frames, masks
+from covey.envs.spaces.checks import MisfitError
+from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
 from covey.experience import Leaves
 from covey.networks.policies import PolicyNetwork

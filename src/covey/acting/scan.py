@@ -14,12 +14,12 @@ from covey.acting.actor import WorkerConfig
 from covey.acting.collector import Round, Scoring
 from covey.acting.noise import ColoredNoise
 from covey.acting.worker import Evaluate
-from covey.envs import masks, space_json
-from covey.envs.checked import NOT_FINITE, episode_limit
-from covey.envs.episodes import EVALUATION_CAP, Episode
-from covey.envs.position import Positions
-from covey.envs.pure import Functions, key_of
-from covey.envs.vector import Replaying, first_fault, refusal
+from covey.envs.sources.jax_env import Functions, key_of
+from covey.envs.spaces import masks, space_json
+from covey.envs.stepping.checked_env import NOT_FINITE, episode_limit
+from covey.envs.stepping.episodes import EVALUATION_CAP, Episode
+from covey.envs.stepping.position import Positions
+from covey.envs.stepping.separate import Replaying, first_fault, refusal
 from covey.errors import RunError, user_code
 from covey.experience import Action, Array, Leaves, Observation, Rollout
 from covey.networks.policies import Exploration, PolicyNetwork

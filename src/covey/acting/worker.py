@@ -17,13 +17,14 @@ from covey.acting.evaluation import played
 from covey.acting.opponents import Matchup, Opponents
 from covey.acting.policy import Policy
 from covey.acting.weight_sync import WeightReceiver, WeightUpdate
-from covey.envs import space_json, watchdog
-from covey.envs.checked import checked_env
-from covey.envs.copies import Copy
-from covey.envs.episodes import Episode
-from covey.envs.position import Position
-from covey.envs.reward import RewardFunction
-from covey.envs.vector import Replaying
+from covey.envs.sources import watchdog
+from covey.envs.sources.copies import Copy
+from covey.envs.spaces import space_json
+from covey.envs.stepping.checked_env import checked_env
+from covey.envs.stepping.episodes import Episode
+from covey.envs.stepping.position import Position
+from covey.envs.stepping.reward import RewardFunction
+from covey.envs.stepping.separate import Replaying
 from covey.errors import RaisedError, user_code
 from covey.processes.channel import Channel, signal_main_thread
 from covey.processes.children import in_process

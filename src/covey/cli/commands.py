@@ -281,7 +281,7 @@ def _report(values: dict[str, Any]) -> Result:
 
 
 def _runs(values: dict[str, Any]) -> Result:
-    from covey.results.groups import brief, text
+    from covey.results.reports.groups import brief, text
 
     runs, rows = (
         covey.list_runs(**values),
@@ -311,7 +311,7 @@ def _runs(values: dict[str, Any]) -> Result:
 
 
 def _inspect(values: dict[str, Any]) -> Result:
-    from covey.results.inspection import inspect
+    from covey.results.judging.inspection import inspect
 
     found = inspect(values.pop("env"), InspectSettings(**values))
     at_random = (

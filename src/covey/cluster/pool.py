@@ -23,7 +23,7 @@ from covey.cluster.messages import (
     Spawn,
     Upload,
 )
-from covey.envs.factory import EnvFactory
+from covey.envs.sources.factory import EnvFactory
 from covey.errors import CoveyError, RunError
 from covey.processes.packing import Parcel, pack
 from covey.processes.pool import Joined, Lost, Process, Worker

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from covey.envs import zoo
+from covey.envs.sources import zoo
 from covey.errors import CoveyError
 from covey.experiments.launch import resume_numbered
 from covey.experiments.sweep import Assignment, Report

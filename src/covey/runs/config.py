@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from covey.algorithms import registry
-from covey.envs import atari
-from covey.envs.factory import EnvFactory
+from covey.envs.sources import atari
+from covey.envs.sources.factory import EnvFactory
 from covey.errors import UsageError
 from covey.options import Options, refuse_unknown
 from covey.runs.settings import Call, Config

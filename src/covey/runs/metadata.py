@@ -14,8 +14,8 @@ from covey.acting.opponents import Opponents, Player
 from covey.acting.policy import Policy
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm, Progress
-from covey.envs import space_json
-from covey.envs.spaces import Spaces
+from covey.envs.spaces import space_json
+from covey.envs.spaces.translation import Spaces
 from covey.experience import Rollout, blank
 from covey.networks.mlp import MLP
 from covey.networks.own import OwnNetwork, refuse_other, signature_of

@@ -9,9 +9,9 @@ from typing import Any
 
 from covey.acting.opponents import Opponents, Player, sampling
 from covey.acting.policy import Policy
-from covey.envs import masks
-from covey.envs.spaces import Spaces
-from covey.envs.team_spaces import refuse_unknown_agent
+from covey.envs.spaces import masks
+from covey.envs.spaces.team import refuse_unknown_agent
+from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError, suggestion
 from covey.options import Options, count
 from covey.runs import changes, checkpoints, metrics, yaml_text

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from covey.buffers.protocol import Buffer
-from covey.envs.episodes import Totals
-from covey.envs.position import Position, Positions, Trace
+from covey.envs.stepping.episodes import Totals
+from covey.envs.stepping.position import Position, Positions, Trace
 from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
 from covey.runs import migrations

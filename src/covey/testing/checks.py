@@ -8,10 +8,10 @@ import gymnasium as gym
 
 from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
-from covey.envs.spaces import Spaces
+from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
 from covey.experiments.launch import resume, train
-from covey.results.evaluation import evaluate
+from covey.results.judging.evaluation import evaluate
 from covey.runs.folder import RunFolder
 from covey.runs.run import latest_checkpoint
 from covey.system.imports import Reference

@@ -14,8 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from covey.envs.masks import PASSED_IN, PLACES
-from covey.envs.vector import Replaying
+from covey.envs.spaces.masks import PASSED_IN, PLACES
+from covey.envs.stepping.separate import Replaying
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
 from covey.runs.multi_seed import half_width

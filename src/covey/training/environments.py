@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from covey.algorithms.protocol import Algorithm
-from covey.envs import faults, masks, probe, sides
-from covey.envs.batched import is_batched
-from covey.envs.checked import checked_env
-from covey.envs.copies import SideEffects
-from covey.envs.factory import EnvFactory, is_instance
-from covey.envs.spaces import Spaces, View
+from covey.envs.probing import faults, probe, sides
+from covey.envs.sources.copies import SideEffects
+from covey.envs.sources.factory import EnvFactory, is_instance
+from covey.envs.sources.vector import is_batched
+from covey.envs.spaces import masks
+from covey.envs.spaces.translation import Spaces, View
+from covey.envs.stepping.checked_env import checked_env
 from covey.errors import UsageError
 from covey.experience import OnPolicy
 from covey.options import flag

@@ -13,7 +13,7 @@ from covey.acting.collector import Collector, Scoring
 from covey.acting.evaluation import covering
 from covey.acting.opponents import STOCHASTIC, Player
 from covey.acting.worker import Evaluate
-from covey.envs.episodes import Episode, is_one_repeated, notices
+from covey.envs.stepping.episodes import Episode, is_one_repeated, notices
 from covey.experience import Rollout
 from covey.networks.policies import PolicyNetwork
 from covey.runs.metrics import Record, score_key

@@ -12,7 +12,7 @@ from covey.acting.collector import Collector, Round, WorkerCollector
 from covey.acting.scan import ScanCollector
 from covey.acting.weight_sync import sharing
 from covey.algorithms.protocol import Progress
-from covey.envs.episodes import added
+from covey.envs.stepping.episodes import added
 from covey.errors import UsageError
 from covey.experience import TD_ERROR, Rollout
 from covey.processes.pool import LocalPool, WorkerPool

@@ -10,9 +10,9 @@ import jax
 
 from covey.acting.collector import Round
 from covey.acting.policy import Policy
-from covey.envs.episodes import means
-from covey.envs.ranges import Ranges
-from covey.envs.vector import Replaying
+from covey.envs.probing.ranges import Ranges
+from covey.envs.stepping.episodes import means
+from covey.envs.stepping.separate import Replaying
 from covey.experience import OnPolicy, Rollout
 from covey.runs import changes, checkpoints
 from covey.runs.config import code_in

@@ -9,8 +9,8 @@ import numpy as np
 from covey import seeds
 from covey.acting.collector import Collector, Round, Scoring
 from covey.acting.worker import Evaluate
-from covey.envs.position import Position, Positions
-from covey.envs.vector import Replaying
+from covey.envs.stepping.position import Position, Positions
+from covey.envs.stepping.separate import Replaying
 from covey.experience import Rollout
 from covey.networks.policies import PolicyNetwork
 from covey.seeds import Purpose

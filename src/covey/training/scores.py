@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from covey.envs.episodes import Episode, means, tally
+from covey.envs.stepping.episodes import Episode, means, tally
 from covey.runs.metrics import LEARNED, Record
 from covey.spec import Team
 from covey.training import elo

@@ -13,10 +13,11 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import Algorithm
 from covey.cluster.pool import Cluster
 from covey.cluster.shipping import within_project
-from covey.envs import datasets, space_json, watchdog
-from covey.envs.factory import is_instance
-from covey.envs.reward import RewardFunction
-from covey.envs.spaces import Spaces
+from covey.envs.sources import datasets, watchdog
+from covey.envs.sources.factory import is_instance
+from covey.envs.spaces import space_json
+from covey.envs.spaces.translation import Spaces
+from covey.envs.stepping.reward import RewardFunction
 from covey.errors import UsageError
 from covey.experience import Goals, OffPolicy, OnPolicy
 from covey.options import shown

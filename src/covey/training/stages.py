@@ -8,7 +8,7 @@ import jax
 
 from covey.acting import scan
 from covey.algorithms import rewards
-from covey.envs import position
+from covey.envs.stepping import position
 from covey.errors import UsageError
 from covey.runs import changes, checkpoints
 from covey.runs.folder import RunFolder

@@ -20,8 +20,8 @@ from covey.buffers.protocol import Buffer
 from covey.buffers.queue import Queue
 from covey.buffers.replay import Replay
 from covey.buffers.ring import Columns, rows_of
-from covey.envs import datasets
-from covey.envs.spaces import View
+from covey.envs.sources import datasets
+from covey.envs.spaces.translation import View
 from covey.errors import UsageError
 from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy, from_origins
 from covey.networks.mlp import TooLargeError

@@ -1,0 +1,1 @@
+"""Trying an environment before a run, so that a faulty one is refused."""

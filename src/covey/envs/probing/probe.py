@@ -1,0 +1,262 @@
+"""A first look at an environment, so that a broken one is refused before any work is done."""
+
+import inspect
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from covey.envs.probing import faults, goals, origins, trials
+from covey.envs.probing.trials import FEW_STEPS, SEED, LegalPlay, fingerprint
+from covey.envs.sources import atari
+from covey.envs.sources.copies import GENERATORS, Copy, SideEffects, layers
+from covey.envs.sources.factory import EnvFactory
+from covey.envs.sources.jax_env import OneCopy
+from covey.envs.sources.joint import Joint
+from covey.envs.sources.vector import AnyCopy
+from covey.envs.spaces import masks
+from covey.envs.spaces.checks import OLD_INTERFACE, FaultError
+from covey.envs.spaces.team import TeamSpaces
+from covey.envs.spaces.translation import Spaces, View
+from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
+from covey.envs.stepping.position import Restore
+from covey.errors import CoveyError, UsageError, user_code
+from covey.experience import Goals
+
+USUAL = View(frames=0)  # as a wish, 0 leaves the frames to the kind of environment
+
+_STEPS_WITH_GOALS, _SECONDS_WITH_GOALS = 50, 1.0
+_STEPS_AFTER_STATE, _SECONDS_AFTER_STATE = 5000, 1.0  # to the episode's end, if that is sooner
+
+
+# How its copies step: each by itself, as do those bundled in a SyncVectorEnv; in one call; or in a
+# scan with the policy.
+Form = Literal["single", "bundled", "batched", "compiled"]
+
+
+class Description(NamedTuple):
+    spaces: Spaces
+    episode_limit: int | None
+    is_atari: bool  # and is played in the standard way
+    side_effects: SideEffects
+    restore: Restore  # never auto
+    restores_exactly: bool  # as far as a trial of its state shows
+    warnings: list[str]
+    first_state: np.ndarray | None  # its own after a reset, if it is restored from that
+    innermost: Any  # the object that was built, to tell whether the next is the same
+    goals: Goals | None = None  # if they were asked for
+    form: Form = "single"
+    copies: int = 1  # of a vector environment
+
+
+def probe(
+    factory: EnvFactory,
+    wishes: View = USUAL,
+    reads_state: bool = False,
+    restore: Restore = "auto",
+    log_info: Sequence[str] = (),
+    hindsight: bool = False,
+    finds_origins: bool = False,
+) -> Description:
+    with closing(factory()) as env:
+        spaces = spaces_of(env, factory.name, wishes, reads_state)
+        if hindsight and (missing := goals.lack(env, spaces)):
+            raise UsageError(f"--hindsight needs {missing}, which {factory.name} lacks.")
+        found = examine(factory, env, spaces, wishes, restore, log_info)
+        if finds_origins and restore != "reset" and found.form != "compiled":
+            with refusing_faults(env.name):
+                needed = origins.found(checked_env(env, found.spaces, env.name))
+            wishes = wishes._replace(action_mask=found.spaces.view.action_mask, origins=needed)
+            if needed:
+                found = found._replace(spaces=spaces_of(env, factory.name, wishes, reads_state))
+        if not hindsight:
+            return found
+        with refusing_faults(env.name):
+            checked, count = checked_env(env, found.spaces, env.name), _STEPS_WITH_GOALS
+            first, taken = trials.episode(
+                checked, count * (restore != "reset"), _SECONDS_WITH_GOALS
+            )
+    return found._replace(goals=goals.goals_of(env, found.spaces, first, taken))
+
+
+def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) -> Spaces:
+    for attribute in ("observation_space", "action_space"):
+        if getattr(env, attribute, None) is None:
+            raise UsageError(f"{name} has no {attribute}. Set one in its __init__.")
+    view, inner, game = wishes._replace(frames=wishes.frames or 1), env.unwrapped, _game(env)
+    if game is not None and game.observation_space == env.observation_space:
+        view = view._replace(
+            frames=wishes.frames or atari.FRAME_STACK, screen_size=game.screen_size
+        )
+    if isinstance(inner, Joint):
+        view = view._replace(convention=inner.convention)
+        if inner.convention == "turns" and view.frames > 1:
+            raise UsageError(
+                "--frame-stack needs an observation at each step, and these agents take turns. Use"
+                " --recurrent."
+            )
+        state = inner.state_space if reads_state else None
+        spaces: Spaces = TeamSpaces(env.observation_space, env.action_space, state, view)
+    elif view.opponents or view.frozen or view.sides or view.self_play:
+        raise UsageError(
+            f"--opponent, --frozen, --team and --self-play need several agents, and {name} has one."
+        )
+    else:
+        spaces = Spaces(env.observation_space, env.action_space, view)
+    if view.action_mask not in ("auto", spaces.view.action_mask):
+        is_discrete = any(own.spec.action.choices for _, own in spaces.agent_spaces())
+        lack = f"observation has no key {masks.KEY!r}" if is_discrete else "actions are continuous"
+        raise UsageError(f"--action-mask {view.action_mask} does not fit {name}, whose {lack}.")
+    return spaces
+
+
+def examine(
+    factory: EnvFactory,
+    env: Copy,
+    spaces: Spaces,
+    wishes: View,
+    restore: Restore,
+    log_info: Sequence[str] = (),
+) -> Description:
+    """Look for a mask and for faults, and try its state. With `restore` reset it takes no step."""
+    if restore == "state" and not (env.has_state or isinstance(env.unwrapped, OneCopy | AnyCopy)):
+        raise UsageError(f"--restore state needs get_state() and set_state(state) in {env.name}.")
+    checked, steps = checked_env(env, spaces, env.name, log_info), int(restore != "reset")
+    inner, warnings, exact = env.unwrapped, list[str](), True
+    has_choices = any(own.spec.action.choices for _, own in spaces.agent_spaces())
+    with refusing_faults(env.name):
+        try:
+            if has_choices and (wishes.action_mask, spaces.view.action_mask) == ("auto", "none"):
+                wishes = wishes._replace(action_mask=trials.offered_mask(checked, bool(steps)))
+                spaces = spaces_of(
+                    env, env.name, wishes, bool(spaces.spec.team and spaces.spec.team.state)
+                )
+                checked = checked_env(env, spaces, env.name, log_info)
+            repeats, seeded = _twice(checked, steps)
+        except Exception:
+            if steps and not spaces.spec.agents and spaces.view.action_mask == "none":
+                _refuse_old_interface(env.unwrapped, env.name)
+            raise
+        env.isolate(SideEffects(True, seeded))
+        first_state = None
+        if env.has_state and restore in ("auto", "state"):
+            with suppress(Exception):  # which its trial reports
+                checked.reset(SEED)
+                first_state = checked.save()
+        faults.refuse(factory, checked, bool(steps))
+        if restore in ("auto", "state") and env.has_state and (flaw := _state_flaw(checked)):
+            flaw = f"A trial of get_state and set_state in {env.name} failed: {flaw}"
+            if flaw.endswith(_DIFFERS) and (restore == "state" or not repeats):
+                warnings.append(f"{flaw} A resume will not be exact.")
+                exact = False
+            elif restore == "state":
+                raise UsageError(flaw)
+            else:
+                warnings.append(f"{flaw} A resume will replay the episode instead.")
+                restore = "replay"
+    if restore == "auto":
+        restore = "state" if env.has_state else "replay"
+    side_effects = SideEffects(env.directory != Path.cwd(), seeded)
+    limit, is_atari = episode_limit(env), _game(env) is not None
+    found = Description(
+        spaces,
+        limit,
+        is_atari,
+        side_effects,
+        restore,
+        exact,
+        warnings,
+        first_state,
+        layers(env)[-1],
+    )
+    if isinstance(inner, AnyCopy):
+        return found._replace(form="batched", copies=inner.batched.count, restore="reset")
+    if isinstance(inner, OneCopy):
+        return found._replace(form="compiled", restore="state")
+    return found._replace(form="bundled", copies=env.bundled) if env.bundled else found
+
+
+@contextmanager
+def refusing_faults(name: str) -> Iterator[None]:
+    """For a call that changes nothing, in which an environment's fault is a mistake of usage."""
+    try:
+        with user_code(name):
+            yield
+    except FaultError as fault:
+        raise UsageError(str(fault)) from None
+
+
+def refuse_same_object(env: Copy, description: Description) -> None:
+    if layers(env)[-1] is description.innermost:
+        raise UsageError(
+            f"{env.name} returns the same environment each time that it is called, so the copies"
+            " would step each other. Build a new one in each call. If there can be only one, pass"
+            " that object itself, or add --env-copies 1."
+        )
+
+
+def _game(env: gym.Env) -> atari.Preprocessed | None:
+    return next((each for each in layers(env) if isinstance(each, atari.Preprocessed)), None)
+
+
+def _twice(env: CheckedEnv, steps: int) -> tuple[bool, tuple[str, ...]]:
+    """Whether it repeats, and the global generators that its reset seeds."""
+    before = {name: get() for name, (get, _, _) in GENERATORS.items()}
+    seen, states = [], []
+    for _ in range(2):
+        first = env.spaces.copied(env.reset(SEED))
+        states.append({name: pickle.dumps(get()) for name, (get, _, _) in GENERATORS.items()})
+        taken = trials.steps(LegalPlay(env), env, first, steps)
+        seen.append(fingerprint([first, *(given for _, given in taken)]))
+        for _, _, draw in GENERATORS.values():
+            draw()
+    for name, state in before.items():
+        GENERATORS[name][1](state)
+    return seen[0] == seen[1], tuple(
+        name for name in GENERATORS if states[0][name] == states[1][name]
+    )
+
+
+_DIFFERS = (
+    "the steps after set_state differ from those after get_state, so the state lacks something."
+)
+
+
+def _state_flaw(env: CheckedEnv) -> str | None:
+    try:
+        with user_code("it"):
+            play = LegalPlay(env)
+            arrays, _, _, ended = trials.steps(play, env, env.reset(SEED), FEW_STEPS)[-1][1]
+            arrays = env.spaces.copied(env.reset(SEED)) if ended else arrays
+            saved = env.save()
+            taken = trials.steps(play, env, arrays, _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE)
+            env.save()  # by now it may hold something that cannot be stored
+            env.load(saved)
+            is_same = all(trials.outcome(env, action) == fingerprint(x) for action, x in taken)
+            return None if is_same else _DIFFERS
+    except FaultError:
+        raise
+    except CoveyError as error:
+        return f"{str(error).splitlines()[-1].rstrip('.')}."
+
+
+def _refuse_old_interface(env: gym.Env, name: str) -> None:
+    """Ask the innermost environment: the wrappers around an old one fail in obscure ways."""
+    faults = []
+    with suppress(Exception, SystemExit):
+        parameters = inspect.signature(env.reset).parameters.values()
+        if not any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
+            faults.append("its reset takes no seed")
+        started = env.reset()
+        if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], dict)):
+            faults.append("its reset returns no info")
+        if len(env.step(env.action_space.sample())) == 4:
+            faults.append("its step returns four values, not five")
+    if faults:
+        raise UsageError(
+            f"{name} follows the old Gym interface: {'; '.join(faults)}.\n{OLD_INTERFACE}"
+        ) from None

@@ -1,0 +1,338 @@
+"""From any way of naming an environment to a recipe that builds it in any process."""
+
+import copy
+import importlib.util
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import chdir, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from covey.envs.sources import atari, conventions, jax_env, zoo
+from covey.envs.sources.copies import Copy, InTurn, SideEffects, layers
+from covey.envs.sources.joint import Joint
+from covey.envs.sources.vector import AnyCopy, Batched, is_batched
+from covey.envs.spaces.checks import OLD_INTERFACE
+from covey.errors import UsageError, missing_extra, suggestion, user_code
+from covey.system import imports
+from covey.system.imports import Reference
+
+_MOST_TASKS = 16  # of a vector environment that does not show whether its copies differ
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """Environments do not survive pickling, so this travels to the workers in their place."""
+
+    source: Any  # a reference, a registration, or the one environment that there is
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    max_episode_steps: int | None = None
+    wrappers: tuple[Reference, ...] = ()
+    screen_size: int = atari.SCREEN_SIZE  # of an Atari game's frames; 0 leaves the game as it is
+    timeout: float | None = None  # seconds for one reset or step
+    index_name: str | None = None  # the argument that takes each copy's number
+    first_index: int = 0  # runs side by side must not share numbers
+    copies: int | None = None  # how many may be alive at once
+    side_effects: SideEffects = field(default_factory=SideEffects)
+    team: bool = False  # the parts of a Gymnasium environment's Tuple spaces are its agents'
+    share: int = 1  # of the copies that an actor's vector environment has, if it can be told
+    replaces_limits: bool = True  # before format 3, a shorter time limit within the environment won
+
+    @property
+    def name(self) -> str:
+        source = self.source
+        return (
+            source.id if isinstance(source, EnvSpec | zoo.Registration) else imports.name_of(source)
+        )
+
+    def portable(self) -> "EnvFactory":
+        """Carry along an id's registration, which the user's script may have made only here."""
+        if not isinstance(self.source, str) or ":" in self.source:
+            return self
+        if self.source not in gym.registry:
+            found, _ = self.find()
+            return replace(self, source=found) if isinstance(found, zoo.Registration) else self
+        spec = gym.registry[self.source]
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+            creator: Any = load_env_creator(spec.entry_point)
+            spec = replace(spec, entry_point=creator)
+        return replace(self, source=spec)
+
+    @property
+    def may_return_one_object(self) -> bool:
+        """Whether the environment comes from a function. A class makes a new one each time."""
+        found, _ = self.find()
+        return not (_is_built(found) or isinstance(_creator(found), type | zoo.Registration))
+
+    @property
+    def is_scarce(self) -> bool:
+        """Whether a copy holds something, such as a port or a licence, that another would want."""
+        return bool(self.index_name or self.copies)
+
+    @property
+    def takes_count(self) -> bool:
+        """Whether a vector environment can be told how many copies to have."""
+        return "num_envs" in self._parameters() and "num_envs" not in self.arguments
+
+    def as_it_pays(self) -> Copy:
+        """A copy, which is a team if a step shows a reward for each part of its Tuple spaces."""
+        env = self()
+        if not conventions.has_a_part_for_each(env):
+            return env
+        with closing(env), user_code(self.name):
+            team = conventions.pays_each(env)
+        return replace(self, team=team)()
+
+    def try_out(self) -> None:
+        self().close()
+
+    def with_every_task(self, index: int = 0) -> tuple[Copy, int]:
+        """A copy to evaluate in, and the number of consecutive seeds that cover its tasks.
+
+        They are a vector environment's copies, if those differ.
+        """
+        first, *_ = built = self.build(index)
+        if is_instance(self.source):
+            for each in built[1:]:
+                each.close()
+            return first, 1
+        inner = first.unwrapped
+        is_vector = first.bundled or (isinstance(inner, AnyCopy) and inner.batched.holds_copies)
+        if not is_vector:  # each episode steps all copies, so too many are only sampled
+            count = inner.batched.count if isinstance(inner, AnyCopy) else 1
+            return first, count if count <= _MOST_TASKS else 1
+        for each in built:
+            each.close()
+        (whole,) = self.build(index, self.share, unbundles=False)
+        with user_code(self.name), whole.entered():
+            batched = cast(AnyCopy, whole.unwrapped).batched
+            differ = batched.has_several_tasks()
+        if differ and not first.bundled:
+            return whole, batched.count
+        whole.close()
+        if not differ:
+            return self(index), 1
+        built = self.build(index, self.share)
+        return Copy(InTurn(built), self.name, SideEffects(False), None, True), len(built)
+
+    def find(self) -> tuple[Any, Path]:
+        """What builds the environment, imported, and the directory in which it should."""
+        return _find(self.source) if isinstance(self.source, str) else (self.source, Path.cwd())
+
+    def __call__(self, index: int = 0) -> Copy:
+        first, *others = self.build(index)
+        for other in others:
+            other.close()
+        return first
+
+    def build(
+        self, index: int, count: int = 1, seed: int | None = None, unbundles: bool = True
+    ) -> list[Copy]:
+        """One environment, which may be a vector of so many; or a SyncVectorEnv's own copies."""
+        (found, directory), home = self.find(), Path.cwd()
+        wrappers = [(imports.resolve(each), imports.name_of(each)) for each in self.wrappers]
+        arguments = copy.deepcopy(dict(self.arguments))
+        if self.index_name:
+            arguments.setdefault(self.index_name, self.first_index + index)
+        parameters = self._parameters()
+        if self.takes_count:
+            arguments["num_envs"] = count
+        takes_seed = "seed" in parameters and "seed" not in arguments
+        needs_seed = takes_seed and parameters["seed"].default is inspect.Parameter.empty
+        if takes_seed and (seed is not None or "num_envs" in parameters or needs_seed):
+            arguments["seed"] = index if seed is None else seed
+        with user_code(f"Building {self.name}"), chdir(directory):
+            env = self._build(found, arguments)
+            for wrapper, name in wrappers:
+                env = _wrapped(env, wrapper, name)
+            if needs_seed and not is_batched(env):
+                raise UsageError(f"{self.name} needs a seed. Pass it with --env-arg seed=N.")
+            bundled = unbundles and type(env) is gym.vector.SyncVectorEnv
+            envs = self._copies_in(env) if bundled else [self._as_gymnasium(env)]
+            if isinstance(first := envs[0].unwrapped, AnyCopy):
+                self._complete(first, arguments)
+                if takes_seed:
+                    first.rebuilt = lambda seed: self.build(index, count, seed)[0].unwrapped
+            moved = self.side_effects.changes_directory or Path.cwd() != home
+            side_effects = self.side_effects._replace(changes_directory=moved)
+            owned = not is_instance(found)
+            return [
+                Copy(e, self.name, side_effects, self.timeout, owned, len(envs) * bundled)
+                for e in envs
+            ]
+
+    def _complete(self, env: AnyCopy, arguments: Mapping[str, Any]) -> None:
+        """ALE's vector environment keeps its limit to itself."""
+        given = {name: each.default for name, each in self._parameters().items()} | dict(arguments)
+        if type(env.batched.core).__module__.startswith("ale_py"):
+            frames, skip = (
+                given.get("max_num_frames_per_episode", 108_000),
+                given.get("frameskip", 4),
+            )
+            env.max_episode_steps = -(-frames // skip)
+
+    def _copies_in(self, vector: Any) -> list[gym.Env]:
+        """A SyncVectorEnv steps them one by one. So can Covey, which then seeds each itself."""
+        Batched(vector, self.name)
+        copies, vector.envs = vector.envs, []
+        return [self._as_gymnasium(self._limited(each)) for each in copies]
+
+    def _parameters(self) -> Mapping[str, Any]:
+        found, _ = self.find()
+        if isinstance(found, EnvSpec) or _is_built(found):
+            return {}
+        try:
+            return inspect.signature(found).parameters
+        except ValueError:  # compiled code has no signature
+            return {}
+
+    def _as_gymnasium(self, env: Any) -> gym.Env:
+        if is_batched(env):
+            return self._limited(AnyCopy(Batched(env, self.name)))
+        if jax_env.is_pure(env):
+            one = jax_env.OneCopy(env, self.name)
+            limit = one.max_episode_steps
+            return self._limited(one if limit is None else gym.wrappers.TimeLimit(one, limit))
+        if hasattr(env, "agent_iter"):
+            env = conventions.Turns(env)
+        elif self.team and conventions.has_a_part_for_each(env):
+            env = conventions.Tuples(env)
+        return env if isinstance(env, gym.Env) else self._limited(Joint(env, self.name))
+
+    def _limited(self, env: gym.Env) -> gym.Env:
+        if (limit := self.max_episode_steps) is None:
+            return env
+        inner = [each for each in layers(env) if isinstance(each, gym.wrappers.TimeLimit)]
+        for each in inner if self.replaces_limits and not is_instance(self.source) else ():
+            each._max_episode_steps = max(each._max_episode_steps, limit)
+        return gym.wrappers.TimeLimit(env, limit)
+
+    def _build(self, found: Any, arguments: dict[str, Any]) -> Any:
+        try:
+            if _is_built(found):
+                env = found
+            elif not isinstance(found, EnvSpec):
+                env = found(**arguments)
+            elif self.screen_size and atari.is_game(found, arguments):
+                env = atari.make(found, arguments, self.screen_size)
+            else:
+                limit = {"max_episode_steps": self.max_episode_steps}
+                return gym.make(found, disable_env_checker=True, **limit | arguments)
+        except gym.error.DependencyNotInstalled as error:
+            package = getattr(error.__cause__, "name", None)
+            if package in imports.EXTRAS:
+                raise missing_extra(self.name, imports.EXTRAS[package]) from None
+            raise UsageError(f"{self.name} needs a package that is missing: {error}") from None
+        except TypeError as error:
+            self._refuse_arguments(found, arguments, error)
+            raise
+        _check_kind(env, self.name)
+        return self._limited(env) if isinstance(env, gym.Env) else env
+
+    def _refuse_arguments(self, found: Any, arguments: dict[str, Any], error: TypeError) -> None:
+        """Raise `UsageError` if the arguments, and not the environment's code, caused the error."""
+        signature = inspect.signature(_creator(found))
+        for key in arguments:
+            if f"unexpected keyword argument {key!r}" in str(error):
+                hint = suggestion(key, signature.parameters)
+                raise UsageError(f"{self.name} takes no argument {key}.{hint}") from None
+        try:
+            signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | arguments)
+        except TypeError as mismatch:
+            raise UsageError(
+                f"{self.name} cannot be built: {mismatch}. Pass it with --env-arg KEY=VALUE."
+            ) from None
+
+
+def is_instance(source: Any) -> bool:
+    """Whether it is an environment itself, with a state, and not something that builds one."""
+    return _is_built(source) and not jax_env.is_pure(source)
+
+
+def _is_built(source: Any) -> bool:
+    return hasattr(source, "step") and not isinstance(source, type)
+
+
+def _creator(found: Any) -> Any:
+    creator = found.entry_point if isinstance(found, EnvSpec) else found
+    return load_env_creator(creator) if isinstance(creator, str) else creator
+
+
+def _find(name: str) -> tuple[EnvSpec | Callable[..., Any], Path]:
+    module_name, _, rest = name.rpartition(":")
+    if name.startswith(jax_env.GYMNAX):
+        return jax_env.gymnax_creator(name), Path.cwd()
+    if module_name:
+        module = imports.import_module(module_name)
+        is_id = not all(part.isidentifier() for part in rest.split("."))
+        is_id |= rest in gym.registry and not hasattr(module, rest)
+        return _registered(rest) if is_id else imports.resolve(name), imports.directory_of(module)
+    if name.endswith(".py"):
+        raise UsageError(f"Name the class or function in the file too, as in {name}:MyEnv.")
+    if name.startswith("ALE/") or ("NoFrameskip-v" in name and name not in gym.registry):
+        imports.import_module("ale_py")
+    elif "." in name and name not in gym.registry and "-" not in name:
+        module = imports.import_module(name)
+        creators = (getattr(module, each, None) for each in ("parallel_env", "env", "raw_env"))
+        if not (hasattr(module, "parallel_env") or hasattr(module, "raw_env")):
+            raise UsageError(f"Name the class or function in the module too, as in {name}:MyEnv.")
+        return next(filter(callable, creators)), imports.directory_of(module)
+    elif name not in gym.registry and (found := zoo.registered(name)):
+        return found, Path.cwd()
+    elif name not in gym.registry and importlib.util.find_spec("ale_py"):
+        imports.import_module("ale_py")  # its older ids, such as Pong-v4, have no mark
+    return _registered(name), Path.cwd()
+
+
+def _registered(name: str) -> EnvSpec | zoo.Registration:
+    if name not in gym.registry:
+        if found := zoo.registered(name):
+            return found
+        known = [*gym.registry, *(spec.id for spec in zoo.specs())]
+        # Newest first, so that an id without a version is offered its latest one.
+        versions = sorted((id_ for id_ in known if id_.startswith(f"{name}-v")), reverse=True)
+        raise UsageError(
+            f"There is no environment {name}.{suggestion(name, versions[:1] or known)}\n"
+            "Name your own as file.py:MyEnv, module:function or module:MyEnv-v0."
+        )
+    return gym.registry[name]
+
+
+def _wrapped(env: Any, wrapper: Callable[[Any], Any], name: str) -> Any:
+    if jax_env.is_pure(env):
+        raise UsageError(
+            "--wrapper cannot apply to a JAX environment. Wrap its reset and step in the function"
+            " that builds it."
+        )
+    try:
+        env = wrapper(env)
+    except (AssertionError, TypeError, AttributeError) as error:
+        if not is_batched(env):
+            raise
+        raise UsageError(
+            f"--wrapper {name} cannot apply to a vector environment: {error}\nUse one from"
+            " gymnasium.wrappers.vector, or wrap each copy in the function that builds them."
+        ) from None
+    _check_kind(env, f"The wrapper {name}")
+    return env
+
+
+def _check_kind(env: Any, maker: str) -> None:
+    if isinstance(env, gym.Env) or is_batched(env) or jax_env.is_pure(env):
+        return
+    if hasattr(env, "step_async"):
+        raise UsageError(
+            f"{maker} gave a vector environment that is not Gymnasium's. Name what builds one copy,"
+            " and set their number with --envs."
+        )
+    if hasattr(env, "possible_agents"):
+        return
+    raise UsageError(
+        f"{maker} gave a {type(env).__name__}, not a gymnasium.Env or a PettingZoo"
+        " environment with possible_agents."
+        + (f"\n{OLD_INTERFACE}" if hasattr(env, "step") else "")
+    )

@@ -1,0 +1,466 @@
+"""Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from covey.envs.sources.conventions import Convention
+from covey.envs.spaces import checks, keys, masks
+from covey.envs.spaces.checks import FieldCheck, MisfitError
+from covey.envs.spaces.images import Channels, image_of
+from covey.envs.spaces.masks import Source
+from covey.errors import UsageError
+from covey.experience import Action, action_mask, join_action, split_action
+from covey.spec import (
+    FORMAT,
+    ActionSpec,
+    Choices,
+    Continuous,
+    Field,
+    MaskSpec,
+    Mixed,
+    Network,
+    Origins,
+    Spec,
+)
+
+Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+Route = tuple[Any, ...]  # the keys that lead to a leaf
+
+
+class View(NamedTuple):
+    """How a policy meets its environment."""
+
+    frames: int = 1
+    channels: Channels = "auto"
+    screen_size: int = 0  # not 0 if they are an Atari game's frames, shrunk to this
+    opponents: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
+    network: str | None = None  # the user's own
+    action_mask: masks.Source = "none"
+    sides: tuple[tuple[str, ...], ...] = ()  # any agents that are left out make one more
+    self_play: bool = False
+    convention: Convention = "parallel"  # in which a team's environment is written
+    format: int = FORMAT  # in which the run began
+    origins: Origins = ()
+
+
+class Spaces:
+    """An environment's two spaces, with their `Spec` and the conversions for both."""
+
+    def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
+        observation, action = keys.plain_space(observation), keys.plain_space(action)
+        self.observation, self.action, self._format = observation, action, view.format
+        self.routes, self.leaves = _leaves(observation, "observation")
+        self.action_routes, action_leaves = _leaves(action, "action")
+        self.action_fields = [_field(leaf) for leaf in action_leaves]
+        self._parts = [_ActionPart(leaf) for leaf in action_leaves]
+        self._lone_part = None if isinstance(action, Dict | Tuple) else self._parts[0]
+        fields = tuple(
+            replace(
+                _field(leaf),
+                name="/".join(map(str, route)) or "observation",
+                dtype=checks.carrier(leaf),
+                image=image_of(leaf, view.channels, self.field_name(index))
+                if isinstance(leaf, Box)
+                else None,
+            )
+            for index, (route, leaf) in enumerate(zip(self.routes, self.leaves, strict=True))
+        )
+        fields = _with_statistics(fields, self.leaves, is_own_network=bool(view.network))
+        self._checks = [
+            (self.routes[index], FieldCheck(self.leaves[index], field, self.field_name(index)))
+            for index, field in enumerate(fields)
+        ]
+        nesting = _assemble(observation, iter(range(len(fields))))
+        network = Network(view.network, nesting) if view.network else None
+        spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
+        spec = replace(spec, format=view.format, origins=view.origins)
+        self.spec, source = self._masked(spec, view.action_mask)
+        self.view = view._replace(action_mask=source)  # "none" if the wish cannot be met
+
+    def split(self, observation: Any, terminal: bool = False) -> list[Any]:
+        """An observation's arrays, checked, in the space's order. They may not be copies."""
+        arrays = []
+        for route, check in self._checks:
+            value = _part(observation, route, terminal) if route else observation
+            exact = type(value) is np.ndarray and value.shape == check.shape
+            arrays.append(value if exact and value.dtype in check.safe else check(value, terminal))
+        return arrays
+
+    def include_mask(self, arrays: list[Any], given: Any, live: bool, name: str = "") -> None:
+        """Check the mask among those arrays, or append the one that is `given` beside them.
+
+        Where the episode is no longer `live`, anything will do.
+        """
+        spec, source = self.spec.mask, self.view.action_mask
+        assert spec is not None
+        value = given if source in masks.PASSED_IN else [arrays[index] for index in spec.fields]
+        name = name if name and source in masks.PASSED_IN else masks.PLACES[source]
+        try:
+            if source in masks.PASSED_IN:
+                self._refuse_unordered(masks.holds_dict(value), name)
+            mask = masks.checked(value, spec.counts, self._choice_routes, name)
+        except MisfitError:
+            if live:
+                raise
+            mask = np.zeros(sum(spec.counts), bool)
+        if source in masks.PASSED_IN:
+            arrays.append(mask)
+
+    def mask_in(self, holder: Any) -> Any:
+        """Of an info or an observation, as the environment gave it; None if it has none."""
+        return holder.get(masks.KEY) if isinstance(holder, Mapping) else None
+
+    def masks(self, observation: Sequence[Any], frames: int = 1) -> Any:
+        """The legal options, [..., options], of observations with any first axes; or None."""
+        return self.spec.mask and action_mask(self.spec.mask, tuple(observation), frames)
+
+    def narrowed(self, arrays: Sequence[Any], given: Any) -> Any:
+        """One observation's mask, narrowed by the user's own. None if there are no choices."""
+        if (choices := self.spec.action.choices) is None:
+            if given is not None:
+                raise UsageError("A mask applies to discrete actions, and these are continuous.")
+            return None
+        mask = self.masks(arrays) if self.spec.mask else np.ones(sum(choices.counts), bool)
+        if given is not None:
+            self._refuse_unordered(masks.holds_dict(given), "as passed")
+            mask &= masks.checked(given, choices.counts, self._choice_routes, "as passed")
+            masks.refuse_empty(mask, choices.counts, "together with the observation's")
+        return mask
+
+    def checked(self, observation: Any, mask: Any = None, live: bool = True) -> tuple[Any, ...]:
+        """As `split` and `include_mask`, for an observation that the user gives, and copied."""
+        arrays = self.split(keys.to_plain(observation) if self.has_labels else observation)
+        if self.spec.mask:
+            self.include_mask(arrays, mask, live, "as passed")
+        return self.copied(arrays)
+
+    def copied(self, arrays: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        pairs = zip(arrays, self.spec.observation, strict=True)
+        return tuple(np.array(value, field.dtype) for value, field in pairs)
+
+    def out_of_range(self, arrays: Sequence[np.ndarray], limit: float = np.inf) -> str | None:
+        """The first NaN, or value as large as the limit, in one observation, with its place."""
+        for index, array in enumerate(arrays):
+            if array.dtype.kind == "f" and (beyond := checks.beyond(array, limit)).any():
+                element = np.argwhere(beyond)[0].tolist()
+                return f"{array[tuple(element)]!s} as its {self.field_name(index)}{element or ''}"
+        return None
+
+    @functools.cached_property
+    def has_labels(self) -> bool:
+        return keys.has_labels(self.observation) or keys.has_labels(self.action)
+
+    @property
+    def lacks_bounds(self) -> bool:
+        """Whether some continuous action does."""
+        parts = (own.spec.action.continuous for _, own in self.agent_spaces())
+        return any(each and not each.bounded for each in parts)
+
+    def field_name(self, index: int) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
+
+    def to_env(self, actions: Action) -> Sequence[Any]:
+        """From the policy's actions, [B, A], to B new values that the action space contains."""
+        if self._lone_part is not None:
+            return self._lone_part.to_env(actions)
+        values = zip(*map(_ActionPart.to_env, self._parts, self._columns(actions)), strict=True)
+        return [_assemble(self.action, iter(leaves)) for leaves in values]
+
+    def action_arrays(self, actions: Action, from_origins: bool = False) -> list[Any]:
+        """As `to_env`, but an array for each leaf of the space, and for JAX's arrays too."""
+        pairs = zip(self._parts, self._columns(actions), strict=True)
+        return [part.scaled(x, part.origin if from_origins else 0) for part, x in pairs]
+
+    @property
+    def action_origins(self) -> list[tuple[float, ...]]:
+        """For each leaf, the middle of its bounds if 32 bits could not hold an action beside it."""
+        return [tuple(np.ravel(x.origin).tolist()) if np.any(x.origin) else () for x in self._parts]
+
+    def batch_to_env(self, actions: Action) -> Any:
+        """As `to_env`, but one value with a first axis, as a vector environment takes."""
+        pairs = zip(self.action_arrays(actions), self.action_fields, strict=True)
+        narrow = (
+            np.dtype
+            if isinstance(jax.tree.leaves(actions)[0], np.ndarray)
+            else jax.dtypes.canonicalize_dtype
+        )
+        return self.assembled_action([array.astype(narrow(field.dtype)) for array, field in pairs])
+
+    def split_batch(self, observation: Any, terminal: np.ndarray) -> list[np.ndarray]:
+        """As `split`, for a vector environment's, and copied."""
+        arrays = []
+        for (route, check), field in zip(self._checks, self.spec.observation, strict=False):
+            value = _part(observation, route, False)
+            shape = getattr(value, "shape", None)
+            if shape != (len(terminal), *check.shape) or value.dtype not in check.safe:
+                if not np.iterable(value) or len(value) != len(terminal):  # type: ignore[arg-type]
+                    raise MisfitError(
+                        f"The observations are {checks.shown(value)}, and should have a first axis"
+                        f" for its {len(terminal)} copies."
+                    )
+                value = list(map(check, value, terminal))
+            arrays.append(np.array(value, field.dtype))
+        return arrays
+
+    def from_env(self, action: Any, *rows: int) -> Action:
+        """One of the environment's actions in the policy's space, [A], or so many rows of them."""
+        choices, continuous = list[np.ndarray](), list[np.ndarray]()
+        for route, part in zip(self.action_routes, self._parts, strict=True):
+            value = np.reshape(masks.at(action, route), (*rows, -1)) - part.offset
+            scale = np.where(part.scale > 0, part.scale, 1)  # a Box's bounds may be equal
+            (choices if part.counts else continuous).append(value / scale)
+        return join_action(
+            np.concatenate(choices, -1).astype(np.int32) if choices else None,
+            np.concatenate(continuous, -1).astype(np.float32) if continuous else None,
+        )
+
+    def assembled(self, arrays: Sequence[Any]) -> Any:
+        """The inverse of `split`."""
+        return _assemble(self.observation, iter(arrays))
+
+    def assembled_action(self, arrays: Sequence[Any]) -> Any:
+        return _assemble(self.action, iter(arrays))
+
+    def by_choice(self, probabilities: np.ndarray) -> Any:
+        """From [C, max(counts)]: an array for a lone choice, or else a list with one for each."""
+        assert self.spec.action.choices is not None
+        counts = self.spec.action.choices.counts
+        rows = [np.array(row[:count]) for row, count in zip(probabilities, counts, strict=True)]
+        return rows[0] if len(rows) == 1 else rows
+
+    def for_user(self, answer: Any, observation: Any) -> Any:
+        """What a policy gives, under the keys that its user knows."""
+        return keys.answering(answer) if self.has_labels else answer
+
+    def agent_spaces(self) -> list[tuple[list[Any], "Spaces"]]:
+        """Each group of homogeneous agents, and the spaces of one of them."""
+        return [([], self)]
+
+    def mismatch(self, other: "Spaces") -> str | None:
+        """Why a policy made for these spaces cannot act in the other ones, if it cannot."""
+        if other.spec.agents:
+            return "it has one agent, not several"
+        if self.action != other.action or self.spec.action != other.spec.action:
+            return f"its actions are {self.action}, not {other.action}"
+        if self._layout() != other._layout():
+            return f"its observations are {self.observation}, not {other.observation}"
+        return None
+
+    def _layout(self) -> list[tuple[Any, ...]]:
+        fields = zip(self.routes, self.spec.observation, strict=False)  # without an added mask
+        return [(route, field.shape, field.choices, field.starts) for route, field in fields]
+
+    def _columns(self, actions: Action) -> Iterator[Any]:
+        """Each part's numbers, [B, size]."""
+        arrays, starts = split_action(self.spec.action, actions), [0, 0]
+        for part in self._parts:
+            kind = int(isinstance(part.space, Box))
+            yield arrays[kind][:, starts[kind] : starts[kind] + part.size]
+            starts[kind] += part.size
+
+    @functools.cached_property
+    def _choice_routes(self) -> list[Route]:
+        pairs = zip(self.action_routes, self._parts, strict=True)
+        return [route for route, part in pairs if part.counts]
+
+    def _refuse_unordered(self, has_keys: bool, name: str) -> None:
+        if not has_keys and self._sorted_keys:
+            raise MisfitError(
+                f"The action mask, {name}, does not say which flags belong to which of"
+                f" {self._sorted_keys}. A Dict space sorts its keys, so they need not be in the"
+                " order in which you wrote them. Give the mask as a dict with those keys."
+            )
+
+    @functools.cached_property
+    def _sorted_keys(self) -> list[Any]:
+        """Those of the action's choices, if a Dict may have put them in another order."""
+        for one, other in itertools.pairwise(self._choice_routes if self._format >= 3 else ()):
+            depth = next(i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+            if isinstance(parent := masks.at(self.action, one[:depth]), Dict):
+                with suppress(TypeError):  # keys that cannot be compared stay as they were written
+                    if list(parent) == sorted(parent):
+                        return list(
+                            dict.fromkeys(
+                                r[depth] for r in self._choice_routes if r[:depth] == one[:depth]
+                            )
+                        )
+        return []
+
+    def _masked(self, spec: Spec, wish: Source) -> tuple[Spec, Source]:
+        if wish == "none" or spec.action.choices is None:
+            return spec, "none"
+        counts, fields = spec.action.choices.counts, spec.observation
+        if wish in masks.PASSED_IN:
+            fields += (Field((sum(counts),), "bool", name="mask", is_input=False),)
+            places = [len(fields) - 1]
+        else:
+            found = {r[1:]: i for i, r in enumerate(self.routes) if r[:1] == (masks.KEY,)}
+            # A mask with the action's structure is read in the action's order, whatever its own.
+            places = [
+                i
+                for part in self._choice_routes
+                for r, i in found.items()
+                if r[: len(part)] == part
+            ]
+            has_keys = any(isinstance(key, str) for route in found for key in route)
+            if len(places) < len(found) and has_keys and len(self._choice_routes) > 1:
+                raise UsageError(
+                    "The parts of observation['action_mask'] are not those of the action. Give it"
+                    " the action's structure, or use --action-mask none."
+                )
+            places = places if len(places) == len(found) else list(found.values())
+            wish = "observation" if places else "none"
+            self._refuse_unordered(has_keys or not places, masks.PLACES["observation"])
+        mask = MaskSpec(tuple(places), tuple(fields[i].shape for i in places), counts)
+        return replace(spec, observation=fields, mask=mask if places else None), wish
+
+
+class _ActionPart:
+    """One leaf of an action space, as `size` consecutive numbers of the policy's action."""
+
+    def __init__(self, space: Leaf) -> None:
+        self.space = space
+        field = _field(space)
+        self.shape, self.size = field.shape, field.size
+        self.counts = (2,) * self.size if isinstance(space, MultiBinary) else field.choices
+        self.offset, self.scale = np.array(field.starts or [0]), np.array([1])
+        self.origin: Any = 0
+        if isinstance(space, Box):
+            self.low, self.high = (b.ravel().astype(np.float64) for b in (space.low, space.high))
+            self.integer = space.dtype is not None and space.dtype.kind != "f"
+            # Some environments write "no bound" as the largest float32.
+            both = (space.bounded_below & space.bounded_above).ravel()
+            both &= (self.low > -1e30) & (self.high < 1e30)
+            self.bounded = bool(both.all())
+            # Half a unit more at each end gives every integer an equal share of [-1, 1].
+            margin = 0.5 if self.integer else 0.0
+            low = np.where(both, self.low - margin, -1)
+            high = np.where(both, self.high + margin, 1)
+            self.offset, self.scale = (high + low) / 2, (high - low) / 2
+            if space.dtype == np.float64 and (np.abs(self.offset) > 100 * self.scale).any():
+                self.origin = self.offset
+
+    def to_env(self, actions: np.ndarray) -> Any:
+        if isinstance(self.space, Discrete):
+            return (actions[:, 0] + self.offset).tolist()
+        values = self.scaled(actions).astype(self.space.dtype)
+        return list(values) if self.shape else [value.reshape(()) for value in values[:, None]]
+
+    def scaled(self, actions: Any, origin: Any = 0) -> Any:
+        """[B, size] to [B, *shape], with the values that the space has, less an origin."""
+        values = actions * self.scale[None] + (self.offset - origin)[None]
+        if isinstance(self.space, Box):
+            xp, values = values.__array_namespace__(), values.round() if self.integer else values
+            low, high = self.low - origin, self.high - origin
+            values = xp.minimum(xp.maximum(values, low[None]), high[None])
+        return values.reshape(-1, *self.shape)
+
+
+def _part(observation: Any, route: Route, terminal: bool) -> Any:
+    value = observation
+    for depth, key in enumerate(route):
+        try:
+            value = value[key]
+        except (KeyError, IndexError, TypeError, ValueError):
+            if terminal and value is None:
+                return None
+            name = "observation" + "".join(f"[{each!r}]" for each in route[:depth])
+            has = f"has the keys {list(value)}" if isinstance(value, Mapping) else None
+            raise MisfitError(
+                f"The {name} {has or f'is {checks.shown(value)}'}, but its space has a part"
+                f" {key!r}. Return every part at every step, or correct the space."
+            ) from None
+    return value
+
+
+def _leaves(space: Space, role: str) -> tuple[list[Route], list[Leaf]]:
+    found = list(_walk(space, role, ()))
+    if not any(_field(leaf).size for _, leaf in found):
+        raise UsageError(f"The {role} space {space} is empty.")
+    return [route for route, _ in found], [leaf for _, leaf in found]
+
+
+def _walk(space: Space, role: str, route: Route) -> Iterator[tuple[Route, Leaf]]:
+    if isinstance(space, Dict | Tuple):
+        children = space.items() if isinstance(space, Dict) else enumerate(space)
+        for key, child in children:
+            yield from _walk(child, role, (*route, key))
+    elif isinstance(space, Leaf):
+        yield route, space
+    else:
+        raise UsageError(
+            f"The {role}{''.join(f'[{key!r}]' for key in route)} space is a"
+            f" {type(space).__module__}.{type(space).__name__}, which Covey does not support."
+            " It takes Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, and Dict and"
+            " Tuple of them. Convert it with a wrapper: --wrapper module:name."
+        )
+
+
+def _field(space: Leaf) -> Field:
+    shape, dtype = tuple(int(n) for n in space.shape or ()), str(space.dtype)
+    if isinstance(space, Box | MultiBinary):
+        return Field(shape, dtype)
+    counts = space.n if isinstance(space, Discrete) else space.nvec
+    choices, starts = (tuple(np.ravel(x).tolist()) for x in (counts, space.start))
+    return Field(shape, dtype, choices, starts)
+
+
+def _with_statistics(
+    fields: tuple[Field, ...], leaves: Sequence[Leaf], is_own_network: bool
+) -> tuple[Field, ...]:
+    """Marked with how each is standardised.
+
+    A network of the user's own may take a float between 0 and 1 for a padding mask, and may treat
+    a table's rows alike. Covey's layers do neither, and do best with statistics for each element.
+    """
+
+    def may_be_flags(field: Field, leaf: Leaf) -> bool:
+        if not isinstance(leaf, Box):
+            return not field.choices
+        is_meant = is_own_network or np.dtype(leaf.dtype).kind != "f"
+        is_unit = bool((leaf.low == 0).all() and (leaf.high == 1).all())
+        return (is_meant and is_unit) or field.name.split("/")[0] == masks.KEY
+
+    def columns(field: Field, leaf: Leaf) -> int:
+        if is_own_network and isinstance(leaf, Box) and field.size and field.shape:
+            is_table = len(field.shape) > 1 or field.shape in lengths
+            if is_table and (leaf.low == leaf.low[0]).all() and (leaf.high == leaf.high[0]).all():
+                return field.size // field.shape[0]
+        return field.size
+
+    pairs = list(zip(fields, leaves, strict=True))
+    lengths = {f.shape for f, leaf in pairs if may_be_flags(f, leaf) and f.dtype[0] != "f"}
+    return tuple(
+        replace(f, may_be_flags=may_be_flags(f, leaf), columns=columns(f, leaf))
+        for f, leaf in pairs
+    )
+
+
+def _action_spec(parts: list[_ActionPart]) -> ActionSpec:
+    """All choices share one array and all Boxes another, so that each kind is computed at once."""
+    boxes = [part for part in parts if isinstance(part.space, Box)]
+    others = [part for part in parts if part not in boxes]
+    continuous = Continuous(sum(part.size for part in boxes), all(part.bounded for part in boxes))
+    binary = all(isinstance(part.space, MultiBinary) for part in others)
+    choices = Choices(tuple(count for part in others for count in part.counts), binary)
+    if boxes and others:
+        return Mixed(choices, continuous)
+    return continuous if boxes else choices
+
+
+def _assemble(space: Space, leaves: Iterator[Any]) -> Any:
+    if isinstance(space, Dict):
+        return {key: _assemble(child, leaves) for key, child in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(_assemble(child, leaves) for child in space)
+    return next(leaves)

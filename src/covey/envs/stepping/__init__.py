@@ -1,0 +1,1 @@
+"""Stepping environments into rollouts, and bringing them back to where they stood."""

@@ -1,0 +1,195 @@
+"""A policy as one pure function from named arrays to named arrays, for a converter."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.acting.opponents import Player
+from covey.acting.policy import Policy
+from covey.envs.spaces.masks import by_choice
+from covey.envs.spaces.space_json import origins_in
+from covey.envs.spaces.team import refuse_unknown_agent
+from covey.envs.spaces.translation import Spaces
+from covey.errors import UsageError
+from covey.experience import Leaves, Observation
+from covey.spec import Field, Status
+
+
+class Port(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of one row
+    dtype: str
+    carrier: str | None = None  # what the policy takes it as, if that differs
+    origin: tuple[float, ...] = ()  # of each of its rows, from which it counts in 32 bits
+
+
+class Signature(NamedTuple):
+    inputs: list[Port]
+    outputs: list[Port]
+    act: Callable[..., Sequence[jax.Array]]  # on one row of each input
+    fault: Callable[..., jax.Array]  # likewise: 1 if no action can follow from it, or else 0
+
+
+def signature(policy: Policy, agent: str | None) -> Signature:
+    spaces = policy._spaces
+    if spaces.spec.agents:
+        return _of_agents(policy, agent)
+    if agent is not None:
+        raise UsageError("--agent needs several agents, and this policy has one.")
+    network, size = policy._network, policy._network.torso.memory_size
+
+    def act(seen: Leaves, state: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        observation = Observation(spaces.spec.names, (x[None] for x in seen))
+        action, _, after = network.act(observation, state[None] if size else None, None)
+        return [
+            x[0] for x in spaces.action_arrays(action, True)
+        ], state if after is None else after[0]
+
+    ports = _observations(spaces, "", dict(spaces.spec.origins)), _actions(spaces)
+    return Signature(*_stateful(*ports, spaces.view.frames, size, act), _fault([spaces]))
+
+
+def _of_agents(policy: Policy, agent: str | None) -> Signature:
+    joint, names = policy._spaces, policy._spaces.spec.agents
+    players = {name: policy._opponents.get(name, Player(policy._network, {})) for name in names}
+    if agent is not None:
+        refuse_unknown_agent(agent, names)
+        if players[agent] is None:
+            raise UsageError(f"{agent} was played at random in this run, so it has no policy.")
+    chosen = {
+        name: each.network for name, each in players.items() if each and agent in (None, name)
+    }
+    if agent is None and joint.view.convention == "turns" and policy._network.torso.memory_size:
+        raise UsageError(
+            f"A hidden state moves only at its agent's turns, so export each: --agent {names[0]}"
+        )
+    groups = joint.agent_spaces()
+    seats = {
+        str(a): (i, row) for i, (agents, _) in enumerate(groups) for row, a in enumerate(agents)
+    }
+    own = {name: groups[group][1] for name, (group, _) in seats.items()}
+    frames = (joint.view.frames,) * (joint.view.frames > 1)
+
+    networks = {id(network): network for network in chosen.values()}
+    sizes = [network.torso.memory_size for network in networks.values()]
+
+    def act(seen: Leaves, state: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        given = iter(seen)
+        leaves: list[Any] = [np.full((1, *frames, len(names)), Status.ACTING, np.int8)]
+        for agents, spaces in groups:
+            rows = [
+                [next(given) if str(each) in chosen else _zeros(f) for f in spaces.spec.seen]
+                for each in agents
+            ]
+            leaves += [jnp.stack(parts, len(frames))[None] for parts in zip(*rows, strict=True)]
+        observation = Observation(joint.spec.names[: len(leaves)], leaves)
+        mask, actions, results, after, start = (
+            joint.masks(observation, joint.view.frames),
+            {},
+            [],
+            [],
+            0,
+        )
+        for (key, network), size in zip(networks.items(), sizes, strict=True):
+            before = state[None, start : (start := start + size)] if size else None
+            actions[key], _, hidden_state = network.act(observation, before, None, mask)
+            after += [] if hidden_state is None else [hidden_state[0]]
+        for name, network in chosen.items():
+            group, row = seats[name]
+            seat = itemgetter(np.s_[:, row])
+            action = jax.tree.map(seat, actions[id(network)][group])
+            results += own[name].action_arrays(action, True)
+        return [result[0] for result in results], jnp.concatenate(after) if after else state
+
+    inputs, outputs = list[Port](), list[Port]()
+    for name in chosen:
+        prefix, under = "" if agent else f"{name}.", f"group{seats[name][0]}/"
+        player = policy._opponents.get(name)
+        origins = origins_in(player.header["spaces"]) if player else joint.spec.origins
+        inputs += _observations(own[name], prefix, {k.removeprefix(under): v for k, v in origins})
+        outputs += _actions(own[name], prefix)
+    fault = _fault([own[name] for name in chosen])
+    return Signature(*_stateful(inputs, outputs, joint.view.frames, sum(sizes), act), fault)
+
+
+def _stateful(
+    inputs: list[Port],
+    outputs: list[Port],
+    frames: int,
+    hidden_size: int,
+    act: Callable[[Leaves, jax.Array], tuple[list[jax.Array], jax.Array]],
+) -> tuple[list[Port], list[Port], Callable[..., Sequence[jax.Array]]]:
+    """All that lasts between steps is one vector, which is zeros at an episode's start.
+
+    It holds any hidden state, then for a frame stack a 1 and each input's older frames.
+    """
+    older = [(frames - 1) * int(np.prod(port.shape)) for port in inputs]
+    size = hidden_size + (frames > 1) + sum(older)
+    if not size:
+        return inputs, outputs, lambda *seen: act(seen, jnp.zeros(0))[0]
+
+    def step(*arrays: jax.Array) -> list[jax.Array]:
+        *seen, state = arrays
+        kept, start = [jnp.ones(1)] * (frames > 1), hidden_size + 1
+        for index, frame in enumerate(seen if frames > 1 else ()):
+            before = state[start : (start := start + older[index])].reshape(-1, *frame.shape)
+            newest = frame[None].astype(jnp.float32)
+            stack = jnp.concatenate([jnp.where(state[hidden_size] > 0, before, newest), newest])
+            seen[index] = stack.astype(frame.dtype)
+            kept.append(stack[1:].ravel())
+        actions, after = act(tuple(seen), state[:hidden_size])
+        return [*actions, jnp.concatenate([after] * bool(hidden_size) + kept)]
+
+    state = Port("memory", (size,), "float32")
+    return [*inputs, state], [*outputs, state._replace(name="next_memory")], step
+
+
+def _fault(agents: Sequence[Spaces]) -> Callable[..., jax.Array]:
+    """Of a row that begins with these agents' observations: 1 where `Policy.act` would refuse."""
+
+    def fault(*row: jax.Array) -> jax.Array:
+        sound, given = [jnp.isfinite(x).all() for x in row if x.dtype.kind == "f"], iter(row)
+        for spaces in agents:
+            seen = [next(given) for _ in spaces.spec.observation]
+            if mask := spaces.spec.mask:
+                flags = jnp.concatenate([seen[i].astype(jnp.float32).ravel() for i in mask.fields])
+                sound += [(each != 0).any() for each in by_choice(cast(Any, flags), mask.counts)]
+        return 1 - jnp.stack(sound).astype(jnp.int32).min() if sound else jnp.int32(0)
+
+    return fault
+
+
+def _observations(spaces: Spaces, prefix: str, origins: dict[str, tuple[float, ...]]) -> list[Port]:
+    fields = spaces.spec.observation
+    declared = [
+        replace(f, dtype=str(leaf.dtype)) for f, leaf in zip(fields, spaces.leaves, strict=False)
+    ]
+    ports = _ports(f"{prefix}observation", spaces.routes, declared)
+    ports += [Port(f"{prefix}action_mask", f.shape, f.dtype) for f in fields if not f.is_input]
+    return [
+        port._replace(carrier="float64", origin=origins[field.name])
+        if field.name in origins
+        else port._replace(carrier=field.dtype)
+        for port, field in zip(ports, fields, strict=True)
+    ]
+
+
+def _actions(spaces: Spaces, prefix: str = "") -> list[Port]:
+    ports = _ports(f"{prefix}action", spaces.action_routes, spaces.action_fields)
+    return [port._replace(origin=x) for port, x in zip(ports, spaces.action_origins, strict=True)]
+
+
+def _ports(name: str, routes: Sequence[tuple[Any, ...]], fields: Sequence[Field]) -> list[Port]:
+    return [
+        Port(".".join([name, *map(str, route)]), field.shape, field.dtype)
+        for route, field in zip(routes, fields, strict=True)
+    ]
+
+
+def _zeros(field: Field) -> jax.Array:
+    return jnp.zeros(field.shape, jax.dtypes.canonicalize_dtype(field.dtype))

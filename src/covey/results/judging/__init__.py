@@ -1,0 +1,1 @@
+"""Playing episodes outside training: to inspect, evaluate, film or record."""

@@ -1,0 +1,1 @@
+"""Comparing runs: tables, statistics and charts."""

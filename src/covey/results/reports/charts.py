@@ -1,0 +1,192 @@
+"""A report's charts."""
+
+import functools
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from covey.results.output import MARK
+from covey.results.reports.groups import SCORE, Findings, Group
+from covey.results.reports.statistics import band, thinned_out
+from covey.runs.search_folder import Journal
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"]
+_DASHES = {"solid": "-", "dashed": "--", "dotted": ":"}
+FEW = 5  # up to so many runs are each drawn, as their mean's interval would tell nothing
+_NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # publishers refuse the usual type 3
+    "text.parse_math": False,  # a name may have a $
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+}
+
+
+class Chart(NamedTuple):
+    title: str
+    key: str
+    by: str = "step"
+
+
+Drawing = Callable[[Any], Any]  # on a pair of axes
+
+
+def pen(group: Group) -> tuple[str, str]:
+    """Its colour, and its kind of line by the name that CSS has for it."""
+    kind, colour = divmod(group.number - 1, len(_COLOURS))
+    return _COLOURS[colour], list(_DASHES)[kind % len(_DASHES)]
+
+
+def svg(draw: Drawing, wide: bool) -> str:
+    width, height = (5.6, 3.3) if wide else (3.7, 2.4)
+    with _figure(width, height) as figure:
+        # Fixed margins, since a computed layout would draw each chart twice.
+        box = (0.75 / width, 0.5 / height, 1 - 0.95 / width, 1 - 0.6 / height)
+        draw(figure.add_axes(box))
+        figure.savefig(stream := io.StringIO(), format="svg", metadata=_NO_METADATA)
+    return stream.getvalue()[stream.getvalue().index("<svg") :]
+
+
+def sheet(path: Path, findings: Findings) -> None:
+    """Each environment's learning curves, and then the comparisons, two charts to a row."""
+    panels: list[tuple[str, Drawing]] = []
+    for env, groups in findings.by_env.items():
+        evaluated = any(SCORE in run.columns for group in groups for run in group.members)
+        title, key = ("evaluation", SCORE) if evaluated else ("training return", "train/return")
+        panels.append(
+            (f"{env}: {title}", functools.partial(curves, Chart("", key), groups, legend=True))
+        )
+        if not findings.aggregate:
+            panels.append(("", functools.partial(curves, Chart("", key, "time"), groups)))
+    panels += comparisons(findings)
+    panels += [panel for journal in findings.searches.values() for panel in of_search(journal)]
+    rows = -(-len(panels) // 2)
+    with _figure(10, 3.4 * rows, layout="constrained") as figure:
+        for number, (title, draw) in enumerate(panels, 1):
+            draw(axes := figure.add_subplot(rows, 2, number))
+            axes.set_title(title, loc="left")
+        figure.get_layout_engine().set(h_pad=0.12, w_pad=0.12)  # type: ignore[union-attr, call-arg]
+        figure.savefig(path, dpi=200, metadata={"Creator": MARK})
+
+
+def comparisons(findings: Findings) -> list[tuple[str, Drawing]]:
+    if (found := findings.aggregate) is None:
+        return []
+    methods, pens = found["methods"], {group.label: pen(group) for group in findings.groups}
+
+    def profiles(axes: Any) -> None:
+        for method in methods:
+            (colour, kind), x = pens[method["label"]], found["thresholds"]
+            axes.plot(x, method["profile"], color=colour, linestyle=_DASHES[kind])
+            axes.fill_between(x, *method["profile_interval"], color=colour, alpha=0.16, linewidth=0)
+        axes.set(xlabel="normalised score", ylabel="share of runs above it", ylim=(-0.02, 1.02))
+
+    def chances(axes: Any) -> None:
+        rows = [
+            (f"{x['label']} over {x['over']}", x["probability"], x["interval"], pens[x["label"]][0])
+            for x in found["improvements"]
+        ]
+        _intervals(rows, "probability", axes)
+        axes.axvline(0.5, color="#999999", linewidth=1)
+        axes.set_xlim(-0.02, 1.02)
+
+    means = [(x["label"], x["iqm"], x["interval"], pens[x["label"]][0]) for x in methods]
+    panels: list[tuple[str, Drawing]] = [
+        ("Interquartile mean", functools.partial(_intervals, means, "normalised score")),
+        ("Performance profiles", profiles),
+    ]
+    return [*panels, ("Probability of improvement", chances)] if len(methods) > 1 else panels
+
+
+def of_search(journal: Journal) -> list[tuple[str, Drawing]]:
+    def trials(axes: Any) -> None:
+        for state, colour, marker in [("complete", _COLOURS[0], "o"), ("pruned", "#999999", "x")]:
+            if points := [(t.number, t.score) for t in journal.trials if t.state == state]:
+                axes.plot(
+                    *zip(*points, strict=True), marker, color=colour, markersize=5, label=state
+                )
+        if journal.trials and (usual := journal.trials[0].score) is not None:
+            axes.axhline(usual, color=_COLOURS[1], linewidth=1, label="the defaults")
+            axes.legend(fontsize=9, framealpha=0.7)
+        axes.set(xlabel="trial", ylabel="last evaluation")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+    def importances(axes: Any) -> None:
+        rows = [(name, x, (0, x), _COLOURS[0]) for name, x in journal.importances.items()]
+        _intervals(rows, "importance", axes)
+
+    panels: list[tuple[str, Drawing]] = [("Trials", trials)]
+    return [*panels, ("Which settings mattered", importances)] if journal.importances else panels
+
+
+def curves(chart: Chart, groups: Sequence[Group], axes: Any, legend: bool = False) -> None:
+    lines = {}
+    for group in groups:
+        runs = [found for each in group.members if (found := each.series(chart.key, chart.by))]
+        if not runs:
+            continue
+        (x, mean, half), (colour, kind) = band(runs, holding=chart.by == "time"), pen(group)
+        style = {"color": colour, "linestyle": _DASHES[kind], "marker": "." * (len(x) < 20)}
+        name = f"{_short(group.label)} ({len(runs)} run{'s' * (len(runs) > 1)})"
+        (lines[name],) = axes.plot(x, mean, linewidth=1.7, zorder=3, **style)
+        if len(runs) > FEW:
+            axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.16, linewidth=0)
+        elif len(runs) > 1:
+            for run in runs:
+                axes.plot(*thinned_out(*run), color=colour, alpha=0.35, linewidth=0.7)
+    _fit(axes, chart, groups)
+    axes.set_xlabel("environment steps" if chart.by == "step" else "seconds")
+    axes.set_ylabel("score" if legend and chart.key == SCORE else "return" if legend else "")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if chart.by == "step" else "{x:,g}")
+    axes.yaxis.set_major_formatter("{x:.5g}")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
+    if legend and lines:
+        shown = axes.legend(lines.values(), [""] * len(lines), frameon=False, fontsize=9)
+        for entry, name in zip(shown.get_texts(), lines, strict=True):
+            entry.set_text(name)  # given at once, one that begins with _ would be dropped
+
+
+def _intervals(
+    rows: Sequence[tuple[str, float, Sequence[float], str]], label: str, axes: Any
+) -> None:
+    """A named line for each, with a dot at its estimate."""
+    for place, (name, value, ends, colour) in enumerate(rows):
+        axes.plot(ends, [place] * 2, color=colour, linewidth=6, alpha=0.35, solid_capstyle="butt")
+        axes.plot(value, place, "o", color=colour)
+        where = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
+        axes.annotate(_short(name), (0, place), (3, 7), fontsize=9, **where)
+    axes.set(xlabel=label, yticks=[], ylim=(len(rows) - 0.5, -0.7))
+    axes.spines.left.set_visible(False)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 60 else f"{name[:59]}…"
+
+
+@contextmanager
+def _figure(width: float, height: float, **options: Any) -> Iterator[Figure]:
+    with mpl.rc_context(_STYLE):
+        yield Figure((width, height), **options)
+
+
+def _fit(axes: Any, chart: Chart, groups: Sequence[Group]) -> None:
+    """Show no more than the runs' own range: an interval can be wider than that."""
+    values = [s[1] for g in groups for each in g.members if (s := each.series(chart.key))]
+    if values:
+        low, high = min(y.min() for y in values), max(y.max() for y in values)
+        bottom, top = axes.get_ylim()
+        margin = 0.06 * (high - low) or 1
+        axes.set_ylim(max(bottom, low - margin), min(top, high + margin))

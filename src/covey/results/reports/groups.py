@@ -1,0 +1,198 @@
+"""Runs as a report sees them: read without importing any of their code, and grouped by settings."""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from covey.results.reports.statistics import Series
+from covey.runs import metrics, migrations, yaml_text
+from covey.runs.folder import RunFolder
+from covey.runs.search_folder import Journal
+
+# Beside the seed, those that change neither the weights nor the evaluations.
+_IGNORED = {"seed", "log_every", "checkpoint_every", "keep_every", "ship", "env_timeout"}
+_IGNORED |= {"env_index", "env_copies", "restore"}
+SCORE = "score"  # the column that ranks policies
+_IN_A_LABEL = 3  # settings
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    settings: dict[str, Any]
+    columns: dict[str, np.ndarray]  # a value for each record, NaN where it has none
+    label: str | None = None  # the user's own
+    rescored: float | None = None  # in episodes that all runs share
+
+    @property
+    def score(self) -> float | None:
+        return self.last(SCORE) if self.rescored is None else self.rescored
+
+    def series(self, key: str, by: str = "step") -> Series | None:
+        if key not in self.columns:
+            return None
+        known = ~np.isnan(self.columns[key])
+        return self.columns[by][known], self.columns[key][known]
+
+    def last(self, key: str) -> float | None:
+        found = self.series(key)
+        return float(found[1][-1]) if found else None
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    label: str
+    settings: dict[str, Any]
+    members: list[Member]
+
+    @property
+    def env(self) -> str:
+        return text(self.settings.get("env"))
+
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array([each.score for each in self.members if each.score is not None])
+
+
+class Findings(NamedTuple):
+    """All that a report shows."""
+
+    groups: list[Group]
+    summaries: list[dict[str, Any]]  # of each
+    aggregate: dict[str, Any] | None
+    searches: dict[str, Journal]  # by path
+    episodes: int | None  # if the runs were scored afresh
+
+    @property
+    def by_env(self) -> dict[str, list[Group]]:
+        envs = dict.fromkeys(group.env for group in self.groups)
+        return {env: [group for group in self.groups if group.env == env] for env in envs}
+
+
+def runs_in(path: Path, depth: int = 2) -> list[Path]:
+    """It is a run itself, or has them up to so many levels down."""
+    found = (file for level in range(depth + 1) for file in path.glob("*/" * level + "run.json"))
+    return (
+        [path]
+        if (path / "run.json").exists()
+        else sorted((file.parent for file in found), key=_naturally)
+    )
+
+
+def members(paths: Sequence[str | os.PathLike[str]], labels: Sequence[str]) -> list[Member]:
+    """Each path is a run or a folder of them. A search stands for its leaders' repeats."""
+    found: dict[Path, Member] = {}
+    for given, label in itertools.zip_longest(paths, labels):
+        path, is_search = Path(given).expanduser(), RunFolder(given).search.is_file()
+        inside = (is_search and runs_in(path / "repeats")) or runs_in(path) or [path]
+        for folder in map(RunFolder.existing, inside):
+            own = label
+            if is_search:
+                number = (
+                    folder.path.name
+                    if folder.path.name.isdecimal()
+                    else folder.path.parent.name[6:]
+                )
+                own = " ".join(
+                    filter(None, [label, f"trial {number}" if number != "0" else "defaults"])
+                )
+            found.setdefault(folder.root.resolve(), _member(folder, own))
+    return _by_task(list(found.values()))
+
+
+def _by_task(members: list[Member]) -> list[Member]:
+    """Values of `env_arg` are environments of their own if each was tried in several ways."""
+
+    def arguments(member: Member) -> dict[str, Any]:
+        return member.settings.get("env_arg") or {}
+
+    def renamed(member: Member) -> Member:
+        like = [each for each in members if each.settings.get("env") == member.settings.get("env")]
+        keys, ways = differing(list(map(arguments, like))), dict[str, set[str]]()
+        for each in like:
+            way = repr((each.label, sorted(_shared(each).items())))
+            ways.setdefault(text([arguments(each).get(key) for key in keys]), set()).add(way)
+        if not keys or min(map(len, ways.values())) < 2:
+            return member
+        task = ", ".join(f"{key} {text(arguments(member).get(key))}" for key in keys)
+        rest = {key: value for key, value in arguments(member).items() if key not in keys}
+        own = {"env": f"{text(member.settings.get('env'))} ({task})", "env_arg": rest}
+        return replace(member, settings=member.settings | own)
+
+    return list(map(renamed, members))
+
+
+def grouped(members: Iterable[Member]) -> list[Group]:
+    """Those with one label have one number, and so one colour, in every environment."""
+    alike: dict[str, list[Member]] = {}
+    for member in members:
+        alike.setdefault(repr((member.label, sorted(_shared(member).items()))), []).append(member)
+    everyone = [(own[0].label, _shared(own[0])) for own in alike.values()]
+    groups, numbers = list[Group](), dict[str, int]()
+    for (given, settings), own in zip(everyone, alike.values(), strict=True):
+        label = _label(given, settings, [each for name, each in everyone if name == given])
+        twins = sum(
+            group.label == label and group.env == text(settings.get("env")) for group in groups
+        )
+        label += f" ({twins + 1})" * bool(twins)
+        groups.append(Group(numbers.setdefault(label, len(numbers) + 1), label, settings, own))
+    return groups
+
+
+def telling_apart(own: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> list[str]:
+    """The settings in which it differs from others with its algorithm and environment."""
+    like = [e for e in everyone if all(e.get(key) == own.get(key) for key in ("algorithm", "env"))]
+    keys = differing(like)
+    # A critic's option and the schedules' span mostly follow another setting that differs too.
+    return [k for k in keys if k == (led := k.split("_", 1)[-1]) or led not in keys]
+
+
+def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def brief(key: str, value: Any) -> str:
+    if key == "changes":
+        steps = [f"{change.get('step'):,}" for change in value or ()]
+        return f"changed at {' and '.join(steps[:2])}" if steps else "unchanged"
+    return f"{key} {shown if len(shown := text(value)) <= 30 else shown[:29] + '…'}"
+
+
+def text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _naturally(path: Path) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
+
+
+def _member(folder: RunFolder, label: str | None) -> Member:
+    records = metrics.read(folder)
+    keys = dict.fromkeys(key for layout in dict.fromkeys(map(tuple, records)) for key in layout)
+    wanted = [key for key in keys if not key.startswith(("data/", "speed/"))]
+    columns = {key: np.array([r.get(key, np.nan) for r in records], float) for key in wanted}
+    if (key := metrics.score_key(columns)) in columns:
+        columns[SCORE] = columns[key]
+    settings = migrations.completed(yaml_text.read_settings(folder.config))
+    return Member(str(folder.path), settings, columns, label)
+
+
+def _shared(member: Member) -> dict[str, Any]:
+    return {key: value for key, value in member.settings.items() if key not in _IGNORED}
+
+
+def _label(given: str | None, own: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> str:
+    keys = telling_apart(own, everyone)
+    parts = [brief(key, own.get(key)) for key in keys[:_IN_A_LABEL]]
+    return ", ".join(
+        [given or text(own.get("algorithm")), *parts, *["…"] * (len(keys) > _IN_A_LABEL)]
+    )
