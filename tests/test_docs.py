@@ -13,6 +13,7 @@ import pytest
 
 from covey.algorithms import registry
 from covey.cli.main import main
+from covey.runs import yaml_text
 
 import harness
 
@@ -53,12 +54,31 @@ def shrunk(block):
     return re.sub(r"(check_learns\(A2C\()", r"\1learning_rate=0.01, gamma=0.9", code)
 
 
+def _learning_soon(arguments):
+    """Flags with which an off-policy recipe gets past its warm-up in a hundred steps."""
+    name = arguments[1] if arguments[0] == "train" else None
+    if name == "--config":
+        name = yaml_text.read_settings(Path(arguments[2]))["algorithm"]
+    if not name or "warmup_steps" not in registry.find(name).model_fields:
+        return []
+    flags = {"--warmup-steps": "8", "--rollout-length": "8", "--batch-size": "32", "--envs": "2"}
+    flags["--updates-per-step"] = "0.125"
+    return [word for pair in flags.items() if pair[0] not in arguments for word in pair]
+
+
 def run_line(line, shorter, monkeypatch):
     line += "".join(f" {flags}" for start, flags in shorter.items() if line.startswith(start))
     match shlex.split(line):
         case ["covey", *arguments]:
             inline = arguments[0] in ("train", "resume") and "--workers" not in arguments
-            assert main(arguments + ["--workers", "0"] * inline) == 0, line
+            before = set(Path().rglob("metrics.jsonl"))
+            assert main(arguments + ["--workers", "0"] * inline + _learning_soon(arguments)) == 0, (
+                line
+            )
+            for new in (
+                set(Path().rglob("metrics.jsonl")) - before if arguments[0] == "train" else ()
+            ):
+                assert '"learn/' in new.read_text(), f"this took no gradient step: {line}"
         case ["python", *arguments]:
             monkeypatch.setattr(sys, "argv", arguments)
             runpy.run_path(arguments[0], run_name="__main__")
@@ -109,7 +129,9 @@ def test_links_lead_somewhere(page):
 def test_an_algorithms_pages_name_all_its_options(name):
     kind, based_on = (
         registry.find(name),
-        {"ddpg": ["td3"], "apex": ["dqn"], "ippo": ["mappo"]}.get(name, []),
+        {"ddpg": ["td3"], "apex": ["dqn"], "ippo": ["mappo", "ppo"], "mappo": ["ppo"]}.get(
+            name, []
+        ),
     )
     pages = [
         *[name] * (name != "ippo"),

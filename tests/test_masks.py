@@ -1,6 +1,8 @@
 """Action masks, from the environment to the exported policy. An illegal action raises."""
 
 import functools
+import runpy
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -217,7 +219,10 @@ def test_a_mask_that_cannot_apply_is_refused():
 
 @pytest.mark.parametrize("offers", ["observation", "method"])
 def test_an_algorithm_that_knows_no_masks_trains_only_if_told_to_ignore_them(offers):
-    name = f"{harness.TESTS}/released/a2c.py:A2C"
+    class Unaware(runpy.run_path(harness.TESTS.parent / "examples/own_algorithm/a2c.py")["A2C"]):
+        uses_masks: ClassVar[bool] = False
+
+    name = Unaware
     given = {"algorithm": name, "env": Doors, "env_arg": {"offers": offers}}
     with pytest.raises(covey.UsageError, match="does not declare uses_masks"):
         harness.set_up(harness.parse_config(given), harness.Call(workers=0))

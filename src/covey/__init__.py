@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from covey.results.reports.listing import list_runs
     from covey.results.reports.reporting import report
     from covey.runs.multi_seed import Runs
-    from covey.runs.q_function import QFunction, load_q
     from covey.runs.run import Run, load
+    from covey.runs.values import QFunction, load_q
 
 __version__ = "0.1.0"
 __all__ = [
@@ -88,7 +88,7 @@ _MODULES = {
     "TD3": "algorithms.td3",
     "Evaluation": "results.judging.evaluation",
     "Policy": "acting.policy",
-    "QFunction": "runs.q_function",
+    "QFunction": "runs.values",
     "Run": "runs.run",
     "Runs": "runs.multi_seed",
     "evaluate": "results.judging.evaluation",
@@ -97,7 +97,7 @@ _MODULES = {
     "tune": "experiments.search",
     "list_runs": "results.reports.listing",
     "load": "runs.run",
-    "load_q": "runs.q_function",
+    "load_q": "runs.values",
     "play": "results.judging.playing",
     "record": "results.judging.recording",
     "report": "results.reports.reporting",

@@ -20,6 +20,16 @@ class UsageError(CoveyError):
     """A mistake in the call or the settings. The command exits with status 2."""
 
 
+class NotFoundError(UsageError):
+    """A file, a module or an environment that was named, and may lie in another directory."""
+
+
+class UnknownArgumentError(UsageError):
+    """An environment does not take the argument `key`."""
+
+    key = ""
+
+
 class RunError(CoveyError):
     """A failure while running. The command exits with status 1."""
 
@@ -30,6 +40,10 @@ class LateUsageError(UsageError, RunError):
 
 class RaisedError(RunError):
     """An exception in the user's code, with its traceback as the text."""
+
+
+class BuildingError(RaisedError):
+    """One that came while an environment was built."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -47,7 +61,7 @@ def missing_extra(what: str, extra: str) -> UsageError:
 
 
 @contextmanager
-def user_code(what: str) -> Iterator[None]:
+def user_code(what: str, kind: type[RaisedError] = RaisedError) -> Iterator[None]:
     """Turn an exception into a `RunError` whose text holds the user's own traceback.
 
     Text survives the trip from a worker, which the exception itself may not.
@@ -65,4 +79,4 @@ def user_code(what: str) -> Iterator[None]:
         ]
         report.stack = traceback.StackSummary.from_list(theirs or report.stack)
         how = "called sys.exit" if isinstance(error, SystemExit) else "raised an exception"
-        raise RaisedError(f"{what} {how}.\n{''.join(report.format())}".strip()) from error
+        raise kind(f"{what} {how}.\n{''.join(report.format())}".strip()) from error

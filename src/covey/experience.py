@@ -11,6 +11,7 @@ from covey.spec import ActionSpec, Field, MaskSpec, Origins, Spec
 Array: TypeAlias = Any  # NumPy's on an actor, JAX's inside an update
 Leaves: TypeAlias = tuple[Array, ...]  # an observation's, with or without their names
 Action: TypeAlias = Any  # a tree in the policy's space, shaped as `spec.action.zeros()`
+Signals: TypeAlias = dict[str, Array]  # by name, a number for each step, as the reward is
 
 # An algorithm's metric, or a policy's extra, with a value for each row. Replay draws by it.
 TD_ERROR = "td_error"
@@ -115,6 +116,7 @@ class Rollout(NamedTuple):
     extras: dict[str, Array]  # [T, B, ...], whatever the policy emitted beside its action
     env: Array = None  # [B], which of the run's environments each column is
     memory: Array | None = None  # [B, M], a recurrent policy's hidden state before row 0
+    signals: Signals = {}  # [T, B, *spec.reward_shape], the values of `info` that were asked for
 
     @property
     def valid(self) -> Array:
@@ -133,16 +135,17 @@ class Rollout(NamedTuple):
 
 def blank(fields: Sequence[Field], spec: Spec, length: int, envs: Sequence[int]) -> Rollout:
     """A rollout of zeros with these fields, to be filled."""
-    rows = (length + 1, len(envs))
+    rows, paid = (length + 1, len(envs)), (length, len(envs), *spec.reward_shape)
     return Rollout(
         observation=Observation(spec.names, (np.zeros(rows + f.shape, f.dtype) for f in fields)),
         action=spec.action.zeros(length, len(envs)),
-        reward=np.zeros((length, len(envs), *spec.reward_shape), np.float32),
+        reward=np.zeros(paid, np.float32),
         first=np.zeros(rows, bool),
         last=np.zeros(rows, bool),
         terminal=np.zeros(rows, bool),
         extras={},
         env=np.array(envs, np.int32),
+        signals={key: np.zeros(paid, np.float32) for key in spec.signals},
     )
 
 
@@ -180,12 +183,17 @@ class OffPolicy(NamedTuple):
     priority_exponent: float | None = None  # None draws uniformly
     importance_exponent: float = 0.0
     arrival_order: bool = False
-    sequence: int = 1  # with a hidden state, the steps in each of the `Sequences`
-    hidden_size: int = 0  # of a recurrent policy's state; 0 asks for `Transitions`
+    sequence: int = 1  # more than 1 asks for `Sequences` of so many steps
+    hidden_size: int = 0  # of a recurrent policy's state, which also asks for those
     recency: float = 0.0  # a row's chance grows as its place in the buffer to this power
     hindsight_share: float = 0.0  # of each batch, whose goals are replaced by later achievements
     demonstration_share: float = 0.0  # of each batch, from stored experience that is never evicted
     noise_color: float = 0.0  # β: the exploration noise's power falls as frequency to the -β
+
+    @property
+    def wants_sequences(self) -> bool:
+        """Otherwise it gets `Transitions`."""
+        return self.sequence > 1 or self.hidden_size > 0
 
     @property
     def demonstration_rows(self) -> int:
@@ -216,10 +224,15 @@ class Transitions(NamedTuple):
     next_observation: Observation  # [N, ...], k steps later
     weight: Array  # [N], corrects for drawing by priority
     span: Array = 1.0  # [N], the sum of the k rewards' discounts
+    signals: Signals = {}  # [N], each summed as the rewards are
+    extras: dict[str, Array] = {}  # [N, ...], what the policy emitted beside the action
 
 
 class Sequences(NamedTuple):
-    """N draws of L consecutive transitions of one environment, which may cross episodes."""
+    """N windows of L consecutive transitions of one environment.
+
+    A recurrent policy's go on into the next episode, and others repeat their episode's last row.
+    """
 
     observation: Observation  # [N, L+1, ...]
     action: Action  # [N, L, A]
@@ -229,5 +242,7 @@ class Sequences(NamedTuple):
     weight: Array  # [N, L], corrects for drawing by priority; zero where there is no transition
     first: Array  # [N, L+1]
     terminal: Array  # [N, L+1]
-    hidden_state: Array  # [N, M], of the policy that acted, before row 0
+    hidden_state: Array  # [N, M], of the policy that acted, before row 0; or None
     span: Array = 1.0  # [N, L], the sum of the k rewards' discounts
+    signals: Signals = {}  # [N, L], each summed as the rewards are
+    extras: dict[str, Array] = {}  # [N, L, ...], what the policy emitted beside each action

@@ -4,11 +4,15 @@ import re
 import reprlib
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from covey.errors import UsageError, suggestion
+
+Note = TypeVar("Note")
 
 # Stable-Baselines3's and RL Zoo's names, each with those of Covey's that it may stand for.
 _ELSEWHERE = {
@@ -54,6 +58,58 @@ _ABSENT = {
     "clip_range_vf": "clipping of values",
     "use_sde": "state-dependent exploration",
 }
+
+
+class Mark(Flag):
+    """What an option is, beyond its type. It is given in its field's `Annotated`."""
+
+    COMMON = auto()  # `--help` shows it first
+    INTERNAL = auto()  # it has no flag
+    # A compiled update takes it as an argument, so that another value needs no other code. The
+    # equations may not branch on it, unless by `is_zero`.
+    TRACED = auto()
+    SHAPING = auto()  # the model's arrays depend on it, so `--init-from` passes it on
+    FIXED = auto()  # what a run has stored fits no other value, or it applies only at the start
+    CHANGES = auto()  # a setting that may change from a step on, as a hyperparameter's number may
+    SCORED = auto()  # with another value, earlier evaluations measured something else
+    LEARNED_FROM = auto()  # with another value, replay holds rewards that would not be paid
+    RECORDED = auto()  # it shapes the result in some other way, so an edit is announced
+    NEUTRAL = auto()  # runs that differ only in such settings are repeats of one experiment
+    NEW_RUN = auto()  # a resume does not take it
+
+
+@dataclass(frozen=True)
+class Metavar:
+    """What stands for its value in `--help`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Replaceable:
+    """A resume may replace the stored value, for the whole run."""
+
+    help: str = "replaces the run's"
+
+
+def marked(kind: type[BaseModel], mark: Mark) -> list[str]:
+    """The fields with any of those marks. One that is declared anew keeps its parents'."""
+    models = [
+        each for each in kind.__mro__ if issubclass(each, BaseModel) and each is not BaseModel
+    ]
+    found = {
+        name
+        for each in models
+        for name, field in each.model_fields.items()
+        if any(isinstance(own, Mark) and own & mark for own in field.metadata)
+    }
+    return [name for name in kind.model_fields if name in found]
+
+
+def noted(kind: type[BaseModel], note: type[Note]) -> dict[str, Note]:
+    """By field, the last of that class in its `Annotated`."""
+    fields = kind.model_fields.items()
+    return {name: x for name, field in fields for x in field.metadata if isinstance(x, note)}
 
 
 class Options(BaseModel):

@@ -1,11 +1,8 @@
 """What an algorithm of your own is built from. These names are public."""
 
-from typing import Any
-
-import jax
-
 from covey.algorithms.batches import Batch, batch_of, encoded, every, reward_factor
 from covey.algorithms.intrinsic import IntrinsicReward
+from covey.algorithms.ppo import Targets
 from covey.algorithms.protocol import Algorithm, Metrics, Progress
 from covey.algorithms.protocol import AlgorithmOptions as Options
 from covey.algorithms.returns import gae, vtrace
@@ -22,7 +19,8 @@ from covey.networks.critics import Critics, QNetwork
 from covey.networks.encoder import Encoder, Inputs
 from covey.networks.mlp import MLP
 from covey.networks.normalization import calibrated, tracking, with_batch_norm, with_unit_weights
-from covey.networks.optimizer import Optimizer, Tree, polyak_update
+from covey.networks.optimizer import Optimizer, polyak_update
+from covey.networks.perception import Features, features_of, perception, unrolled
 from covey.networks.policies import (
     DeterministicHead,
     DistributionNetwork,
@@ -32,32 +30,13 @@ from covey.networks.policies import (
     SamplingHead,
     best_action,
 )
+from covey.networks.squashed import Sample
 from covey.networks.statistics import Moments, masked_mean
 from covey.networks.support import Support
 from covey.networks.team import PerAgent, TeamEncoder, TeamTorso
 from covey.networks.team_policy import TeamPolicy
 from covey.networks.torso import Torso
-from covey.spec import Choices, Continuous, Mixed, Spec
-
-# The first release's names.
-Dice, Fresh, Replayed = Exploration, OnPolicy, OffPolicy
-
-
-def adam_state(network: Any) -> Any:
-    """The first release's name for `Optimizer().init`."""
-    return Optimizer().init(network)
-
-
-def descend(
-    network: Tree,
-    gradient: Tree,
-    state: Any,
-    rate: float | jax.Array,
-    max_norm: float | None = None,
-) -> tuple[Tree, Any]:
-    """The first release's name for `Optimizer().apply_gradients`."""
-    return Optimizer().apply_gradients(network, gradient, state, rate, max_norm)
-
+from covey.spec import Choices, Continuous, Field, Mixed, Spec
 
 __all__ = [
     "MLP",
@@ -68,12 +47,12 @@ __all__ = [
     "Continuous",
     "Critics",
     "DeterministicHead",
-    "Dice",
     "DistributionNetwork",
     "Encoder",
     "EpsilonGreedyHead",
     "Exploration",
-    "Fresh",
+    "Features",
+    "Field",
     "Inputs",
     "IntrinsicReward",
     "Metrics",
@@ -88,29 +67,31 @@ __all__ = [
     "PolicyNetwork",
     "Progress",
     "QNetwork",
-    "Replayed",
     "Rollout",
+    "Sample",
     "SamplingHead",
     "Sequences",
     "Spec",
     "Support",
+    "Targets",
     "TeamEncoder",
     "TeamPolicy",
     "TeamTorso",
     "Torso",
     "Transitions",
-    "adam_state",
     "batch_of",
     "best_action",
     "calibrated",
-    "descend",
     "encoded",
     "every",
+    "features_of",
     "gae",
     "masked_mean",
+    "perception",
     "polyak_update",
     "reward_factor",
     "tracking",
+    "unrolled",
     "vtrace",
     "with_batch_norm",
     "with_unit_weights",

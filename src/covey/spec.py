@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,11 @@ GOALS = ("achieved_goal", "desired_goal")  # Gymnasium-Robotics' keys
 
 # By a leaf's name, what is taken off each of its rows before they are rounded to 32 bits.
 Origins = tuple[tuple[str, tuple[float, ...]], ...]
+
+# What a leaf of an observation is for. A policy's networks take inputs and goals, and critics also
+# take their own. The last three enter no network: an action mask that came beside the observation,
+# each agent's `Status`, and the seats of an earlier policy in self-play.
+Role = Literal["input", "goal", "critic", "mask", "status", "seat"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Field:
-    """One leaf of an observation."""
+    """One leaf of an observation, with its name and its role."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -40,13 +45,18 @@ class Field:
     starts: tuple[int, ...] = ()  # for each element, the lowest of those values
     image: Image | None = None
     name: str = "observation"  # its path in a Dict or Tuple space, such as "arm/angle"
-    is_input: bool = True  # otherwise it travels with the observation, and enters no network
+    role: Role = "input"  # or "goal"; "critic" for critics alone; "mask", "status" or "seat"
     may_be_flags: bool = False  # then an element that is only ever 0 or 1 is not standardised
     columns: int = 0  # if not 0, its elements are rows of so many, which share their statistics
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_input(self) -> bool:
+        """Whether a policy's networks take it."""
+        return self.role in ("input", "goal")
 
     def repeated(self, count: int) -> "Field":
         """With a new first axis."""
@@ -154,6 +164,7 @@ class Spec:
     mask: MaskSpec | None = None
     format: int = FORMAT
     origins: Origins = ()
+    signals: tuple[str, ...] = ()  # the keys of `info` whose values a rollout holds
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -167,17 +178,18 @@ class Spec:
             return self.observation
         return tuple(each.repeated(self.frames) for each in self.observation)
 
-    @property
-    def has_screens(self) -> bool:
-        """The first release's name for `has_pixels`."""
-        return self.has_pixels
+    def places(self, *roles: Role) -> tuple[int, ...]:
+        """The numbers of the leaves with those roles."""
+        return tuple(i for i, each in enumerate(self.observation) if each.role in roles)
 
     @property
     def has_pixels(self) -> bool:
+        """Whether some leaf is an image so large that convolutions take most of an update."""
         return any(each.image and each.image.is_large for each in self.observation)
 
     @property
     def reward_shape(self) -> tuple[int, ...]:
+        """Of one step's reward, and of each signal: a team has a number for each agent."""
         return (len(self.team.names),) if self.team else ()
 
     @property
@@ -186,10 +198,16 @@ class Spec:
         return self.team.names if self.team else []
 
     @property
+    def members(self) -> list["Spec"]:
+        """That of one agent in each group; for a single agent, this one."""
+        return [group.spec for group in self.team.groups] if self.team else [self]
+
+    @property
     def row_bytes(self) -> int:
-        """The size of one frame, one action and its reward."""
+        """The size of one frame, one action, its reward and its signals."""
         fields = sum(each.size * np.dtype(each.dtype).itemsize for each in self.observation)
-        return fields + 4 * (self.action.size + math.prod(self.reward_shape))
+        paid = (1 + len(self.signals)) * math.prod(self.reward_shape)
+        return fields + 4 * (self.action.size + paid)
 
 
 class Status(IntEnum):
@@ -249,13 +267,13 @@ class Team:
     def spec_of(cls, groups: tuple[Group, ...], state: Spec | None = None, **roles: Any) -> Spec:
         """The spec of the joint rows."""
         team = cls(groups, state, **roles)
-        fields = [Field((len(team.names),), "int8", name="status")]
+        fields = [Field((len(team.names),), "int8", name="status", role="status")]
         for index, group in enumerate(groups):
             own = (each.repeated(len(group.names)) for each in group.spec.observation)
             fields += [replace(each, name=f"group{index}/{each.name}") for each in own]
         if state:
-            fields += [replace(each, name=f"state/{each.name}") for each in state.observation]
+            fields += [replace(x, name=f"state/{x.name}", role="critic") for x in state.observation]
         if team.self_play:
-            fields.append(Field((len(team.names),), "bool", name="past", is_input=False))
+            fields.append(Field((len(team.names),), "bool", name="past", role="seat"))
         one = groups[0].spec
         return Spec(tuple(fields), JointAction(groups), one.frames, team, format=one.format)

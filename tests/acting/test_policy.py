@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import jax
 import numpy as np
 import pytest
 
@@ -6,6 +9,7 @@ from covey.acting.policy import Policy
 
 import harness
 import probes
+import teams
 
 
 def untrained(env, **options):
@@ -54,3 +58,57 @@ def test_a_continuous_policy_has_no_probabilities_and_takes_no_mask():
         policy.probabilities(0)
     with pytest.raises(covey.UsageError, match="continuous"):
         policy.act(0, mask=[1, 1])
+
+
+def shaken_policy(env, algorithm, **options):
+    setup, state = harness.started(env, algorithm, **options)
+    rng, network = np.random.default_rng(0), state.policies[0]
+    head = jax.tree.map(
+        lambda x: x + np.float32(rng.normal(0, 0.3, x.shape)) if np.ndim(x) else x, network.head
+    )
+    return covey.Policy(replace(network, head=head), setup.metadata.spaces)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [
+        ("ppo", {}),
+        ("ppo", {"distribution": "gaussian", "initial_std": 1}),
+        ("sac", {"warmup_steps": 0}),
+        ("sac", {}),
+        ("td3", {"warmup_steps": 0, "exploration_noise": 1}),
+    ],
+)
+def test_the_log_probability_is_the_density_of_sampled_actions_in_their_own_units(
+    algorithm, options
+):
+    policy, seen = shaken_policy("Pendulum-v1", algorithm, **options), np.float32([1, 0, 0.5])
+    policy.reset(0)
+    drawn = np.ravel(policy.act_batch([seen] * 8192, deterministic=False))
+    edges = np.linspace(-1.6, 1.6, 9)
+    counted = np.histogram(drawn, edges)[0] / len(drawn) / 0.4
+    fine = (edges[:-1, None] + np.linspace(0.04, 0.36, 5)[None]).ravel()
+    density = np.exp([policy.log_prob(seen, [action]) for action in fine]).reshape(8, 5).mean(1)
+    np.testing.assert_allclose(density, counted, atol=0.035)
+    if options.get("initial_std") or algorithm == "td3":  # it is clipped there
+        assert np.exp(policy.log_prob(seen, [2])) == pytest.approx((drawn == 2).mean(), abs=0.02)
+    with pytest.raises(covey.UsageError, match="is not in Box"):
+        policy.log_prob(seen, [2.5])
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "dqn"])
+def test_the_log_probability_of_a_choice_obeys_a_mask(algorithm):
+    policy, seen = shaken_policy("Acrobot-v1", algorithm), np.zeros(6, np.float32)
+    found = [policy.log_prob(seen, action, mask=[1, 0, 1]) for action in range(3)]
+    np.testing.assert_allclose(np.exp(found), policy.probabilities(seen, mask=[1, 0, 1]), rtol=1e-5)
+    assert found[1] == -np.inf
+
+
+def test_a_teams_log_probabilities_are_by_agent():
+    policy = shaken_policy(teams.Mixed, "mappo")
+    seen, _ = teams.Mixed().reset(seed=0)
+    actions = policy.act(seen)
+    found = policy.log_prob(seen, actions)
+    assert found.keys() == seen.keys()
+    expected = policy.probabilities(seen)["chooser_1"][actions["chooser_1"]]
+    assert np.exp(found["chooser_1"]) == pytest.approx(expected)

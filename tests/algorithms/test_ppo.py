@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import covey
 from covey.algorithms.ppo import Targets
 from covey.algorithms.protocol import Progress
 from covey.buffers.queue import Queue
+from covey.networks.policies import Exploration, SamplingHead
 from covey.spec import Continuous, Field, Spec
 from covey.training.learner import Learner
 from covey.training.resources import processor
@@ -61,9 +64,17 @@ def test_the_losses_are_the_papers():
         ppo.policy_loss(state.model.actor(features), targets._replace(advantage=a[:, None]))
 
 
-def test_the_first_ratio_is_one():
-    _, metrics = learned(*started(epochs=1), random_rollout(16))
-    assert metrics["kl"] == pytest.approx(0, abs=1e-7)
+def test_the_old_log_probabilities_are_those_with_which_the_actors_drew():
+    ppo, state = started(epochs=20, learning_rate=0.05)
+    state, _ = learned(ppo, state, random_rollout(16))
+    rollout, network = random_rollout(32), ppo.policy(state, Progress(0))
+    seen = rollout.observation.map(lambda x: x[:-1, 0])  # half of them beyond its statistics
+    noise = np.random.default_rng(0).uniform(size=(32, network.noise_size)).astype(np.float32)
+    recording = replace(network, head=SamplingHead(network.head.actor, records=True))
+    action, extras, _ = recording.act(seen, None, Exploration(noise, None))
+    rows = ppo.prepare(state, rollout._replace(action=action[:, None]), Progress(0))
+    np.testing.assert_allclose(rows.targets.log_prob[:, 0], extras["log_prob"], atol=1e-5)
+    assert np.ptp(recording.act(seen, None, None)[0]) > 0.05
 
 
 @pytest.mark.parametrize("distribution", ["beta", "gaussian"])

@@ -106,10 +106,11 @@ def test_the_preset_learns_and_a_resume_on_other_workers_keeps_every_statistic(c
 
 
 def test_a_subclass_keeps_the_defaults_that_it_declares():
-    class Careful(covey.PPO):
+    class Careful(covey.IMPALA):
         learning_rate: float = 1e-5
 
-    fitted = Careful().fitted(BOXED)
+    usual, fitted = (kind().fitted(BOXED) for kind in (covey.IMPALA, Careful))
+    assert (usual.learning_rate, usual.critic_learning_rate) == (3e-4, 1e-3)  # by a rule
     assert (fitted.learning_rate, fitted.critic_learning_rate) == (1e-5, 1e-5)
 
 

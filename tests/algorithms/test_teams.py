@@ -33,7 +33,8 @@ def collected(env, algorithm, **options):
         name: jax.tree.map(
             lambda x: x + np.float32(rng.normal(0, 0.3, x.shape)), getattr(model, name)
         )
-        for name in vars(model).keys() & {"actors", "critics", "target_actors", "targets"}
+        for name in vars(model).keys()
+        & {"actor", "critic", "actors", "critics", "target_actors", "targets"}
     }
     train_state.buffer.add(rollout)
     data = rollout if algorithm == "mappo" else train_state.buffer.sample(rng, 1, 40)[1]
@@ -111,9 +112,9 @@ def test_a_relaxed_choice_is_never_an_illegal_one():
 def test_mappo_gives_each_agent_the_returns_of_its_own_time_in_the_episode():
     options = {"gamma": 0.5, "gae_lambda": 1, "normalize_rewards": False, "rollout_length": 5}
     mappo, state, rollout = collected(teams.Shifts, "mappo", **options)
-    eight = jax.tree.map(np.zeros_like, state.model.critics)
+    eight = jax.tree.map(np.zeros_like, state.model.critic)
     eight[0].members.layers[-1].bias[:] = 8
-    state = replace(state, model=replace(state.model, critics=eight))
+    state = replace(state, model=replace(state.model, critic=eight))
     (targets,) = jax.jit(mappo.prepare)(state, rollout, START).targets
     early, steady, late = np.where(targets.valid, targets.value, np.nan)[:, 0].T
     np.testing.assert_allclose(early, [2, 2, np.nan, np.nan, np.nan])
@@ -207,7 +208,8 @@ def test_each_agent_finds_its_own_optimum_and_a_frozen_one_keeps_its_weights(alg
     options |= {"init_from": first, "frozen": "chooser_1", "steps": 600, "decay_steps": 600}
     second = harness.train(teams.Mixed, "second", algorithm, **options)
     before, after = (harness.state(run).model for run in (first, second))
-    choosers = [jax.tree.leaves((m.actors[0], m.critics[0])) for m in (before, after)]
+    names = ["actor", "critic"] if algorithm == "mappo" else ["actors", "critics"]
+    choosers = [jax.tree.leaves([getattr(m, name)[0] for name in names]) for m in (before, after)]
     for old, new in zip(*choosers, strict=True):
         assert not np.array_equal(old[0], new[0])
         np.testing.assert_array_equal(old[1], new[1])

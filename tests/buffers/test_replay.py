@@ -198,3 +198,18 @@ def test_a_replay_too_large_for_memory_is_refused_with_one_that_fits():
     ) as caught:
         replay_of(capacity=10**12)
     assert replay_of(capacity=int(str(caught.value).split()[-3])).ring.capacity > 1000
+
+
+@given(seed=st.integers(0, 2**32), n_step=st.integers(1, 4), sequence=st.sampled_from([1, 3]))
+def test_signals_are_summed_as_rewards_are_and_extras_stay_with_their_action(
+    seed, n_step, sequence
+):
+    replay = replay_of(envs=2, capacity=24, n_step=n_step, sequence=sequence, batch_size=6)
+    for _, rollout in zip(range(9), stream(seed, 2, 4), strict=False):
+        signals = {"cost": np.where(rollout.valid, -2 * rollout.reward, 0)}
+        replay.add(rollout._replace(signals=signals, extras={"echo": rollout.action.repeat(2, -1)}))
+    _, data = replay.sample(np.random.default_rng(seed), 1, 50)
+    real = data.weight > 0
+    assert data.reward.shape == ((50, 3) if sequence > 1 else (50,))
+    np.testing.assert_allclose(data.signals["cost"][real], -2 * data.reward[real], rtol=1e-5)
+    np.testing.assert_array_equal(data.extras["echo"], data.action.repeat(2, -1))

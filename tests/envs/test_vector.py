@@ -2,8 +2,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from covey.envs import position as positions
 from covey.envs.spaces.translation import Spaces
+from covey.envs.stepping import position as positions
 from covey.envs.stepping.checked_env import CheckedEnv
 from covey.envs.stepping.reward import RewardFunction
 from covey.envs.stepping.separate import SeparateCopies

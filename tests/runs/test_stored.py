@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import covey
-from covey.runs import migrations
 from covey.runs.metadata import Metadata
 
 import harness
@@ -25,8 +24,8 @@ def test_a_stored_run_acts_as_it_did_and_resumes(stored):
     assert covey.evaluate("run", episodes=2).returns == pytest.approx(then["returns"], rel=1e-3)
     before, records = harness.stored("run"), harness.records("run")
     harness.resume("run")  # it has no steps left, so this reads all and writes it back
-    spec = Metadata.from_header(before.header).spaces.spec
-    np.testing.assert_equal(harness.stored("run").arrays, migrations.arrays(before, spec))
+    upgraded = Metadata.from_header(before.header).arrays(before)
+    np.testing.assert_equal(harness.stored("run").arrays, upgraded)
     run = harness.resume("run", steps=before.header["step"] + 1)
     assert run.steps > before.header["step"]
     assert harness.records(run)[: len(records)] == records

@@ -14,17 +14,14 @@ from covey import seeds
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.noise import ColoredNoise
 from covey.acting.opponents import OpponentPolicies, Opponents, with_past
-from covey.envs.probing.probe import Form
 from covey.envs.sources.copies import Copy, keeping_directory
 from covey.envs.sources.factory import EnvFactory
 from covey.envs.spaces import frames, space_json
-from covey.envs.stepping.checked_env import CheckedEnv, checked_env
 from covey.envs.stepping.episodes import Episode
-from covey.envs.stepping.lockstep import Lockstep
+from covey.envs.stepping.forms import Form, Share
 from covey.envs.stepping.position import Position, Restore, advanced, hidden_states_of, stack_of
-from covey.envs.stepping.reward import RewardFunction
 from covey.envs.stepping.separate import Replaying, SeparateCopies, refusal
-from covey.errors import RunError, UsageError
+from covey.errors import RunError
 from covey.experience import Rollout
 from covey.networks.torso import HiddenState
 from covey.seeds import Purpose
@@ -51,7 +48,7 @@ class WorkerConfig:
     restores_exactly: bool = True
     limits: tuple[float, float] = (math.inf, math.inf)  # on observations' and rewards' sizes
     noise_color: float = 0.0
-    form: Form = "single"
+    form: Form = Form()  # noqa: RUF009
     tasks: int = 1  # copies of a vector environment that evaluation takes in turn
 
     @property
@@ -88,13 +85,24 @@ class Actor:
         self._config, self._index = config, index
         self._spaces = space_json.load(config.spaces)
         self._own = config.envs_of(index)
+        self._share = Share(
+            factory=config.train_env,
+            spaces=self._spaces,
+            numbers=self._own,
+            total=config.envs,
+            positions=positions,
+            seed=config.seed,
+            restore=config.restore,
+            is_exact=config.restores_exactly,
+            log_info=config.log_info,
+            reward=config.reward,
+            clip_rewards=config.clip_rewards,
+        )
         with ExitStack() as built:
-            self._vector = self._built(positions, built)
+            self._vector = config.form.stepper(self._share, built)
             built.pop_all()
-        if config.form == "batched":  # whose episodes all begin anew
+        if not config.form.continues_episodes:
             positions = [None] * len(positions)
-        else:
-            self._vector.exact = config.restores_exactly or not any(positions)
         self._lends, self._lent = index == 0 and not config.eval_copies, False
         self._position = positions[0]  # kept up only for an environment that is lent
         self._opponent_policies = OpponentPolicies(self._spaces, config.opponents)
@@ -118,7 +126,7 @@ class Actor:
             assert self._position is not None
             assert isinstance(self._vector, SeparateCopies)
             self._vector.envs[0], self._lent = (
-                self._checked(env or self._config.train_env(0)),
+                self._share.checked(env or self._config.train_env(0)),
                 False,
             )
             self._vector.restore(0, self._position)
@@ -172,52 +180,17 @@ class Actor:
         rollout = rollout._replace(extras=policy.extras(rollout, self._seen, hidden_state))
         both = [each for each in (hidden_state, theirs) if each is not None]
         self._hidden_state, restore = np.hstack(both) if both else None, self._config.restore
-        envs = vector.envs if isinstance(vector, SeparateCopies) else []
-        states: list[Any] = (
-            [_state_of(env) for env in envs] if restore == "state" else [None] * len(self._own)
-        )
+        states = vector.states()
         if self._lends:
             self._position = advanced(self._position, rollout, 0, restore, state=states[0])
-        notices = set().union(*(env.notices for env in envs))
         episodes, seconds = vector.take_finished(), time.monotonic() - began
         return Experience(
-            rollout, self._hidden_state, episodes, vector.exact, seconds, states, notices
+            rollout, self._hidden_state, episodes, vector.exact, seconds, states, vector.notices
         )
 
     def close(self) -> None:
         for env in self._vector.copies[self._lent :]:
             env.close()
-
-    def _built(
-        self, positions: Sequence[Position | None], stack: ExitStack
-    ) -> SeparateCopies | Lockstep:
-        config, own = self._config, self._own
-        firsts = [seeds.first_episode_seed(config.seed, Purpose.EPISODES, env) for env in own]
-        if config.form == "single":
-            copies = [stack.enter_context(config.train_env(env)) for env in own]
-        else:
-            # Another seed after each restart, which would otherwise play the same episodes again.
-            played = sum(position.episode + 1 for position in positions if position)
-            seed = seeds.first_episode_seed(
-                config.seed, Purpose.EPISODES, own[0] + config.envs * played
-            )
-            copies = list(map(stack.enter_context, config.train_env.build(own[0], len(own), seed)))
-        if config.form == "batched":
-            options = config.log_info, config.clip_rewards
-            return Lockstep(copies[0], self._spaces, own, seed, positions, *options)
-        if len(copies) != len(own):
-            raise RunError(
-                f"{copies[0].name} has {len(copies)} copies, and should have {len(own)}."
-            )
-        envs = list(map(self._checked, copies))
-        return SeparateCopies(envs, self._spaces, own, firsts, positions, config.restore)
-
-    def _checked(self, env: Copy) -> CheckedEnv:
-        config = self._config
-        reward = None if config.reward is None else RewardFunction(config.reward)
-        return checked_env(
-            env, self._spaces, env.name, config.log_info, reward, config.clip_rewards
-        )
 
     def _refuse_faults(self) -> None:
         if found := self._vector.fault(*self._config.limits):
@@ -236,14 +209,3 @@ def _is_finite(action: Any) -> bool:
     if type(action) is np.ndarray:
         return math.isfinite(np.add.reduce(action, None))
     return all(map(_is_finite, jax.tree.leaves(action)))
-
-
-def _state_of(env: CheckedEnv) -> np.ndarray | None:
-    try:
-        return env.save()
-    except UsageError as error:
-        env.notices.add(
-            f"{error} Training goes on, but a resume will not be exact unless that is mended or"
-            " the run uses --restore replay."
-        )
-        return None

@@ -52,6 +52,12 @@ class CompiledPolicy:
             self._calls.probabilities(self._leaves, self._moved(observation), hidden_state, mask)
         )
 
+    def log_prob(
+        self, observation: Leaves, hidden_state: HiddenState, action: Action, mask: Any
+    ) -> Any:
+        seen = self._moved(observation)
+        return jax.device_get(self._calls.log_prob(self._leaves, seen, hidden_state, action, mask))
+
     def extras(self, rollout: Rollout, observation: Leaves, hidden_state: HiddenState) -> Extras:
         """What a finished rollout should record, given what the policy sees at its row T."""
         if not self._finishes:
@@ -102,6 +108,7 @@ def _mover() -> Callable[[list[Any]], list[jax.Array]]:
 class _Calls(NamedTuple):
     act: Callable[..., Any]
     probabilities: Callable[..., Any]
+    log_prob: Callable[..., Any]
     final_extras: Callable[..., Any]
 
 
@@ -128,7 +135,10 @@ def _calls(structure: Any, names: tuple[str, ...], edition: int) -> _Calls:
     def probabilities(leaves: Any, seen: Leaves, hidden_state: Any, mask: Any) -> Any:
         return network(leaves).probabilities(Observation(names, seen), hidden_state, mask)
 
+    def log_prob(leaves: Any, seen: Leaves, *rest: Any) -> Any:
+        return network(leaves).log_prob(Observation(names, seen), *rest)
+
     def final_extras(leaves: Any, rollout: Rollout, hidden_state: Any) -> Any:
         return network(leaves).final_extras(rollout, hidden_state)
 
-    return _Calls(jax.jit(act), jax.jit(probabilities), jax.jit(final_extras))
+    return _Calls(jax.jit(act), jax.jit(probabilities), jax.jit(log_prob), jax.jit(final_extras))

@@ -120,7 +120,7 @@ class Dispatcher:
         if isinstance(job, Dismiss):
             self._send_all(self._left(job.actor))
         elif job and isinstance(reply, Failed):
-            self._restart(host, job, reply.report)
+            self._restart(host, job, reply)
         elif job and isinstance(reply, Apart):
             host.apart.append(job)
         elif job:
@@ -204,11 +204,12 @@ class Dispatcher:
         self._leaving[actor] -= 1
         return self.jobs[actor]
 
-    def _restart(self, host: _WorkerState, job: Job, report: str) -> None:
+    def _restart(self, host: _WorkerState, job: Job, failure: Failed) -> None:
+        report = failure.report
         job.losses += 1
         if job.losses == MAX_LOSSES:
             where = f"On {host.worker.node}: " if host.worker.node else ""
-            hint = _RIVAL_COPIES if report.startswith("Building") else ""
+            hint = _RIVAL_COPIES if failure.was_building else ""
             raise RunError(f"The same work failed {MAX_LOSSES} times. {where}{report}{hint}")
         log.warning("An environment is restarted after %s", report.splitlines()[-1])
         if isinstance(job.task, Collect):

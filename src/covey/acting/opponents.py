@@ -106,11 +106,12 @@ def with_past(
     hidden_state: HiddenState,
     rng: np.random.Generator,
 ) -> tuple[Action, HiddenState]:
-    """As `replaced`, for the agents that the observation's last leaf marks."""
+    """As `replaced`, for the seats that the observation marks."""
     if hidden_state is None:
         hidden_state = past.empty_hidden_state(len(seen[0]))
     theirs, hidden_state = _acted(past, seen, hidden_state, rng, None)
-    marked = seen[-1][:, -1] if spaces.view.frames > 1 else seen[-1]
+    (seats,) = (seen[place] for place in spaces.spec.places("seat"))
+    marked = seats[:, -1] if spaces.view.frames > 1 else seats
     ends = np.cumsum([len(agents) for agents, _ in spaces.agent_spaces()])
     joint = (
         jax.tree.map(lambda a, b, flags=flags: np.where(flags[..., None], a, b), one, other)

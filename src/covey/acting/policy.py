@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from gymnasium import Space
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.opponents import OpponentPolicies, Opponents
 from covey.envs.sources import atari
-from covey.envs.spaces import frames, masks
+from covey.envs.spaces import frames, keys, masks
 from covey.envs.spaces.checks import MisfitError
 from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
@@ -102,6 +103,31 @@ class Policy:
             by_choice = {k: v for k, v in by_choice.items() if str(k) not in self._opponents}
         return spaces.for_user(by_choice, observation)
 
+    def log_prob(self, observation: Any, action: Any, *, mask: Any = None) -> Any:
+        """The log-probability with which `act(observation, deterministic=False)` would now give it.
+
+        A continuous action has a density, in its own units. One that was clipped to a bound has the
+        probability of that. It advances nothing. For several agents it is a dict.
+        """
+        spaces = self._spaces
+        given = None if mask is None else [mask]
+        frame, narrowed = self._checked([observation], given, mask is not None)
+        chosen = spaces.checked_action(action)
+        batch = jax.tree.map(lambda x: x[None], chosen)
+        found = self._compiled.log_prob(*self._seen(frame, None), batch, narrowed)
+        # A mask leaves an illegal option a chance that is only as good as none.
+        found = jax.tree.map(lambda x: np.where(x[0] < -1e7, -np.inf, x[0]), found)
+        if not spaces.spec.agents:
+            return float(found) - spaces.log_unit(chosen)
+        asked = keys.to_plain(spaces.as_dict(action))  # type: ignore[attr-defined]
+        by_agent = {
+            agent: float(each[row]) - own.log_unit(jax.tree.map(itemgetter(row), group))
+            for (agents, own), each, group in zip(spaces.agent_spaces(), found, chosen, strict=True)
+            for row, agent in enumerate(agents)
+            if agent in asked and str(agent) not in self._opponents
+        }
+        return spaces.for_user(by_agent, observation)
+
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""
         self._hidden_state: HiddenState = None
@@ -139,7 +165,7 @@ class Policy:
             in_colour = (
                 size and not isinstance(observation, tuple) and np.shape(observation)[2:] == (3,)
             )
-            frame = spaces.checked(
+            frame = spaces.for_actor.checked(
                 atari.from_colour(observation, size) if in_colour else observation, mask
             )
         except MisfitError as misfit:
@@ -153,7 +179,7 @@ class Policy:
         if given is None:
             return "The policy was given None, and needs an observation."
         with suppress(UsageError):
-            self._spaces.checked(given, live=False)
+            self._spaces.for_actor.checked(given, live=False)
             return None  # its mask is at fault
         if isinstance(given, tuple) and len(given) in (2, 5) and isinstance(given[-1], dict):
             method = "reset" if len(given) == 2 else "step"
@@ -163,7 +189,7 @@ class Policy:
             )
         if isinstance(given, list | np.ndarray) and np.iterable(given) and len(given):
             with suppress(UsageError):
-                self._spaces.checked(given[0], live=False)
+                self._spaces.for_actor.checked(given[0], live=False)
                 return (
                     f"The policy was given a batch of {len(given)} observations, and act takes one"
                     " at a time. Use policy.act_batch(observations)."

@@ -25,7 +25,7 @@ from covey.envs.stepping.episodes import Episode
 from covey.envs.stepping.position import Position
 from covey.envs.stepping.reward import RewardFunction
 from covey.envs.stepping.separate import Replaying
-from covey.errors import RaisedError, user_code
+from covey.errors import BuildingError, RaisedError, user_code
 from covey.processes.channel import Channel, signal_main_thread
 from covey.processes.children import in_process
 from covey.processes.packing import Parcel
@@ -77,6 +77,7 @@ class Failed(NamedTuple):
     """An environment raised, and has been closed along with the others of its actor."""
 
     report: str
+    was_building: bool = False
 
 
 Reply = Experience | Replaying | list[Episode] | Apart | Enclosed | Failed | None
@@ -175,7 +176,7 @@ class RolloutWorker:
                     return self._evaluate(task)
         except RaisedError as error:
             self._discard(task)
-            return Failed(str(error))
+            return Failed(str(error), isinstance(error, BuildingError))
         self._discard(task)
         return None
 
@@ -247,9 +248,7 @@ class RolloutWorker:
         reward = (
             RewardFunction(config.reward) if config.reward and spaces.view.format >= 3 else None
         )
-        checked = checked_env(
-            env, spaces, env.name, config.log_info, reward, episode_kind="evaluation episode"
-        )
+        checked = checked_env(env, spaces, env.name, config.log_info, reward, evaluates=True)
         episodes = played(policy, checked, task.seeds, not task.stochastic, task.seconds)
         steps, seconds = sum(episode.length for episode in episodes), time.monotonic() - began
         self._step_seconds[Evaluate] = seconds / max(steps, 1) * (seconds > _SECONDS_TO_DELEGATE)

@@ -1,6 +1,6 @@
 """Ape-X (Horgan et al. 2018): DQN's learner, fed by many actors that set the first priorities."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import equinox as eqx
 import jax
@@ -59,6 +59,8 @@ class PrioritizingPolicy(PolicyNetwork):
 
 class ApeX(QLearning):
     """Ape-X: one discrete action, with many actors that each explore at their own rate."""
+
+    family: ClassVar[str] = "apex dqn"
 
     envs: hp.Envs = 16
     lag: hp.Lag = 2

@@ -17,13 +17,13 @@ from covey.errors import UsageError
 from covey.experience import Action, OnPolicy, Rollout
 from covey.networks.critics import Network
 from covey.networks.distributions import Family
-from covey.networks.encoder import Encoder, Inputs
+from covey.networks.encoder import Encoder, Inputs, without
 from covey.networks.mlp import MLP
 from covey.networks.optimizer import ADAM, Optimizer, OptimizerState
 from covey.networks.policies import DistributionNetwork, PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
 from covey.networks.torso import HiddenState, Torso
-from covey.options import Whole
+from covey.options import Mark, Whole
 from covey.spec import ActionSpec, Spec
 
 
@@ -53,11 +53,15 @@ class BC(AlgorithmOptions):
     """Behaviour cloning: imitate the Minari dataset of --dataset."""
 
     uses_masks: ClassVar[bool] = True
+    uses_critic_inputs: ClassVar[bool] = True  # by leaving them out
     offline: ClassVar[bool] = True
+    is_clone: ClassVar[bool] = True
+    family: ClassVar[str] = "bc"
 
     envs: Annotated[
         Whole,
         Field(ge=1, le=16_384, description="places at which the dataset is read side by side"),
+        Mark.FIXED,
     ] = 128
     rollout_length: hp.RolloutLength = 32
     batch_size: hp.BatchSize = 256
@@ -103,7 +107,7 @@ class BC(AlgorithmOptions):
         valid, length = rollout.valid, self.data().sequence
         inputs, action = (
             state.model.encoder.of_rollout(rollout),
-            on_policy.where_valid(rollout.action, valid),
+            without(rollout.action, ~valid),
         )
         rows = jax.tree.map(
             lambda x: on_policy.as_sequences(x[: len(valid)], length),
@@ -142,7 +146,6 @@ class BC(AlgorithmOptions):
         return replace(state, model=replace(model, encoder=model.encoder.including(rollout)))
 
     def following(self, algorithm: Any, spec: Spec) -> Any:
-        """That algorithm, with the other defaults for a start from this one's policy."""
         family = distribution_for(spec.action)
         if dict(algorithm).get("distribution", family) not in ("auto", family):
             raise UsageError(f"The cloned policy needs --distribution {family}.")

@@ -7,14 +7,14 @@ benchmarks apart, and says little of the next problem. Pixels are the exception,
 import inspect
 from typing import Any, NamedTuple
 
-from covey.options import Options
 from covey.spec import Spec
+from covey.system.imports import is_users
 
 SAMPLE_EFFICIENT = "sample-efficient"
 
 
 class Rule(NamedTuple):
-    algorithms: str  # their modules: Ape-X has DQN's rules too, DDPG TD3's, and IPPO MAPPO's
+    algorithms: str  # by their `family`: Ape-X has DQN's rules too, DDPG TD3's, and MAPPO IPPO's
     when: str  # traits, all of which must hold
     values: dict[str, Any]
 
@@ -36,16 +36,14 @@ RULES = (
     _rule("sac", "cloned", critic_hidden=(256, 256)),
     _rule("ppo impala", "cloned vectors", critic_hidden=(64, 64)),
     # A team's row holds an image for each agent.
-    _rule(
-        "mappo", "pixels", envs=8, rollout_length=32, batch_size=32, epochs=4, learning_rate=4e-4
-    ),
+    _rule("ippo", "pixels", envs=8, rollout_length=32, batch_size=32, epochs=4, learning_rate=4e-4),
     _rule("qmix maddpg", "pixels", envs=4, batch_size=16, learning_rate=3e-4, warmup_steps=1000),
     # A game pays at its end, and a policy that narrows early never meets most positions.
-    _rule("mappo", "self-play", gamma=0.99, entropy_bonus=0.25, hidden=(128, 128)),
-    _rule("mappo", "self-play vectors", envs=64, rollout_length=32, epochs=4),
+    _rule("ippo", "self-play", gamma=0.99, entropy_bonus=0.25, hidden=(128, 128)),
+    _rule("ippo", "self-play vectors", envs=64, rollout_length=32, epochs=4),
     # Convolutions take most of an update, and their features need no more layers.
-    _rule("ppo impala bc", "pixels", hidden=()),
-    _rule("ppo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
+    _rule("ppo ippo impala bc", "pixels", hidden=()),
+    _rule("ppo ippo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
     _rule("ppo", "pixels", batch_size=256, epochs=4, learning_rate=4e-4),
     _rule("impala", "pixels", epochs=1, learning_rate=6e-4),
     _rule("apex", "pixels", batch_size=128, learning_rate=2.5e-4),
@@ -123,20 +121,15 @@ _OF_FORMAT_2 = (
 )
 
 
-def preferred(spec: Spec, options: Options, cloned: bool = False) -> dict[str, Any]:
+def preferred(spec: Spec, options: Any, cloned: bool = False) -> dict[str, Any]:
     """The table's values for the options that were left out. A subclass has its parent's rules.
 
     If the policy is `cloned`, it gives only what is particular to that.
     """
-    names, declared = set[str](), set(options.model_fields_set)
-    for kind in type(options).__mro__:
-        package, _, module = kind.__module__.rpartition(".")
-        if package == __package__:
-            names.add(module)
-        else:  # the defaults that a user's class declares hold
-            declared |= inspect.get_annotations(kind).keys()
-    specs = [group.spec for group in spec.team.groups] if spec.team else [spec]
-    seen = [field for each in specs for field in each.observation]
+    names, declared = set(options.family.split()), set(options.model_fields_set)
+    for kind in filter(is_users, type(options).__mro__):  # the defaults that those declare hold
+        declared |= inspect.get_annotations(kind).keys()
+    seen = [field for each in spec.members for field in each.observation]
     traits = {
         "cloned": cloned,
         "hindsight": dict(options).get("hindsight"),

@@ -1,7 +1,7 @@
 """DQN (Mnih et al. 2015), with double Q (van Hasselt et al. 2016) and a dueling head."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
@@ -20,9 +20,11 @@ from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array, Observation
 from covey.networks.critics import QNetwork
 from covey.networks.encoder import Encoder
-from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.optimizer import OptimizerState, polyak_update
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
+from covey.networks.team import Roles
 from covey.networks.torso import Torso
+from covey.options import Mark
 from covey.spec import Spec
 
 
@@ -39,13 +41,16 @@ class Model(eqx.Module):
 
 
 class State(eqx.Module):
-    model: Model
+    model: Any
     adam: OptimizerState
-    running_return: Array = None
+    running_return: Array
+    roles: Roles | None = None  # of a team's agents
 
 
 class QLearning(SingleAgentOptions):
     """All of DQN but how it explores, which is where Ape-X differs."""
+
+    family: ClassVar[str] = "dqn"
 
     batch_size: hp.BatchSize = 128
     warmup_steps: off_policy.WarmupSteps = 1000
@@ -54,7 +59,9 @@ class QLearning(SingleAgentOptions):
     double: Annotated[
         bool, Field(description="choose the target's action by the online network")
     ] = True
-    dueling: Annotated[bool, Field(description="split Q into a value and advantages")] = True
+    dueling: Annotated[
+        bool, Field(description="split Q into a value and advantages"), Mark.SHAPING
+    ] = True
     loss: Annotated[Literal["huber", "squared"], Field(description="of the TD error")] = "huber"
     max_grad_norm: hp.MaxGradNorm = 10.0
     tau: off_policy.Tau = 1.0
@@ -77,7 +84,7 @@ class QLearning(SingleAgentOptions):
         network = Network(torso, QNetwork(critic, self.dueling))
         moments, running = self.first_scale(spec)
         model = Model(encoder, moments, network, network)
-        return State(model, Optimizer(self.make_optimizer()).init(network), running)
+        return State(model, self._optimizer.init(network), running)
 
     def target(self, batch: Batch, q_next: jax.Array, q_next_online: jax.Array) -> jax.Array:
         """From the target and the online network's values of the next state, [N, actions]."""
@@ -103,14 +110,13 @@ class QLearning(SingleAgentOptions):
             loss = self.critic_loss(q, target, batch)
             return loss, {"q_loss": loss, "q_mean": batch.mean(q), TD_ERROR: jnp.abs(q - target)}
 
-        optimizer = Optimizer(self.make_optimizer())
         gradient, metrics = jax.grad(loss, has_aux=True)(model.online)
-        online, adam = optimizer.apply_gradients(
+        online, adam = self._optimizer.apply_gradients(
             model.online, gradient, state.adam, decay * self.learning_rate, self.max_grad_norm
         )
         target, _ = every(
             self.in_updates(self.target_every),
-            optimizer.steps_taken(adam),
+            self._optimizer.steps_taken(adam),
             lambda target: (polyak_update(target, online, self.tau), {}),
             model.target,
         )

@@ -1,14 +1,22 @@
 """The hyperparameters that several algorithms share, so that each has one name, range and help."""
 
-import re
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from covey import options
+from covey.algorithms import registry
 from covey.errors import UsageError
 from covey.networks import mlp
-from covey.options import Fraction, NonNegative, OneOrMore, Positive, Whole
+from covey.options import (
+    Fraction,
+    Mark,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Whole,
+)
 from covey.system.imports import is_users
 
 
@@ -23,31 +31,48 @@ _Layers = Annotated[
     tuple[_Size, ...], OneOrMore, Field(max_length=32), AfterValidator(_not_too_large)
 ]
 
-Envs = Annotated[Whole, Field(ge=1, le=16_384, description="environments in all")]
+Envs = Annotated[
+    Whole, Field(ge=1, le=16_384, description="environments in all"), Mark.COMMON | Mark.FIXED
+]
 RolloutLength = Annotated[
-    Whole, Field(ge=1, le=1_000_000, description="steps per environment in each round")
+    Whole, Field(ge=1, le=1_000_000, description="steps per environment in each round"), Mark.FIXED
 ]
 BatchSize = Annotated[Whole, Field(ge=1, le=1_000_000, description="rows per gradient step")]
-Gamma = Annotated[Fraction, Field(description="discount per step")]
-Hidden = Annotated[_Layers, Field(description="sizes of the hidden layers")]
-CriticHidden = Annotated[
-    _Layers | None, Field(description="sizes of the critic's hidden layers; by default as --hidden")
+Gamma = Annotated[Fraction, Field(description="discount per step"), Mark.COMMON | Mark.TRACED]
+Hidden = Annotated[
+    _Layers, Field(description="sizes of the hidden layers"), Mark.COMMON | Mark.SHAPING
 ]
-Activation = Annotated[mlp.Activation, Field(description="the hidden layers' activation")]
-LearningRate = Annotated[Positive, Field(description="the optimiser's learning rate")]
+CriticHidden = Annotated[
+    _Layers | None,
+    Field(description="sizes of the critic's hidden layers; by default as --hidden"),
+    Mark.SHAPING,
+]
+Activation = Annotated[
+    mlp.Activation, Field(description="the hidden layers' activation"), Mark.SHAPING
+]
+LearningRate = Annotated[
+    Positive, Field(description="the optimiser's learning rate"), Mark.COMMON | Mark.TRACED
+]
 CriticLearningRate = Annotated[
-    Positive | None, Field(description="the critic's learning rate; by default as --learning-rate")
+    Positive | None,
+    Field(description="the critic's learning rate; by default as --learning-rate"),
+    Mark.TRACED,
 ]
 LearningRateFloor = Annotated[
     Positive,
     Field(le=1, description="learning rates decay to this share over --decay-steps"),
+    Mark.TRACED,
 ]
-MaxGradNorm = Annotated[Positive, Field(description="clips the gradient's norm")]
+MaxGradNorm = Annotated[Positive, Field(description="clips the gradient's norm"), Mark.TRACED]
 NormalizeObservations = Annotated[
-    bool, Field(description="standardise observations by their running mean and variance")
+    bool,
+    Field(description="standardise observations by their running mean and variance"),
+    Mark.SHAPING,
 ]
 Lag = Annotated[
-    Whole, Field(ge=0, le=16, description="rounds that acting may run ahead of learning")
+    Whole,
+    Field(ge=0, le=16, description="rounds that acting may run ahead of learning"),
+    Mark.FIXED,
 ]
 ArrivalOrder = Annotated[
     bool,
@@ -60,19 +85,26 @@ HorizonSteps = Annotated[
 CriticWarmupSteps = Annotated[
     Whole, Field(ge=0, description="first steps in which the policy stays, and only critics learn")
 ]
-EntropyBonus = Annotated[NonNegative, Field(description="weight of the policy's entropy")]
+EntropyBonus = Annotated[
+    NonNegative, Field(description="weight of the policy's entropy"), Mark.TRACED
+]
 Distribution = Annotated[
     Literal["auto", "beta", "gaussian", "tanh-gaussian", "categorical", "bernoulli"],
     Field(description="the policy's family; auto is beta for bounded continuous actions"),
+    Mark.SHAPING,
 ]
 InitialStd = Annotated[
     Positive | None,
     Field(description="a Gaussian policy's first spread, where bounds are ±1; by default 0.5"),
+    Mark.TRACED | Mark.FIXED,
 ]
-Recurrent = Annotated[bool, Field(description="give the policy a hidden state, by a GRU")]
+Recurrent = Annotated[
+    bool, Field(description="give the policy a hidden state, by a GRU"), Mark.COMMON | Mark.SHAPING
+]
 HiddenStateSize = Annotated[
     Annotated[Whole, Field(ge=1, le=4096)] | None,
     Field(description="size of that hidden state; by default 64"),
+    Mark.FIXED | Mark.SHAPING,
 ]
 
 
@@ -91,16 +123,17 @@ def critic_defaults(given: dict[str, object]) -> dict[str, object]:
     }
 
 
-# A compiled update takes these as arguments, so that another value needs no other code. The
-# equations may not branch on one, unless by `is_zero`.
-_TRACED = re.compile(
-    r".*(learning_rate|max_grad_norm|_lambda|_bonus|_penalty|_epsilon)|learning_rate_floor|gamma|clip"
-    r"|tau|reward_scale|exploration_(noise|fraction)|initial_std|noise_color|recency"
-)
+def marked(algorithm: Any, mark: Mark) -> list[str]:
+    """In a class of the user's, a field also has the marks of the built-in ones of its name."""
+    kinds = [
+        type(algorithm),
+        *map(registry.find, registry.BUILT_IN if is_users(type(algorithm)) else ()),
+    ]
+    found = {name for kind in kinds for name in options.marked(kind, mark)}
+    return [name for name, _ in algorithm if name in found]
 
 
 def traced(algorithm: Any) -> dict[str, float]:
     """None for a user's own class, whose code may need plain numbers."""
-    if is_users(type(algorithm)):
-        return {}
-    return {name: value for name, value in algorithm if value and _TRACED.fullmatch(name)}
+    names = () if is_users(type(algorithm)) else marked(algorithm, Mark.TRACED)
+    return {name: value for name, value in algorithm if value and name in names}

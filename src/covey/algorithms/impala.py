@@ -1,27 +1,29 @@
 """IMPALA (Espeholt et al. 2018): an actor-critic whose actors act with a slightly old policy."""
 
-from typing import Annotated, Self, cast
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import on_policy, returns
-from covey.algorithms.on_policy import Model, RecurrentOptions, State
+from covey.algorithms.agents import State
+from covey.algorithms.batches import sequences_of
+from covey.algorithms.on_policy import Model, OnPolicyOptions
 from covey.algorithms.protocol import Metrics, Progress, is_zero
-from covey.algorithms.rewards import Paid
-from covey.experience import Observation, OnPolicy, Rollout
-from covey.networks.encoder import Inputs
+from covey.experience import OnPolicy, Rollout
+from covey.networks.encoder import without
+from covey.networks.perception import unrolled
 from covey.networks.policies import LOG_PROB, PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
-from covey.options import Fraction, Positive
-from covey.spec import Spec
+from covey.options import Fraction, Mark, Positive
 
 
-class IMPALA(RecurrentOptions):
+class IMPALA(OnPolicyOptions):
     """IMPALA: any action space, with actors that go on acting while the learner learns."""
+
+    family: ClassVar[str] = "impala"
 
     envs: hp.Envs = 32
     rollout_length: hp.RolloutLength = 32
@@ -34,21 +36,17 @@ class IMPALA(RecurrentOptions):
     advantage_clip: Annotated[
         Positive, Field(description="bounds the weight of the policy gradient")
     ] = 1.0
-    vtrace_lambda: Annotated[Fraction, Field(description="λ of V-trace; the paper has 1")] = 0.95
+    vtrace_lambda: Annotated[
+        Fraction, Field(description="λ of V-trace; the paper has 1"), Mark.TRACED
+    ] = 0.95
     normalize_advantages: Annotated[
         bool, Field(description="standardise the advantages of each batch")
     ] = True
-
-    def fitted(self, spec: Spec) -> Self:
-        return on_policy.resolve_defaults(self, spec)
 
     def data(self) -> OnPolicy:
         return OnPolicy(
             self.epochs, self.batch_size, self.lag, self.rollout_length, self.arrival_order
         )
-
-    def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        return on_policy.first_state(self, spec, rng)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
@@ -56,23 +54,19 @@ class IMPALA(RecurrentOptions):
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rollout:
         """A row is one environment's whole rollout, with inputs in place of its observations."""
-        valid = rollout.valid
-        rollout = rollout._replace(
-            reward=on_policy.scaled_rewards(state, Paid.of(rollout), self.gamma),
-            observation=cast(Observation, state.model.encoder.of_rollout(rollout)),
-            action=on_policy.where_valid(rollout.action, valid),
-            extras={LOG_PROB: jnp.where(valid, rollout.extras[LOG_PROB], 0)},
-        )
-        return _transposed(rollout)
+        inputs: Any
+        inputs, rollout = self._encoded(state, rollout)
+        action, extras = without((rollout.action, rollout.extras), ~rollout.valid)
+        return _transposed(rollout._replace(observation=inputs, action=action, extras=extras))
 
     def loss(
         self, model: Model, rollout: Rollout, gamma: float | jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """The three terms of section 4.2, each averaged over the steps."""
-        inputs, valid = cast(Inputs, rollout.observation), rollout.valid
-        features, _ = model.torso.unroll(inputs, rollout.first, rollout.memory)
-        value = model.critic(features)[..., 0]
-        policy = model.actor(*jax.tree.map(lambda x: x[:-1], (features, inputs.mask)))
+        inputs: Any = rollout.observation
+        features, _ = unrolled(model.torso, inputs, rollout.first, rollout.memory)
+        value, valid = model.critic(features.critic)[..., 0], rollout.valid
+        policy = model.actor(*jax.tree.map(lambda x: x[:-1], (features.actor, features.mask)))
         log_prob = policy.log_prob(rollout.action)
         log_ratio = log_prob - rollout.extras[LOG_PROB]
         target, advantage = returns.vtrace(
@@ -100,13 +94,12 @@ class IMPALA(RecurrentOptions):
     def step(
         self, state: State, rows: Rollout, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        rollout, gamma = _transposed(rows), self.discount(progress)
-        return on_policy.gradient_step(
-            self, state, lambda m: self.loss(m, rollout, gamma), progress
-        )
-
-    def observe(self, state: State, rollout: Rollout) -> State:
-        return on_policy.observed(state, rollout, self.gamma)
+        rollout, gamma, windows = _transposed(rows), self.discount(progress), None
+        if self._has_auxiliary_loss:
+            inputs: Any = rollout.observation
+            before = jax.tree.map(lambda x: x[None], rollout.memory)
+            windows = sequences_of(rollout, inputs, before, len(rollout.reward), gamma)
+        return self._gradient_step(state, lambda m: self.loss(m, rollout, gamma), windows, progress)
 
 
 def _transposed(rollout: Rollout) -> Rollout:

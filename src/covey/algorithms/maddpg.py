@@ -12,16 +12,18 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, teams
-from covey.algorithms.batches import every
-from covey.algorithms.off_policy import CriticOptions, SequenceOptions
+from covey.algorithms.agents import State
+from covey.algorithms.batches import batch_of, every
+from covey.algorithms.off_policy import CriticOptions
 from covey.algorithms.protocol import Metrics, Progress, is_zero
 from covey.algorithms.rewards import Scale, first_scale
 from covey.algorithms.teams import Groups
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Array, Rollout
+from covey.experience import TD_ERROR, Array
 from covey.networks import distributions
 from covey.networks.critics import Critics, Network
-from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.optimizer import polyak_update
+from covey.networks.perception import perception
 from covey.networks.policies import DeterministicHead, Exploration, Extras, PolicyNetwork
 from covey.networks.team import (
     PerAgent,
@@ -33,8 +35,8 @@ from covey.networks.team import (
     tagged,
 )
 from covey.networks.team_policy import TeamPolicy
-from covey.options import NonNegative, Positive
-from covey.spec import ActionSpec, Continuous, Spec, Status
+from covey.options import Mark, NonNegative, Positive
+from covey.spec import ActionSpec, Continuous, Spec
 
 
 class Model(eqx.Module):
@@ -48,16 +50,8 @@ class Model(eqx.Module):
     actions: tuple[ActionSpec, ...] = eqx.field(static=True)  # of one agent in each group
 
 
-class State(eqx.Module):
-    model: Model
-    roles: Roles
-    actor_adam: OptimizerState
-    critic_adam: OptimizerState
-    running_return: Array
-
-
 class Rows(NamedTuple):
-    features: jax.Array  # [N, F], of all agents
+    features: jax.Array  # [N, F], what only critics see, and then those of all agents
     action: jax.Array  # [N, W], of all agents, with choices as one-hots
     reward: jax.Array  # [N, agents]
     discount: jax.Array  # [N, agents]
@@ -93,10 +87,12 @@ class ChoosingHead(eqx.Module):
         return distributions.categorical(logits, self.counts, mask)
 
 
-class MADDPG(CriticOptions, SequenceOptions):
+class MADDPG(CriticOptions):
     """Multi-agent DDPG: teams and games, with discrete or bounded continuous actions."""
 
+    family: ClassVar[str] = "maddpg"
     multi_agent: ClassVar[bool] = True
+    uses_critic_inputs: ClassVar[bool] = True
 
     envs: hp.Envs = 16
     batch_size: hp.BatchSize = 512
@@ -117,10 +113,14 @@ class MADDPG(CriticOptions, SequenceOptions):
         Positive, Field(description="of the softmax whose gradient stands in for a choice's")
     ] = 1.0
     logit_penalty: Annotated[
-        NonNegative, Field(description="weight of the actor's squared outputs in its loss")
+        NonNegative,
+        Field(description="weight of the actor's squared outputs in its loss"),
+        Mark.TRACED,
     ] = 1e-3
     diversity_bonus: Annotated[
-        NonNegative, Field(description="weight of the entropy of an actor's choices over a batch")
+        NonNegative,
+        Field(description="weight of the entropy of an actor's choices over a batch"),
+        Mark.TRACED,
     ] = 0.1
 
     def fitted(self, spec: Spec) -> Self:
@@ -133,7 +133,8 @@ class MADDPG(CriticOptions, SequenceOptions):
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         assert spec.team is not None
-        encoder, torso = teams.perception(self, spec, rng)
+        normalize, shared = self.normalize_observations, self.share_weights
+        encoder, torso = perception(spec, normalize, rng, self.memory_size, shared)
         layout, actions = torso.layout, tuple(group.spec.action for group in spec.team.groups)
         joint = sum(n * _width(a) for n, a in zip(layout.counts, actions, strict=True))
         actors, critics = [], []
@@ -143,7 +144,7 @@ class MADDPG(CriticOptions, SequenceOptions):
             critic = functools.partial(
                 Critics.create,
                 self.critics,
-                layout.size + layout.tags(group).shape[1],
+                torso.critic_size + layout.tags(group).shape[1],
                 Continuous(joint, bounded=True),
                 functools.partial(self.make_critic, rng=rng),
             )
@@ -152,9 +153,9 @@ class MADDPG(CriticOptions, SequenceOptions):
         networks = (tuple(actors), tuple(critics))
         scale, running = first_scale(spec, self.envs, "reward", self.normalize_rewards)
         model = Model(encoder, torso, scale, *networks, *networks, actions)
-        trained = model.actors, (*model.critics, *torso.groups)
-        actor_adam, critic_adam = map(Optimizer(self.make_optimizer()).init, trained)
-        return State(model, Roles.create(spec), actor_adam, critic_adam, running)
+        trained = model.actors, (*model.critics, *torso.groups, teams.of_critics(torso))
+        actor_adam, critic_adam = map(self._optimizer.init, trained)
+        return State(model, actor_adam, critic_adam, running, Roles.create(spec))
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         def heads(actors: PerAgent, action: ActionSpec) -> PerAgent:
@@ -170,30 +171,32 @@ class MADDPG(CriticOptions, SequenceOptions):
 
     def prepare(self, state: State, data: Any, progress: Progress) -> Any:
         """Unless the torso has weights, all minibatches pass it at once."""
-        model = state.model
-        data = teams.encoded(self.scaled(model, data), model.encoder, None, state.roles)
+        model, data = state.model, super().prepare(state, data, progress)
         return data if model.torso.has_weights else self.rows(state, model.torso, data)
 
     def rows(self, state: State, torso: TeamTorso, data: Any) -> Rows:
         """A fixed opponent counts as part of the environment, so critics do not see its actions."""
-        model, batch = state.model, teams.batch_of(data, torso)
-        now, later, counted = batch.now, batch.later, batch.counted
-        acting = (now.status == Status.ACTING) & now.own
+        assert state.roles is not None
+        model, batch = state.model, batch_of(data, torso)
+        now, later, counted = teams.agents_in(batch, state)
+        acting = now.acting & now.own
         blocks, by_group = [], (agents_first(batch.action, 1), torso.layout.split(acting))
         for action, block, there in zip(model.actions, *by_group, strict=True):
             if action.choices:
                 block = jax.nn.one_hot(block, max(action.choices.counts))
             blocks.append(jnp.where(there[..., None], block.reshape(*there.shape, -1), 0))
         return Rows(
-            features=teams.held(now.features, torso, state.roles),
+            features=batch.now._replace(
+                actor=teams.held(batch.features, torso, state.roles)
+            ).critic,
             action=joined(blocks),
             reward=jnp.where(counted, batch.reward, 0),
             discount=batch.discount[:, None] * later.present,
-            next_features=later.features,
+            next_features=batch.later.critic,
             next_acting=later.present & later.own,
             weight=batch.weight[:, None] * counted,
-            masks=now.masks,
-            next_masks=later.masks,
+            masks=batch.mask,
+            next_masks=batch.next_mask,
         )
 
     def relaxed(
@@ -271,19 +274,19 @@ class MADDPG(CriticOptions, SequenceOptions):
         count = len(model.critics)
 
         def loss(trained: Groups) -> tuple[jax.Array, tuple[Metrics, Rows]]:
-            torso = replace(model.torso, groups=trained[count:])
+            torso = teams.with_trained(model.torso, trained[count:-1], trained[-1])
             rows = data if isinstance(data, Rows) else self.rows(state, torso, data)
             target = self.target(model, fixed := jax.lax.stop_gradient(rows), next_key)
             value, metrics = self.critic_loss(trained[:count], model, rows, target)
             return value, (metrics, fixed)
 
-        trained = (*model.critics, *model.torso.groups)
+        trained = (*model.critics, *model.torso.groups, teams.of_critics(model.torso))
         gradient, (metrics, rows) = jax.grad(loss, has_aux=True)(trained)
-        optimizer, rate = Optimizer(self.make_optimizer()), decay * self.critic_learning_rate
+        optimizer, rate = self._optimizer, decay * self.critic_learning_rate
         trained, adam = teams.apply_gradients_per_agent(
             optimizer, trained, gradient, state.critic_adam, rate, self.max_grad_norm
         )
-        torso = replace(model.torso, groups=trained[count:])
+        torso = teams.with_trained(model.torso, trained[count:-1], trained[-1])
         state, more = every(
             self.policy_delay,
             optimizer.steps_taken(adam),
@@ -294,14 +297,11 @@ class MADDPG(CriticOptions, SequenceOptions):
         )
         return state, metrics | more
 
-    def observe(self, state: State, rollout: Rollout) -> State:
-        return teams.observed(state, rollout, self.gamma)
-
     def _act(
         self, model: Model, actors: Groups, features: jax.Array, masks: list[Array], key: jax.Array
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """Each group's outputs and actions, [agents, N, ...]."""
-        pairs = zip(actors, model.torso.layout.own(features), strict=True)
+        pairs = zip(actors, model.torso.layout.own(features[:, -model.torso.size :]), strict=True)
         outputs = [group.each(lambda actor, x: actor(x), own) for group, own in pairs]
         keys = jax.random.split(key, len(outputs))
         return outputs, list(
@@ -315,7 +315,7 @@ class MADDPG(CriticOptions, SequenceOptions):
         model = state.model
         gradient, metrics = jax.grad(self.actor_loss, has_aux=True)(model.actors, model, rows, key)
         actors, adam = teams.apply_gradients_per_agent(
-            Optimizer(self.make_optimizer()),
+            self._optimizer,
             model.actors,
             gradient,
             state.actor_adam,

@@ -1,65 +1,34 @@
-"""PPO for each agent. IPPO's critic (de Witt et al. 2020) sees what its actor sees, and MAPPO's
-(Yu et al. 2022) also the whole team.
+"""PPO, mapped over a team's agents. IPPO's critic (de Witt et al. 2020) sees what its actor sees,
+and MAPPO's (Yu et al. 2022) also the whole team.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.algorithms import defaults, on_policy, ppo, returns, teams
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.on_policy import RecurrentOptions
-from covey.algorithms.ppo import PPOLosses, Targets
+from covey.algorithms import ppo, returns, teams
+from covey.algorithms.agents import State
+from covey.algorithms.on_policy import Model
+from covey.algorithms.ppo import PPO
 from covey.algorithms.protocol import Metrics, Progress
-from covey.algorithms.rewards import Scale, first_scale
-from covey.algorithms.teams import Groups
-from covey.experience import Array, OnPolicy, Rollout
-from covey.networks.encoder import Encoder, Inputs, primed, without
-from covey.networks.optimizer import Optimizer, OptimizerState
-from covey.networks.policies import DistributionNetwork, PolicyNetwork, SamplingHead
-from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
+from covey.experience import Rollout
+from covey.networks.perception import Features, perception
+from covey.networks.policies import PolicyNetwork, SamplingHead
+from covey.networks.team import PerAgent, Roles, agents_first
 from covey.networks.team_policy import TeamPolicy
-from covey.networks.torso import HiddenState, Torso
-from covey.spec import Spec, Status
+from covey.spec import Spec
 
 
-class Model(eqx.Module):
-    encoder: TeamEncoder
-    torso: TeamTorso
-    state_encoder: Encoder | None
-    state_torso: Torso | None
-    actors: Groups
-    critics: Groups
-    return_moments: Scale
-
-
-class State(eqx.Module):
-    model: Model
-    roles: Roles
-    actor_adam: OptimizerState  # of the agents' torsos too
-    critic_adam: OptimizerState  # of the state's torso too
-    running_return: Array
-
-
-class Rows(NamedTuple):
-    """Each array is [N, L, ...]: sequences of L steps, where L is 1 unless it is recurrent."""
-
-    inputs: Inputs  # of all agents
-    state: Inputs | None
-    first: jax.Array
-    hidden_state: HiddenState
-    targets: list[Targets]  # [N, L, agents, ...] for each group
-    masks: list[Array]  # likewise
-
-
-class IPPO(PPOLosses, RecurrentOptions):
+class IPPO(PPO):
     """Independent PPO: on-policy, for teams and games with any action spaces."""
 
+    family: ClassVar[str] = "ippo"
     multi_agent: ClassVar[bool] = True
 
     rollout_length: hp.RolloutLength = 64
@@ -72,155 +41,110 @@ class IPPO(PPOLosses, RecurrentOptions):
     share_weights: teams.ShareWeights = True
 
     def fitted(self, spec: Spec) -> Self:
-        options = self.preferring(**defaults.preferred(spec, self))
         for group in teams.checked_team(spec, self.share_weights).groups:
-            on_policy.chosen_distribution(options, group.spec.action)
-        size = hp.hidden_state_size(self.recurrent, self.memory_size)
-        chosen = hp.critic_defaults(options.model_dump()) | {"memory_size": size}
-        return options.model_copy(update=chosen)
-
-    def data(self) -> OnPolicy:
-        return OnPolicy(self.epochs, self.batch_size, sequence=ppo.sequence_length(self))
-
-    def world(self, model: Model, features: jax.Array, state: Inputs | None) -> jax.Array:
-        """What every critic sees beside its own agent's features."""
-        return features[..., :0]
-
-    def world_size(self, torso: TeamTorso, state_torso: Torso | None) -> int:
-        return 0
+            self._family(group.spec.action)
+        return super().fitted(spec)
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        team = spec.team
-        assert team is not None
-        encoder, torso = teams.perception(self, spec, rng)
-        state_encoder, state_torso = teams.perception_of_state(self, spec, rng)
-        actors, critics, world = [], [], self.world_size(torso, state_torso)
-        for index, group in enumerate(team.groups):
-            inputs, owners = torso.layout.inputs(index), torso.groups[index].owners
-            actor = functools.partial(on_policy.actor_network, self, inputs, group.spec.action, rng)
-            critic = functools.partial(self.make_critic, world + inputs, 1, rng)
-            actors.append(PerAgent.create(actor, owners))
-            critics.append(PerAgent.create(critic, owners))
-        networks = state_encoder, state_torso, tuple(actors), tuple(critics)
-        scale, running = first_scale(spec, self.envs, "return", self.normalize_rewards)
-        model = Model(encoder, torso, *networks, scale)
-        optimizers = map(Optimizer(self.make_optimizer()).init, _trained(model))
-        return State(model, Roles.create(spec), *optimizers, running)  # type: ignore[call-arg]
+        return replace(super().init(spec, rng), roles=Roles.create(spec))
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
-        heads = (group.map(SamplingHead) for group in model.actors)
+        heads = (group.map(SamplingHead) for group in model.actor)
         return TeamPolicy.create(model.encoder, model.torso, heads)
 
-    def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
-        model, layout, seen = state.model, state.model.torso.layout, rollout.observation
-        inputs = primed(model.encoder, rollout, state.roles.counted)(seen)
-        whole = rollout._replace(observation=seen.under("state"))
-        of_state = model.state_encoder.of_rollout(whole) if model.state_encoder else None
-        features, hidden_state = model.torso.unroll(inputs, rollout.first, rollout.memory)
-        own, world = layout.own(features), self.world(model, features, of_state)
-        value = jnp.concatenate(_values(model.critics, own, world)).transpose(1, 2, 0)
-        each, waiting = self._learners(state, rollout)
-        paid = teams.paid(model.encoder, state.roles, rollout)
-        scaled = each._replace(reward=on_policy.scaled_rewards(state, paid, self.gamma))
+    def advantages(self, rollout: Rollout, value: jax.Array, progress: Progress) -> returns.Pair:
+        """An agent's transition runs from one of its turns to the next."""
         # One that has left sees nothing to be valued by, so what it is paid later counts in full.
-        status = model.encoder.status(seen)[1:]
-        lambda_ = jnp.where(state.roles.status(status) != status, 1, self.gae_lambda)
-        advantage, valid = returns.gae_by_turns(
-            scaled, waiting, value, self.discount(progress), lambda_
-        )
-        masks = jax.tree.map(lambda x: x[:, :-1], model.encoder.masks(seen))
-        columns = map(layout.split, (advantage, advantage + value[:-1], valid))
-        groups = (model.actors, own, masks, agents_first(rollout.action, 2), *columns)
-        targets = []
-        for actors, x, mask, action, advantages, values, counts in zip(*groups, strict=True):
-            action = on_policy.where_valid(action, counts)
-            log_prob = actors.each(
-                lambda net, x, m, a: net(x, m).log_prob(a), x[:, :-1], mask, action
-            )
-            values = jnp.where(counts, values, 0)
-            targets.append(Targets(action, log_prob, advantages, values, counts))
-        targets, masks = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), (targets, masks))
-        of_state = of_state and without(of_state, rollout.last)
-        rows = Rows(inputs, of_state, rollout.first, hidden_state, targets, masks)
-        length = self.data().sequence
-        return jax.tree.map(lambda x: on_policy.as_sequences(x[: len(valid)], length), rows)
+        lambda_ = jnp.where(rollout.extras["has_left"], 1, self.gae_lambda)
+        waiting, gamma = rollout.extras["waiting"], self.discount(progress)
+        return returns.gae_by_turns(rollout, waiting, value, gamma, lambda_)
 
-    def loss(self, model: Model, rows: Rows) -> tuple[jax.Array, Metrics]:
-        """PPO's, summed over the agents. Each one's advantages are standardised by themselves."""
+    @property
+    def _sees_team(self) -> bool:
+        """Whether each critic takes the features of all agents."""
+        return False
 
-        def policy_loss(actor: DistributionNetwork, x: Array, mask: Array, own: Targets) -> object:
-            return self.policy_loss(actor(x, mask), own)
+    def _networks(self, spec: Spec, rng: np.random.Generator) -> tuple[Any, Any, Any, Any]:
+        assert spec.team is not None
+        normalize, shared = self.normalize_observations, self.share_weights
+        encoder, torso = perception(spec, normalize, rng, self.memory_size, shared)
+        world, networks = torso.critic_size - (0 if self._sees_team else torso.size), []
+        for index, group in enumerate(spec.team.groups):
+            inputs, owners = torso.layout.inputs(index), torso.groups[index].owners
+            actor = functools.partial(self._actor, inputs, group.spec.action, rng)
+            critic = functools.partial(self.make_critic, world + inputs, 1, rng)
+            networks.append([PerAgent.create(make, owners) for make in (actor, critic)])
+        actors, critics = zip(*networks, strict=True)
+        return encoder, torso, actors, critics
 
-        if rows.hidden_state is None:
-            rows = jax.tree.map(lambda x: x[:, 0], rows)
-            features = model.torso(rows.inputs)
-        else:
-            rows = jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
-            features, _ = model.torso.unroll(rows.inputs, rows.first, rows.hidden_state[0])
-        own = model.torso.layout.own(features)
-        targets, masks = agents_first((rows.targets, rows.masks), features.ndim - 1)
-        values = _values(model.critics, own, self.world(model, features, rows.state))
-        total, metrics = jnp.float32(0), []
-        for actors, x, mask, value, target in zip(
-            model.actors, own, masks, values, targets, strict=True
-        ):
-            losses, found = actors.each(policy_loss, x, mask, target)
-            value_losses = jax.vmap(self.value_loss)(value, target)
-            total += (losses + value_losses).sum()
-            metrics.append(found | {"value_loss": value_losses})
-        counted = jnp.concatenate([jax.vmap(jnp.any)(target.valid) for target in targets])
-        return total, teams.of_each_agent(metrics, counted)
+    def _each_agent(
+        self, function: Callable[..., Any], model: Model, features: Features, data: Any
+    ) -> list[Any]:
+        """`function(model, features, data)` with each agent's own, as [agents, ...] by group."""
+        world = features.privileged
+        if self._sees_team:  # an agent's torso is trained by its own losses alone
+            world = features._replace(actor=jax.lax.stop_gradient(features.actor)).critic
 
-    def step(
-        self, state: State, rows: Rows, key: jax.Array, progress: Progress
-    ) -> tuple[State, Metrics]:
-        assert self.critic_learning_rate is not None
-        model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
-        gradient, metrics = jax.grad(self.loss, has_aux=True)(model, rows)
-        optimizer, count = Optimizer(self.make_optimizer()), len(model.actors)
-        acting, judging = zip(_trained(model), _trained(gradient), strict=True)
-        rate = decay * self.learning_rate * progress.after(self.critic_warmup_steps)
-        actors, actor_adam = teams.apply_gradients_per_agent(
-            optimizer, *acting, state.actor_adam, rate, self.max_grad_norm
-        )
-        rate = decay * self.critic_learning_rate
-        critics, critic_adam = teams.apply_gradients_per_agent(
-            optimizer, *judging, state.critic_adam, rate, self.critic_max_grad_norm
-        )
-        model = replace(
-            model,
-            actors=actors[:count],
-            torso=replace(model.torso, groups=actors[count:]),
-            critics=critics[:count],
-            state_torso=jax.tree.map(lambda x: x[0], critics[-1].members),
-        )
-        return replace(state, model=model, actor_adam=actor_adam, critic_adam=critic_adam), metrics
+        def of_agent(networks: Any, x: jax.Array, mask: Any, own: Any) -> Any:
+            seen = Features(x, world, mask, features.observation)
+            return function(replace(model, actor=networks[0], critic=networks[1]), seen, own)
 
-    def observe(self, state: State, rollout: Rollout) -> State:
-        model = state.model
-        roles = state.roles.including(model.encoder.status(rollout.observation), rollout)
-        paid = teams.paid(model.encoder, roles, rollout)
-        scale, running = model.return_moments.moved(paid, state.running_return, self.gamma)
-        model = replace(
-            model,
-            encoder=model.encoder.including(rollout, state.roles.counted),
-            state_encoder=teams.state_including(model.state_encoder, rollout),
-            return_moments=scale,
-        )
-        return replace(state, model=model, roles=roles, running_return=running)
+        masks = agents_first(features.mask, features.actor.ndim - 1)
+        given = model.actor, model.critic, model.torso.layout.own(features.actor), masks, data
+        return [
+            PerAgent((actor.members, critic.members), actor.owners).each(of_agent, *own)
+            for actor, critic, *own in zip(*given, strict=True)
+        ]
 
-    def _learners(self, state: State, rollout: Rollout) -> tuple[Rollout, jax.Array]:
-        """A rollout by agent, in which only the turns of those that learn are valid; and the rows
-        in which those wait.
-        """
-        encoder, seen = state.model.encoder, rollout.observation
-        each, learns = (
-            encoder.by_agent(rollout, state.roles),
-            teams.learning(encoder, state.roles, seen),
+    def _all_targets(
+        self, state: State, features: Features, rollout: Rollout, progress: Progress
+    ) -> Any:
+        """In an agent's rollout, only its turns are valid, and only if it learns."""
+        assert state.roles is not None
+        encoder, layout, seen = state.model.encoder, state.model.torso.layout, rollout.observation
+        agents, each = state.roles.agents(encoder, seen), encoder.by_agent(rollout, state.roles)
+        has_left = (agents.status != encoder.status(seen))[1:]
+        columns = {
+            "reward": rollout.reward,
+            "signals": rollout.signals,
+            "last": each.last | ~agents.learns,
+            "terminal": each.terminal,
+            "extras": {"waiting": agents.waiting & agents.learns, "has_left": has_left},
+        }
+        data = [
+            layout.of_group(columns, group) | {"action": action}
+            for group, action in enumerate(agents_first(rollout.action, 2))
+        ]
+
+        def targets(model: Model, features: Features, own: dict[str, Any]) -> ppo.Targets:
+            return self.make_targets(model, features, rollout._replace(**own), progress)
+
+        found = self._each_agent(targets, state.model, features, data)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), found)
+
+    def _total_loss(
+        self, model: Model, features: Features, targets: Any, progress: Progress
+    ) -> tuple[jax.Array, Metrics]:
+        """Each agent's advantages are standardised by themselves."""
+        targets = agents_first(targets, features.actor.ndim - 1)
+        found = self._each_agent(
+            functools.partial(self.loss, progress=progress), model, features, targets
         )
-        waiting = (encoder.status(seen) == Status.WAITING) & learns
-        return each._replace(last=each.last | ~learns), waiting
+        counted = jnp.concatenate([jax.vmap(jnp.any)(each.valid) for each in targets])
+        total = jnp.concatenate([losses for losses, _ in found]).sum()
+        return total, teams.of_each_agent([metrics for _, metrics in found], counted)
+
+    def _trained(self, model: Model) -> tuple[Any, Any]:
+        return (*model.actor, *model.torso.groups), (*model.critic, teams.of_critics(model.torso))
+
+    def _with_trained(self, model: Model, acting: Any, judging: Any) -> Model:
+        count = len(model.actor)
+        torso = teams.with_trained(model.torso, acting[count:], judging[-1])
+        return replace(model, actor=acting[:count], critic=judging[:count], torso=torso)
+
+    def _stepped(self, *arguments: Any) -> Any:
+        return teams.apply_gradients_per_agent(self._optimizer, *arguments)
 
 
 class MAPPO(IPPO):
@@ -237,25 +161,6 @@ class MAPPO(IPPO):
         chosen = teams.critic_input(spec.team, self.critic_input)
         return super().fitted(spec).model_copy(update={"critic_input": chosen})
 
-    def world(self, model: Model, features: jax.Array, state: Inputs | None) -> jax.Array:
-        """An agent's torso is trained by its own losses alone."""
-        if model.state_torso is None or state is None:
-            return jax.lax.stop_gradient(features)
-        return model.state_torso(state)
-
-    def world_size(self, torso: TeamTorso, state_torso: Torso | None) -> int:
-        return (state_torso or torso.layout).size
-
-
-def _trained(model: Model) -> tuple[Groups, Groups]:
-    """What the actors' optimiser steps, and what the critics' does."""
-    of_state = PerAgent(jax.tree.map(lambda x: x[None], model.state_torso), (0,))
-    return (*model.actors, *model.torso.groups), (*model.critics, of_state)
-
-
-def _values(critics: Groups, own: list[jax.Array], world: jax.Array) -> list[jax.Array]:
-    """Each group's values, [agents, ...]."""
-    return [
-        group.each(lambda critic, x: critic(jnp.concatenate([world, x], axis=-1))[..., 0], x)
-        for group, x in zip(critics, own, strict=True)
-    ]
+    @property
+    def _sees_team(self) -> bool:
+        return self.critic_input == "observations"

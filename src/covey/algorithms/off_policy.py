@@ -1,24 +1,25 @@
 """What the off-policy algorithms share: hyperparameters, their defaults, and factories."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 from pydantic import Field
 
 from covey.algorithms import batches, defaults, rewards
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.protocol import HUGE, AlgorithmOptions, Progress
+from covey.algorithms.agents import AgentOptions, Hooks, State
+from covey.algorithms.batches import Batch
+from covey.algorithms.protocol import HUGE, AlgorithmOptions, Metrics, Progress
 from covey.errors import UsageError
-from covey.experience import Array, OffPolicy, Rollout
+from covey.experience import TD_ERROR, Action, Array, Observation, OffPolicy
 from covey.networks.critics import Network
 from covey.networks.mlp import MLP
-from covey.networks.optimizer import ADAM
-from covey.networks.statistics import reciprocal
-from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
+from covey.networks.perception import features_of
+from covey.options import Fraction, Mark, NonNegative, Positive, Steps, Whole, flag
 from covey.spec import Spec
 
 Options = TypeVar("Options", bound="OffPolicyOptions")
@@ -29,21 +30,31 @@ _SEQUENCE_LENGTH = 32
 _RECURRENT_BATCHES = 4
 
 UpdatesPerStep = Annotated[
-    Positive, Field(le=1000, description="gradient steps for each environment step")
+    Positive, Field(le=1000, description="gradient steps for each environment step"), Mark.COMMON
 ]
 WarmupSteps = Annotated[
-    Whole, Field(ge=0, description="steps of random actions before learning begins")
+    Whole, Field(ge=0, description="steps of random actions before learning begins"), Mark.FIXED
 ]
 NStep = Annotated[Whole, Field(ge=1, le=100, description="rewards summed before bootstrapping")]
-Tau = Annotated[Positive, Field(le=1, description="how far a target network moves each time")]
+Tau = Annotated[
+    Positive, Field(le=1, description="how far a target network moves each time"), Mark.TRACED
+]
 TargetEvery = Annotated[
     Steps, Field(description="environment steps between target moves; at most one per update")
 ]
-LayerNorm = Annotated[bool, Field(description="normalise the Q-networks' hidden layers")]
-NormalizeRewards = Annotated[bool, Field(description="scale rewards by their running size")]
-CriticCount = Annotated[Whole, Field(ge=1, le=32, description="how many critics")]
+LayerNorm = Annotated[
+    bool, Field(description="normalise the Q-networks' hidden layers"), Mark.SHAPING
+]
+NormalizeRewards = Annotated[
+    bool, Field(description="scale rewards by their running size"), Mark.SHAPING
+]
+CriticCount = Annotated[
+    Whole, Field(ge=1, le=32, description="how many critics"), Mark.FIXED | Mark.SHAPING
+]
 ExplorationNoise = Annotated[
-    NonNegative, Field(description="standard deviation when acting, where bounds are ±1")
+    NonNegative,
+    Field(description="standard deviation when acting, where bounds are ±1"),
+    Mark.TRACED,
 ]
 Prioritized = Annotated[bool, Field(description="draw transitions by their TD errors")]
 PolicyDelay = Annotated[
@@ -52,17 +63,17 @@ PolicyDelay = Annotated[
 Preset = Annotated[
     Literal["sample-efficient"] | None,
     Field(description="defaults that spend computation to save steps; other flags override it"),
+    Mark.COMMON | Mark.SHAPING,
 ]
 NoiseColor = Annotated[
     NonNegative,
     Field(le=4, description="exploration's correlation in time: 0 is white noise, 1 pink, 2 red"),
+    Mark.TRACED,
 ]
 
 
-class OffPolicyOptions(AlgorithmOptions):
+class OffPolicyOptions(AgentOptions):
     """The hyperparameters and factories of an algorithm that learns from a replay buffer."""
-
-    uses_masks: ClassVar[bool] = True
 
     envs: hp.Envs = 4
     rollout_length: hp.RolloutLength = 32
@@ -71,7 +82,9 @@ class OffPolicyOptions(AlgorithmOptions):
     updates_per_step: UpdatesPerStep = 0.25
     warmup_steps: WarmupSteps = 4000
     replay_capacity: Annotated[
-        Steps | None, Field(description="rows in the replay buffer; by default 1e6, at most 4 GB")
+        Steps | None,
+        Field(description="rows in the replay buffer; by default 1e6, at most 4 GB"),
+        Mark.FIXED,
     ] = None
     n_step: NStep = 3
     prioritized: Prioritized = False
@@ -83,7 +96,9 @@ class OffPolicyOptions(AlgorithmOptions):
         Field(description="β of prioritized replay; by default 1, or 0.4 with pixels"),
     ] = None
     gamma: hp.Gamma = 0.99
-    reward_scale: Annotated[Positive, Field(description="multiplies the rewards")] = 1.0
+    reward_scale: Annotated[Positive, Field(description="multiplies the rewards"), Mark.TRACED] = (
+        1.0
+    )
     hidden: hp.Hidden = (128, 128)
     activation: hp.Activation = "relu"
     layer_norm: LayerNorm = True
@@ -91,6 +106,13 @@ class OffPolicyOptions(AlgorithmOptions):
     learning_rate_floor: hp.LearningRateFloor = 0.3
     normalize_observations: hp.NormalizeObservations = True
     normalize_rewards: NormalizeRewards = True
+    recurrent: hp.Recurrent = False
+    memory_size: hp.HiddenStateSize = None
+    sequence_length: Annotated[
+        Annotated[Whole, Field(ge=2, le=10_000)] | None,
+        Field(description="steps that a recurrent policy's gradient reaches back; by default 32"),
+        Mark.FIXED,
+    ] = None
 
     def data(self) -> OffPolicy:
         assert self.replay_capacity is not None
@@ -104,6 +126,8 @@ class OffPolicyOptions(AlgorithmOptions):
             lag=self.lag,
             priority_exponent=self.priority_exponent,
             importance_exponent=self.importance_exponent or 0.0,
+            sequence=self.sequence_length or 1,
+            hidden_size=self.memory_size or 0,
         )
 
     def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
@@ -113,49 +137,34 @@ class OffPolicyOptions(AlgorithmOptions):
         sizes = [inputs, *self.hidden, outputs]
         return MLP.create(sizes, self.activation, rng, output_gain=0.1, layer_norm=self.layer_norm)
 
-    def make_optimizer(self) -> optax.GradientTransformation:
-        return ADAM
-
     def value_limits(self) -> tuple[float, float]:
         """A huge value would stay in the replay buffer, and overflow some later update."""
         return HUGE, HUGE
 
-    def scaled(self, model: Any, data: Any) -> Any:
-        """`Transitions` or `Sequences`, with the rewards that are learned from."""
-        reward = model.reward_moments.of_replay(data.reward, data.span)
-        return data._replace(reward=self.reward_scale * reward)
+    def prepare(self, state: Any, data: Any, progress: Progress) -> Any:
+        model = state.model
+        data = data._replace(reward=model.reward_moments.of_replay(data.reward, data.span))
+        return batches.encoded(data, model.encoder, self.reward_scale)
 
     def in_updates(self, steps: int) -> int:
         """A period in environment steps as a number of updates, at least one."""
         return max(round(steps * self.updates_per_step), 1)
 
 
-class SequenceOptions(OffPolicyOptions):
-    """With `recurrent` it learns from `Sequences`, which start at a stored hidden state."""
-
-    recurrent: hp.Recurrent = False
-    memory_size: hp.HiddenStateSize = None
-    sequence_length: Annotated[
-        Annotated[Whole, Field(ge=2, le=10_000)] | None,
-        Field(description="steps that a recurrent policy's gradient reaches back; by default 32"),
-    ] = None
-
-    def data(self) -> OffPolicy:
-        sequence, size = self.sequence_length or 1, self.memory_size or 0
-        return super().data()._replace(sequence=sequence, hidden_size=size)
-
-
-class SingleAgentOptions(SequenceOptions):
-    """Its model has an `encoder` and `reward_moments`, and its state a `running_return`."""
+class SingleAgentOptions(OffPolicyOptions):
+    """With the ways to draw from replay that need one agent's rewards and goals."""
 
     normalize_returns: Annotated[
-        bool, Field(description="scale rewards by the discounted return, and not by their own size")
+        bool,
+        Field(description="scale rewards by the discounted return, and not by their own size"),
+        Mark.SHAPING,
     ] = False
     recency: Annotated[
         NonNegative,
         Field(
             le=100, description="draw a row by its place in the buffer to this power; 0 is uniform"
         ),
+        Mark.TRACED,
     ] = 0.0
     hindsight: Annotated[
         bool, Field(description="replay steps with goals that were reached later in their episodes")
@@ -170,6 +179,7 @@ class SingleAgentOptions(SequenceOptions):
             description="of each batch that comes from --replay-from, which is then never evicted;"
             " by default 0.5 for a dataset, and otherwise 0"
         ),
+        Mark.FIXED,
     ] = None
 
     def data(self) -> OffPolicy:
@@ -183,14 +193,13 @@ class SingleAgentOptions(SequenceOptions):
             )
         )
 
-    def prepare(self, state: Any, data: Any, progress: Progress) -> Any:
-        return batches.encoded(self.scaled(state.model, data), state.model.encoder)
+    @property
+    def reads_goals(self) -> bool:
+        return self.hindsight
 
-    def observe(self, state: Any, rollout: Rollout) -> Any:
-        model, paid = state.model, rewards.Paid.of(rollout)
-        scale, running = model.reward_moments.moved(paid, state.running_return, self.gamma)
-        model = replace(model, encoder=model.encoder.including(rollout), reward_moments=scale)
-        return replace(state, model=model, running_return=running)
+    def state_values(self, state: Any, observation: Observation) -> jax.Array:
+        policy = self.policy(state, Progress(np.float32(1)))  # type: ignore[attr-defined]
+        return self.q_values(state.model, observation, policy.act(observation, None, None)[0])
 
     def first_scale(self, spec: Spec) -> tuple[rewards.Scale, Array]:
         """The first `reward_moments` and `running_return`."""
@@ -200,19 +209,23 @@ class SingleAgentOptions(SequenceOptions):
         applies, size = self.normalize_rewards, rewards.REWARD_SIZE
         return rewards.first_scale(spec, self.envs, "reward", applies, size, horizon)
 
-    def in_own_units(self, model: Any, q: jax.Array) -> jax.Array:
-        """Values of the environment's own rewards, from those of the scaled ones."""
-        scale = model.reward_moments
-        return q * reciprocal(self.reward_scale * scale.factor) + scale.value(self.gamma)
+    def in_own_units(self, model: Any, value: jax.Array) -> jax.Array:
+        return super().in_own_units(model, value / self.reward_scale)
 
 
 class EpsilonSchedule(AlgorithmOptions):
     """Those of ε-greedy exploration."""
 
-    initial_epsilon: Annotated[Fraction, Field(description="first share of random actions")] = 1.0
-    final_epsilon: Annotated[Fraction, Field(description="last share of random actions")] = 0.04
+    initial_epsilon: Annotated[
+        Fraction, Field(description="first share of random actions"), Mark.TRACED
+    ] = 1.0
+    final_epsilon: Annotated[
+        Fraction, Field(description="last share of random actions"), Mark.TRACED
+    ] = 0.04
     exploration_fraction: Annotated[
-        Positive, Field(le=1, description="the share of --decay-steps over which ε falls")
+        Positive,
+        Field(le=1, description="the share of --decay-steps over which ε falls"),
+        Mark.TRACED,
     ] = 0.1
 
     def epsilon_at(self, progress: Progress) -> np.float32:
@@ -236,7 +249,53 @@ class CriticOptions(OffPolicyOptions):
         return MLP.create(sizes, self.activation, rng, layer_norm=self.layer_norm)
 
 
-def _recurrent_defaults(options: SequenceOptions, given: Collection[str]) -> dict[str, Any]:
+class ActorCriticOptions(Hooks, SingleAgentOptions, CriticOptions):
+    """SAC and TD3, whose torso the critics alone train (Yarats et al. 2021)."""
+
+    noise_color: NoiseColor = 0.0
+
+    def data(self) -> OffPolicy:
+        return super().data()._replace(noise_color=self.noise_color)
+
+    def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
+        """Half the squared Bellman residual, summed over the estimates `q`, [K, N]."""
+        return 0.5 * (batch.weight * ((q - target[None]) ** 2).sum(0)).mean()
+
+    def q_values(self, model: Any, observation: Observation, action: Action) -> jax.Array:
+        features = features_of(model.torso, model.encoder(observation))
+        return self.in_own_units(model, model.critics(features.critic, action).min(0))
+
+    def _critic_step(
+        self, state: State, rows: Any, loss: Callable[[Any, Batch], Any], progress: Progress
+    ) -> tuple[State, Batch, Metrics, Any]:
+        """`loss(critics, batch)` gives its value, the estimates, their target, and one more."""
+        assert self.critic_learning_rate is not None
+        model = state.model
+
+        def total(trained: Any, auxiliary: Any) -> tuple[jax.Array, Any]:
+            critics, torso = trained
+            value, q, target, kept = loss(critics, batch := batches.batch_of(rows, torso))
+            error = jnp.abs(q - target[None]).mean(0)
+            metrics = {"q_loss": value, "q_mean": batch.mean(q.mean(0)), TD_ERROR: error}
+            if self._has_auxiliary_loss:
+                whole = replace(model, critics=critics, torso=torso, auxiliary=auxiliary)
+                more, found = self.auxiliary_loss(whole, batch)
+                value, metrics = value + more, metrics | found
+            return value, (batch, metrics, kept)
+
+        trained = model.critics, model.torso
+        gradients, (batch, metrics, kept) = jax.grad(total, (0, 1), has_aux=True)(
+            trained, model.auxiliary
+        )
+        rate = progress.decayed(1.0, self.learning_rate_floor) * self.critic_learning_rate
+        (critics, torso), adam = self._optimizer.apply_gradients(
+            trained, gradients[0], state.critic_adam, rate
+        )
+        state = replace(state, model=replace(model, critics=critics, torso=torso), critic_adam=adam)
+        return self._auxiliary_step(state, gradients[1], rate), batch, metrics, kept
+
+
+def _recurrent_defaults(options: OffPolicyOptions, given: Collection[str]) -> dict[str, Any]:
     size = hp.hidden_state_size(options.recurrent, options.memory_size)
     if not options.recurrent:
         if options.sequence_length:
@@ -284,9 +343,7 @@ def resolve_defaults(options: Options, spec: Spec) -> Options:
         chosen[name] = value if asked is None and options.prioritized else asked
     if isinstance(options, SingleAgentOptions):
         chosen |= _replay_defaults(options, given)
-    if isinstance(options, SequenceOptions):
-        chosen |= _recurrent_defaults(options, given)
-    return options.model_copy(update=chosen)
+    return options.model_copy(update=chosen | _recurrent_defaults(options, given))
 
 
 def require_bounded(name: str, spec: Spec) -> None:

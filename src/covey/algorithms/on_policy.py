@@ -1,43 +1,51 @@
-"""What the on-policy algorithms share: hyperparameters, factories and a gradient step."""
+"""What the on-policy algorithms share: hyperparameters, a model, and a gradient step."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from pydantic import Field
 
 from covey.algorithms import defaults
 from covey.algorithms import hyperparameters as hp
-from covey.algorithms.protocol import HUGE, AlgorithmOptions, Metrics, Progress
+from covey.algorithms.agents import Hooks, State
+from covey.algorithms.batches import batch_of
+from covey.algorithms.protocol import HUGE, Metrics, Progress
 from covey.algorithms.rewards import Paid, Scale, first_scale
 from covey.errors import UsageError
-from covey.experience import Action, Array, OnPolicy, Rollout
+from covey.experience import Observation, OnPolicy, Rollout, Sequences
 from covey.networks.critics import Network
 from covey.networks.distributions import families
-from covey.networks.encoder import Encoder
+from covey.networks.encoder import Inputs
 from covey.networks.mlp import MLP
-from covey.networks.optimizer import ADAM, Optimizer, OptimizerState
+from covey.networks.perception import features_of, perception
 from covey.networks.policies import DistributionNetwork
 from covey.networks.statistics import masked_mean
-from covey.networks.torso import Torso
-from covey.options import Positive
+from covey.options import Mark, Positive
 from covey.spec import ActionSpec, Spec
-
-Recurrent = TypeVar("Recurrent", bound="RecurrentOptions")
 
 _LEAST_SEQUENCE = 8  # steps of gradient through time, below which a recurrent policy is warned of
 
 
-class OnPolicyOptions(AlgorithmOptions):
-    """Hyperparameters and factories. Each algorithm writes out its own equations."""
+class Model(eqx.Module):
+    """What the hooks of PPO and IMPALA get. In a team's, `actor` and `critic` are by group."""
 
-    uses_masks: ClassVar[bool] = True
+    encoder: Any
+    torso: Any  # both losses train it
+    actor: Any  # from `features.actor` and a mask to a distribution
+    critic: Any  # from `features.critic` to a value, [..., 1]
+    reward_moments: Scale
+    auxiliary: Any = None
+    variables: Any = None
+
+
+class OnPolicyOptions(Hooks):
+    """Hyperparameters and factories. Each algorithm writes out its own equations."""
 
     envs: hp.Envs = 16
     rollout_length: hp.RolloutLength = 128
@@ -56,30 +64,45 @@ class OnPolicyOptions(AlgorithmOptions):
     learning_rate_floor: hp.LearningRateFloor = 0.05
     max_grad_norm: hp.MaxGradNorm = 0.5
     critic_max_grad_norm: Annotated[
-        Positive | None, Field(description="the same for the critic; by default as --max-grad-norm")
+        Positive | None,
+        Field(description="the same for the critic; by default as --max-grad-norm"),
+        Mark.TRACED,
     ] = None
     normalize_observations: hp.NormalizeObservations = True
     normalize_rewards: Annotated[
-        bool, Field(description="divide rewards by the spread of the discounted return")
+        bool,
+        Field(description="divide rewards by the spread of the discounted return"),
+        Mark.SHAPING,
     ] = True
+    recurrent: hp.Recurrent = False
+    memory_size: hp.HiddenStateSize = None
+    critic_warmup_steps: hp.CriticWarmupSteps = 0
 
     def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
-        """Small last weights make the first policy the same for every observation."""
+        """An Equinox module from [..., inputs] to [..., outputs], whose leaves are all arrays."""
+        # Small last weights make the first policy the same for every observation.
         return MLP.create([inputs, *self.hidden, outputs], self.activation, rng, output_gain=0.01)
 
     def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
+        """Likewise."""
         assert self.critic_hidden is not None
         return MLP.create([inputs, *self.critic_hidden, outputs], self.activation, rng)
 
-    def make_optimizer(self) -> optax.GradientTransformation:
-        return ADAM
+    def fitted(self, spec: Spec) -> Self:
+        self = self.preferring(**defaults.preferred(spec, self))
+        size = {"memory_size": hp.hidden_state_size(self.recurrent, self.memory_size)}
+        chosen = hp.critic_defaults(self.model_dump()) | size
+        return self.model_copy(update=chosen | ({} if spec.team else self._family(spec.action)))
 
-    def value_limits(self) -> tuple[float, float]:
-        """A huge value would overflow the running statistics."""
-        return (
-            HUGE if self.normalize_observations else math.inf,
-            HUGE if self.normalize_rewards else math.inf,
-        )
+    def data(self) -> OnPolicy:
+        return OnPolicy(self.epochs, self.batch_size)
+
+    def init(self, spec: Spec, rng: np.random.Generator) -> State:
+        parts = self._networks(spec, rng)
+        scale, running = first_scale(spec, self.envs, "return", self.normalize_rewards)
+        model = Model(*parts, scale)
+        acting, judging = map(self._optimizer.init, self._trained(model))
+        return self._extended(State(model, acting, judging, running), spec, rng)
 
     def discount(self, progress: Progress) -> float | jax.Array:
         """γ, after a start with a quarter of its horizon.
@@ -91,23 +114,21 @@ class OnPolicyOptions(AlgorithmOptions):
             return self.gamma
         return self.gamma ** (4 ** (1 - share_done(progress, self.horizon_steps)))
 
+    def state_values(self, state: State, observation: Observation) -> jax.Array:
+        model = state.model
+        features = features_of(model.torso, model.encoder(observation))
+        return self.in_own_units(model, model.critic(features.critic)[..., 0])
 
-def share_done(progress: Progress, steps: int) -> jax.Array:
-    """Of a start that lasts so many steps, or until the middle of a shorter run."""
-    return jnp.clip(progress.steps / float(steps), 2 * progress.fraction, 1)
-
-
-class RecurrentOptions(OnPolicyOptions):
-    recurrent: hp.Recurrent = False
-    memory_size: hp.HiddenStateSize = None
-    critic_warmup_steps: hp.CriticWarmupSteps = 0
-
-    def with_clone(self, model: "Model", clone: Any) -> "Model":
+    def with_clone(self, model: Model, clone: Any) -> Model:
         actor = replace(clone.actor, log_std=model.actor.log_std)
         return replace(model, encoder=clone.encoder, torso=clone.torso, actor=actor)
 
-    def data(self) -> OnPolicy:
-        return OnPolicy(self.epochs, self.batch_size)
+    def value_limits(self) -> tuple[float, float]:
+        """A huge value would overflow the running statistics."""
+        return (
+            HUGE if self.normalize_observations else math.inf,
+            HUGE if self.normalize_rewards else math.inf,
+        )
 
     def config_warnings(self) -> list[str]:
         if not self.recurrent or (steps := self.data().sequence) >= _LEAST_SEQUENCE:
@@ -119,73 +140,84 @@ class RecurrentOptions(OnPolicyOptions):
             " and the second at least 32."
         ]
 
+    def _family(self, action: ActionSpec) -> dict[str, Any]:
+        possible = families(action)
+        family = possible[0] if self.distribution == "auto" else self.distribution
+        if family not in possible:
+            unbounded = family in ("beta", "tanh-gaussian") and action.continuous
+            raise UsageError(
+                f"A {family} policy does not fit this action space"
+                + (": it needs finite bounds. Bound the space, or use" if unbounded else ". Use")
+                + f" --distribution {possible[0]}."
+            )
+        if not family.endswith("gaussian") and self.initial_std is not None:
+            raise UsageError("--initial-std applies only with --distribution gaussian.")
+        std = (self.initial_std or 0.5) if family.endswith("gaussian") else None
+        return {"distribution": family, "initial_std": std}
 
-class Model(eqx.Module):
-    encoder: Encoder
-    torso: Torso
-    actor: DistributionNetwork
-    critic: Network
-    return_moments: Scale
-
-
-class State(eqx.Module):
-    model: Model
-    actor_adam: OptimizerState  # of the torso too
-    critic_adam: OptimizerState
-    running_return: Array  # what the rewards' scale keeps of each environment's episode
-
-
-def chosen_distribution(options: OnPolicyOptions, action: ActionSpec) -> dict[str, Any]:
-    possible = families(action)
-    family = possible[0] if options.distribution == "auto" else options.distribution
-    if family not in possible:
-        unbounded = family in ("beta", "tanh-gaussian") and action.continuous
-        raise UsageError(
-            f"A {family} policy does not fit this action space"
-            + (": it needs finite bounds. Bound the space, or use" if unbounded else ". Use")
-            + f" --distribution {possible[0]}."
+    def _actor(self, inputs: int, action: ActionSpec, rng: np.random.Generator) -> Any:
+        family, std = self._family(action).values()
+        return DistributionNetwork.around(
+            lambda outputs: self.make_actor(inputs, outputs, rng), family, action, std
         )
-    if not family.endswith("gaussian") and options.initial_std is not None:
-        raise UsageError("--initial-std applies only with --distribution gaussian.")
-    std = (options.initial_std or 0.5) if family.endswith("gaussian") else None
-    return {"distribution": family, "initial_std": std}
+
+    def _networks(self, spec: Spec, rng: np.random.Generator) -> tuple[Any, Any, Any, Any]:
+        encoder, torso = perception(spec, self.normalize_observations, rng, self.memory_size)
+        actor = self._actor(torso.size, spec.action, rng)
+        return encoder, torso, actor, self.make_critic(torso.critic_size, 1, rng)
+
+    def _encoded(self, state: State, rollout: Rollout) -> tuple[Inputs, Rollout]:
+        """Each row's inputs, and the rollout with the rewards that are learned from."""
+        encoder, roles = state.model.encoder, state.roles
+        paid = Paid.of(rollout, roles.agents(encoder, rollout.observation) if roles else None)
+        reward = state.model.reward_moments.of_rollout(paid, state.running_return, self.gamma)
+        inputs = encoder.of_rollout(rollout, *([roles.counted] if roles else []))
+        return inputs, rollout._replace(reward=reward)
+
+    def _trained(self, model: Model) -> tuple[Any, Any]:
+        """What the actor's optimiser steps, and what the critic's does."""
+        torso, own = replace(model.torso, critic=None), model.torso.critic
+        return (model.actor, torso), model.critic if own is None else (model.critic, own)
+
+    def _with_trained(self, model: Model, acting: Any, judging: Any) -> Model:
+        critic, own = (judging, None) if model.torso.critic is None else judging
+        return replace(model, actor=acting[0], torso=replace(acting[1], critic=own), critic=critic)
+
+    def _stepped(self, *arguments: Any) -> Any:
+        return self._optimizer.apply_gradients(*arguments)
+
+    def _gradient_step(
+        self,
+        state: State,
+        loss: Callable[[Model], tuple[jax.Array, Metrics]],
+        windows: Sequences | None,
+        progress: Progress,
+    ) -> tuple[State, Metrics]:
+        """One step down a loss of the whole model, and down any auxiliary one on the `windows`."""
+        assert self.critic_learning_rate is not None
+        model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
+
+        def total(trained: Model) -> tuple[jax.Array, Metrics]:
+            value, metrics = loss(trained := replace(trained, variables=model.variables))
+            if windows is None:
+                return value, metrics
+            more, found = self.auxiliary_loss(trained, batch_of(windows, trained.torso))
+            return value + more, metrics | found
+
+        gradient, metrics = jax.grad(total, has_aux=True)(replace(model, variables=None))
+        acting, judging = zip(self._trained(model), self._trained(gradient), strict=True)
+        rate = decay * self.learning_rate * progress.after(self.critic_warmup_steps)
+        actor, actor_adam = self._stepped(*acting, state.actor_adam, rate, self.max_grad_norm)
+        rate, most = decay * self.critic_learning_rate, self.critic_max_grad_norm
+        critic, critic_adam = self._stepped(*judging, state.critic_adam, rate, most)
+        model = self._with_trained(model, actor, critic)
+        state = replace(state, model=model, actor_adam=actor_adam, critic_adam=critic_adam)
+        return self._auxiliary_step(state, gradient.auxiliary, rate), metrics
 
 
-def resolve_defaults(options: Recurrent, spec: Spec) -> Recurrent:
-    """With values for the hyperparameters that were left out."""
-    options = options.preferring(**defaults.preferred(spec, options))
-    hidden_state = {"memory_size": hp.hidden_state_size(options.recurrent, options.memory_size)}
-    critic = hp.critic_defaults(options.model_dump())
-    return options.model_copy(
-        update=critic | chosen_distribution(options, spec.action) | hidden_state
-    )
-
-
-def actor_network(
-    options: OnPolicyOptions, inputs: int, action: ActionSpec, rng: np.random.Generator
-) -> DistributionNetwork:
-    family, std = chosen_distribution(options, action).values()
-    return DistributionNetwork.around(
-        lambda outputs: options.make_actor(inputs, outputs, rng), family, action, std
-    )
-
-
-def first_state(options: RecurrentOptions, spec: Spec, rng: np.random.Generator) -> State:
-    encoder = Encoder.create(spec, options.normalize_observations)
-    torso = Torso.create(encoder, rng, options.memory_size)
-    actor = actor_network(options, torso.size, spec.action, rng)
-    critic = options.make_critic(torso.size, 1, rng)
-    scale, running = first_scale(spec, options.envs, "return", options.normalize_rewards)
-    model, optimizer = (
-        Model(encoder, torso, actor, critic, scale),
-        Optimizer(options.make_optimizer()),
-    )
-    return State(model, optimizer.init((actor, torso)), optimizer.init(critic), running)
-
-
-def where_valid(action: Action, valid: jax.Array) -> Action:
-    """With zeros in the other rows, whose actions mean nothing."""
-    return jax.tree.map(lambda leaf: jnp.where(valid[..., None], leaf, 0), action)
+def share_done(progress: Progress, steps: int) -> jax.Array:
+    """Of a start that lasts so many steps, or until the middle of a shorter run."""
+    return jnp.clip(progress.steps / float(steps), 2 * progress.fraction, 1)
 
 
 def as_sequences(x: jax.Array, length: int) -> jax.Array:
@@ -196,46 +228,6 @@ def as_sequences(x: jax.Array, length: int) -> jax.Array:
     return jax.lax.collapse(chunks, 0, 2)
 
 
-def scaled_rewards(state: Any, paid: Paid, gamma: float) -> jax.Array:
-    return state.model.return_moments.of_rollout(paid, state.running_return, gamma)
-
-
 def standardized(advantage: jax.Array, valid: jax.Array) -> jax.Array:
     centred = advantage - masked_mean(advantage, valid)
     return centred / (jnp.sqrt(masked_mean(centred**2, valid)) + 1e-8)
-
-
-def gradient_step(
-    options: RecurrentOptions,
-    state: State,
-    loss: Callable[[Model], tuple[jax.Array, Metrics]],
-    progress: Progress,
-) -> tuple[State, Metrics]:
-    """One step down the sum of the actor's and the critic's losses. Both train the torso."""
-    assert options.critic_learning_rate is not None
-    model, decay = state.model, progress.decayed(1.0, options.learning_rate_floor)
-    gradient, metrics = jax.grad(loss, has_aux=True)(model)
-    optimizer = Optimizer(options.make_optimizer())
-    (actor, torso), actor_adam = optimizer.apply_gradients(
-        (model.actor, model.torso),
-        (gradient.actor, gradient.torso),
-        state.actor_adam,
-        decay * options.learning_rate * progress.after(options.critic_warmup_steps),
-        options.max_grad_norm,
-    )
-    critic, critic_adam = optimizer.apply_gradients(
-        model.critic,
-        gradient.critic,
-        state.critic_adam,
-        decay * options.critic_learning_rate,
-        options.critic_max_grad_norm,
-    )
-    model = replace(model, torso=torso, actor=actor, critic=critic)
-    return replace(state, model=model, actor_adam=actor_adam, critic_adam=critic_adam), metrics
-
-
-def observed(state: State, rollout: Rollout, gamma: float) -> State:
-    model = state.model
-    scale, running = model.return_moments.moved(Paid.of(rollout), state.running_return, gamma)
-    model = replace(model, encoder=model.encoder.including(rollout), return_moments=scale)
-    return replace(state, model=model, running_return=running)

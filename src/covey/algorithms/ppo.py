@@ -1,39 +1,39 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from pydantic import Field
 
 from covey.algorithms import on_policy, returns
-from covey.algorithms.on_policy import Model, OnPolicyOptions, RecurrentOptions, State
+from covey.algorithms.agents import State
+from covey.algorithms.batches import sequences_of
+from covey.algorithms.on_policy import Model, OnPolicyOptions
 from covey.algorithms.protocol import Metrics, Progress, is_zero
-from covey.algorithms.rewards import Paid
-from covey.experience import Action, OnPolicy, Rollout
+from covey.experience import Action, OnPolicy, Rollout, Sequences, Signals
 from covey.networks.distributions import Distribution
 from covey.networks.encoder import Inputs, without
+from covey.networks.perception import Features, features_of, unrolled
 from covey.networks.policies import PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
 from covey.networks.torso import HiddenState
-from covey.options import Fraction, NonNegative, Positive, Whole
-from covey.spec import Spec
+from covey.options import Fraction, Mark, NonNegative, Positive, Whole
 
 LONGEST_SEQUENCE = 32  # steps that a recurrent policy's gradient reaches back
 
-GaeLambda = Annotated[Fraction, Field(description="λ of the advantage estimate")]
-Clip = Annotated[Positive, Field(description="how far a probability ratio may leave 1")]
+GaeLambda = Annotated[Fraction, Field(description="λ of the advantage estimate"), Mark.TRACED]
 
 
 class Targets(NamedTuple):
-    """What PPO's losses compare the networks with."""
+    """What PPO's losses compare the networks with: [T, B] when made, and then a minibatch's."""
 
     action: Action  # [..., A]
     log_prob: jax.Array  # under the policy that acted
-    advantage: jax.Array
-    value: jax.Array
-    valid: jax.Array
+    advantage: jax.Array  # by GAE, of the scaled rewards; `policy_loss` standardises it
+    value: jax.Array  # the critic's target, which is that advantage plus its earlier estimate
+    valid: jax.Array  # the rows that are transitions
+    signals: Signals = {}  # each step's own, with any that `make_targets` adds
 
 
 class Rows(NamedTuple):
@@ -42,14 +42,52 @@ class Rows(NamedTuple):
     inputs: Inputs
     first: jax.Array
     hidden_state: HiddenState  # before each step, of the policy that acted
-    targets: Targets
+    targets: Any  # a team has one for each group, [N, L, agents, ...]
+    windows: Sequences | None = None  # for an auxiliary loss
 
 
-class PPOLosses(OnPolicyOptions):
-    """PPO's two losses, for one agent."""
+class PPO(OnPolicyOptions):
+    """Proximal policy optimisation: on-policy, for any action space; best on a fast simulator."""
+
+    family: ClassVar[str] = "ppo"
 
     gae_lambda: GaeLambda = 0.95
-    clip: Clip = 0.2
+    clip: Annotated[
+        Positive, Field(description="how far a probability ratio may leave 1"), Mark.TRACED
+    ] = 0.2
+    early_entropy_bonus: Annotated[
+        NonNegative,
+        Field(description="first weight of the entropy per action dimension"),
+        Mark.TRACED,
+    ] = 0.0
+    early_entropy_steps: Annotated[
+        Whole, Field(ge=1, description="steps over which --early-entropy-bonus falls to 0")
+    ] = 400_000
+
+    def data(self) -> OnPolicy:
+        longest = min(LONGEST_SEQUENCE, self.batch_size) if self.recurrent else 1
+        length = max(n for n in range(1, longest + 1) if self.rollout_length % n == 0)
+        return OnPolicy(self.epochs, self.batch_size, sequence=length)
+
+    def policy(self, state: State, progress: Progress) -> PolicyNetwork:
+        model = state.model
+        return PolicyNetwork(model.encoder, model.torso, SamplingHead(model.actor))
+
+    def advantages(self, rollout: Rollout, value: jax.Array, progress: Progress) -> returns.Pair:
+        """Equation 11, from each row's value, [T+1, B]. Also gives the rows that have one."""
+        return returns.gae(rollout, value, self.discount(progress), self.gae_lambda), rollout.valid
+
+    def make_targets(
+        self, model: Model, features: Features, rollout: Rollout, progress: Progress
+    ) -> Targets:
+        """From one agent's features, [T+1, B, ...], and its rollout, whose rewards are scaled."""
+        value = model.critic(features.critic)[..., 0]
+        advantage, valid = self.advantages(rollout, value, progress)
+        action, signals = without((rollout.action, rollout.signals), ~valid)
+        # This model is the one that acted, so the actors need not compute log-probabilities.
+        policy = model.actor(*jax.tree.map(lambda x: x[:-1], (features.actor, features.mask)))
+        target = jnp.where(valid, advantage + value[:-1], 0)
+        return Targets(action, policy.log_prob(action), advantage, target, valid, signals)
 
     def policy_loss(self, policy: Distribution, targets: Targets) -> tuple[jax.Array, Metrics]:
         """Minus the clipped surrogate of equation 7, with the entropy bonus of equation 9."""
@@ -70,82 +108,56 @@ class PPOLosses(OnPolicyOptions):
         ), metrics
 
     def value_loss(self, value: jax.Array, targets: Targets) -> jax.Array:
+        """Half the squared error of the critic's estimates."""
         return 0.5 * masked_mean((value - targets.value) ** 2, targets.valid)
 
-
-def sequence_length(options: RecurrentOptions) -> int:
-    longest = min(LONGEST_SEQUENCE, options.batch_size) if options.recurrent else 1
-    return max(n for n in range(1, longest + 1) if options.rollout_length % n == 0)
-
-
-class PPO(PPOLosses, RecurrentOptions):
-    """Proximal policy optimisation: on-policy, for any action space; best on a fast simulator."""
-
-    early_entropy_bonus: Annotated[
-        NonNegative, Field(description="first weight of the entropy per action dimension")
-    ] = 0.0
-    early_entropy_steps: Annotated[
-        Whole, Field(ge=1, description="steps over which --early-entropy-bonus falls to 0")
-    ] = 400_000
-
-    def fitted(self, spec: Spec) -> Self:
-        return on_policy.resolve_defaults(self, spec)
-
-    def data(self) -> OnPolicy:
-        return OnPolicy(self.epochs, self.batch_size, sequence=sequence_length(self))
-
-    def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        return on_policy.first_state(self, spec, rng)
-
-    def policy(self, state: State, progress: Progress) -> PolicyNetwork:
-        model = state.model
-        return PolicyNetwork(model.encoder, model.torso, SamplingHead(model.actor))
+    def loss(
+        self, model: Model, features: Features, targets: Targets, progress: Progress
+    ) -> tuple[jax.Array, Metrics]:
+        """Equation 9, for one agent's minibatch."""
+        loss, metrics = self.policy_loss(model.actor(features.actor, features.mask), targets)
+        value_loss = self.value_loss(model.critic(features.critic)[..., 0], targets)
+        loss += value_loss
+        if not is_zero(self.early_entropy_bonus):
+            left = 1 - on_policy.share_done(progress, self.early_entropy_steps)
+            # The more dimensions share an advantage, the less each resists the bonus.
+            dimensions = model.actor.action.size
+            loss -= self.early_entropy_bonus * left * metrics.get("entropy", 0.0) / dimensions
+        return loss, metrics | {"value_loss": value_loss}
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
-        model, valid = state.model, rollout.valid
-        inputs = model.encoder.of_rollout(rollout)
-        features, hidden_state = model.torso.unroll(inputs, rollout.first, rollout.memory)
-        value = model.critic(features)[..., 0]
-        scaled = rollout._replace(
-            reward=on_policy.scaled_rewards(state, Paid.of(rollout), self.gamma)
-        )
-        advantage = returns.gae(scaled, value, self.discount(progress), self.gae_lambda)
-        action = on_policy.where_valid(rollout.action, valid)
-        # This model is the one that acted, so the actors need not compute log-probabilities.
-        log_prob = model.actor(*jax.tree.map(lambda x: x[:-1], (features, inputs.mask))).log_prob(
-            action
-        )
-        targets = Targets(
-            action, log_prob, advantage, jnp.where(valid, advantage + value[:-1], 0), valid
-        )
+        (inputs, rollout), length = self._encoded(state, rollout), self.data().sequence
+        features, hidden_state = unrolled(state.model.torso, inputs, rollout.first, rollout.memory)
+        targets = self._all_targets(state, features, rollout, progress)
+        steps = len(rollout.reward)
         rows = Rows(without(inputs, rollout.last), rollout.first, hidden_state, targets)
-        length = self.data().sequence
-        return jax.tree.map(lambda x: on_policy.as_sequences(x[: len(valid)], length), rows)
-
-    def loss(self, model: Model, rows: Rows) -> tuple[jax.Array, Metrics]:
-        if rows.hidden_state is None:
-            rows = jax.tree.map(lambda x: x[:, 0], rows)
-            features = model.torso(rows.inputs)
-        else:
-            rows = jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
-            features, _ = model.torso.unroll(rows.inputs, rows.first, rows.hidden_state[0])
-        loss, metrics = self.policy_loss(model.actor(features, rows.inputs.mask), rows.targets)
-        value_loss = self.value_loss(model.critic(features)[..., 0], rows.targets)
-        return loss + value_loss, metrics | {"value_loss": value_loss}
+        rows = jax.tree.map(lambda x: on_policy.as_sequences(x[:steps], length), rows)
+        if not self._has_auxiliary_loss:
+            return rows
+        gamma = self.discount(progress)
+        return rows._replace(windows=sequences_of(rollout, inputs, hidden_state, length, gamma))
 
     def step(
         self, state: State, rows: Rows, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
         def loss(model: Model) -> tuple[jax.Array, Metrics]:
-            total, metrics = self.loss(model, rows)
-            if not is_zero(self.early_entropy_bonus):
-                left = 1 - on_policy.share_done(progress, self.early_entropy_steps)
-                # The more dimensions share an advantage, the less each resists the bonus.
-                dimensions = model.actor.action.size
-                total -= self.early_entropy_bonus * left * metrics.get("entropy", 0.0) / dimensions
-            return total, metrics
+            if rows.hidden_state is None:
+                inputs, targets = jax.tree.map(lambda x: x[:, 0], (rows.inputs, rows.targets))
+                return self._total_loss(model, features_of(model.torso, inputs), targets, progress)
+            inputs, first, before, targets = jax.tree.map(lambda x: x.swapaxes(0, 1), rows[:4])
+            features, _ = unrolled(model.torso, inputs, first, before[0])
+            return self._total_loss(model, features, targets, progress)
 
-        return on_policy.gradient_step(self, state, loss, progress)
+        return self._gradient_step(state, loss, rows.windows, progress)
 
-    def observe(self, state: State, rollout: Rollout) -> State:
-        return on_policy.observed(state, rollout, self.gamma)
+    # A team maps these two over its agents.
+
+    def _all_targets(
+        self, state: State, features: Features, rollout: Rollout, progress: Progress
+    ) -> Any:
+        return self.make_targets(state.model, features, rollout, progress)
+
+    def _total_loss(
+        self, model: Model, features: Features, targets: Any, progress: Progress
+    ) -> tuple[jax.Array, Metrics]:
+        return self.loss(model, features, targets, progress)

@@ -1,13 +1,13 @@
 """What the training loop asks of an algorithm."""
 
 import math
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
 
 from covey.errors import UsageError
-from covey.experience import Action, Array, Observation, OffPolicy, OnPolicy, Rollout
+from covey.experience import Action, Array, Observation, OffPolicy, OnPolicy, Rollout, Signals
 from covey.networks.policies import PolicyNetwork
 from covey.options import Options
 from covey.spec import Spec
@@ -28,6 +28,7 @@ class Progress(NamedTuple):
     warming_up: Array = np.False_  # the buffer wants random actions
 
     def decayed(self, start: float, end: float) -> Array:
+        """On a straight line from one to the other."""
         return start + (end - start) * self.fraction
 
     def after(self, steps: int) -> Array:
@@ -43,25 +44,50 @@ def is_zero(weight: Array) -> bool:
 class AlgorithmOptions(Options):
     """What an algorithm derives from: a frozen pydantic model, whose fields are its flags.
 
-    It holds the members of `Algorithm` that have defaults.
+    It also needs the members of `Algorithm`. Those below are optional.
     """
 
     multi_agent: ClassVar[bool] = False  # it trains the agents of a PettingZoo environment
     uses_masks: ClassVar[bool] = False  # its head and its losses respect `Inputs.mask`
+    family: ClassVar[str] = ""  # the names under which `defaults.py` has rules for it
+    uses_critic_inputs: ClassVar[bool] = False  # it respects `--critic-only`
     offline: ClassVar[bool] = False  # its rollouts come from `--dataset`, and not from actors
+    is_clone: ClassVar[bool] = False  # its model is what others' `with_clone` takes
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        """The keys of `info` whose values it gets as signals. A step without one counts as 0."""
+        return ()
 
     @property
     def reads_state(self) -> bool:
         """Whether rollouts should hold a multi-agent environment's global state."""
         return False
 
+    @property
+    def reads_goals(self) -> bool:
+        """Whether its replay relabels goals, by the environment's `compute_reward`."""
+        return False
+
+    def signals_of(self, state: Any, rollout: Rollout) -> Signals:
+        """More signals, [T, B], which join a rollout's own before it is stored or learned from."""
+        return {}
+
     def q_values(self, model: Any, observation: Observation, action: Action) -> jax.Array:
         """For `covey.load_q`: [N], in the units of the environment's rewards."""
         raise UsageError("Q-values come from SAC, TD3, DDPG, DQN or Ape-X.")
 
+    def state_values(self, state: Any, observation: Observation) -> jax.Array:
+        """For `Run.values`: [N], likewise."""
+        raise UsageError("Values come from PPO, IMPALA, SAC, TD3, DDPG, DQN or Ape-X.")
+
     def with_clone(self, model: Any, clone: Any) -> Any:
         """For `init_from` a run of behaviour cloning: a model that acts as that one does."""
         raise UsageError("A run of bc starts the policy of PPO, IMPALA or SAC.")
+
+    def following(self, algorithm: Any, spec: Spec) -> Any:
+        """That algorithm, with the defaults for a start from this one's policy."""
+        return algorithm
 
     def value_limits(self) -> tuple[float, float]:
         """The sizes from which an observation and a reward are refused as they arrive."""
@@ -73,36 +99,19 @@ class AlgorithmOptions(Options):
 
 
 class Algorithm(Protocol):
-    """All that the loop asks of an algorithm. It looks for no other member.
+    """What an algorithm writes itself. `Options` has the other members that the loop asks for.
 
     The state is a pytree of arrays with a field `model`, which holds the networks and statistics
     that `init_from` carries over to a new run.
     """
 
-    multi_agent: ClassVar[bool]
-    uses_masks: ClassVar[bool]
-    offline: ClassVar[bool]
+    @property
+    def envs(self) -> int:
+        """How many environments there are."""
 
     @property
-    def reads_state(self) -> bool: ...
-
-    def q_values(self, model: Any, observation: Observation, action: Action) -> jax.Array: ...
-
-    def with_clone(self, model: Any, clone: Any) -> Any: ...
-
-    def value_limits(self) -> tuple[float, float]: ...
-
-    def config_warnings(self) -> list[str]: ...
-
-    @property
-    def envs(self) -> int: ...
-
-    @property
-    def rollout_length(self) -> int: ...
-
-    def __hash__(self) -> int: ...
-
-    def model_dump(self) -> dict[str, Any]: ...
+    def rollout_length(self) -> int:
+        """The rows that each makes in a round."""
 
     def fitted(self, spec: Spec) -> Self:
         """Fill in the defaults that depend on the spaces, or raise `UsageError` if they misfit."""
@@ -126,3 +135,12 @@ class Algorithm(Protocol):
 
     def observe(self, state: Any, rollout: Rollout) -> Any:
         """Move the running statistics. Called once for each rollout, after its updates."""
+
+
+if TYPE_CHECKING:
+
+    class AnAlgorithm(AlgorithmOptions, Algorithm):
+        """All that the loop asks of one."""
+
+else:
+    AnAlgorithm = Any

@@ -13,24 +13,23 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy, teams
-from covey.algorithms.batches import every
-from covey.algorithms.dqn import at
-from covey.algorithms.off_policy import EpsilonSchedule, SequenceOptions
+from covey.algorithms.batches import Batch, batch_of, every
+from covey.algorithms.dqn import State, at
+from covey.algorithms.off_policy import EpsilonSchedule, OffPolicyOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.rewards import Scale, first_scale
-from covey.algorithms.teams import Groups, Scene, TeamBatch
+from covey.algorithms.teams import Groups
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Array, Rollout
+from covey.experience import TD_ERROR
 from covey.networks.critics import QNetwork
-from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP
-from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.optimizer import polyak_update
+from covey.networks.perception import Features, perception
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
-from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
+from covey.networks.team import Agents, PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
 from covey.networks.team_policy import TeamPolicy
-from covey.networks.torso import Torso
-from covey.options import Whole
-from covey.spec import Spec, Status
+from covey.options import Mark, Whole
+from covey.spec import Spec
 
 _HYPERNETWORK = 64  # units in its hidden layer
 # The paper has 0. But in a state where an agent ranks its actions wrongly its weights then fall to
@@ -62,28 +61,20 @@ class Mixer(eqx.Module):
 class Networks(eqx.Module):
     torso: TeamTorso
     q: Groups
-    state_torso: Torso | None
-    mixer: Mixer | None
+    mixer: Annotated[Mixer | None, Mark.SHAPING]
 
 
 class Model(eqx.Module):
     encoder: TeamEncoder
-    state_encoder: Encoder | None
     reward_moments: Scale
     online: Networks
     target: Networks
 
 
-class State(eqx.Module):
-    model: Model
-    roles: Roles
-    adam: OptimizerState
-    running_return: Array
-
-
-class QMIX(EpsilonSchedule, SequenceOptions):
+class QMIX(EpsilonSchedule, OffPolicyOptions):
     """Q-learning for a team with one discrete action each, which is valued as a whole."""
 
+    family: ClassVar[str] = "qmix"
     multi_agent: ClassVar[bool] = True
 
     envs: hp.Envs = 8
@@ -97,7 +88,9 @@ class QMIX(EpsilonSchedule, SequenceOptions):
         Literal["qmix", "vdn", "none"],
         Field(description="the team's value is a monotonic network's, a sum, or not learned"),
     ] = "qmix"
-    mixer_size: Annotated[Whole, Field(ge=1, le=1024, description="its hidden units")] = 32
+    mixer_size: Annotated[
+        Whole, Field(ge=1, le=1024, description="its hidden units"), Mark.SHAPING | Mark.FIXED
+    ] = 32
     critic_input: teams.CriticInput = "auto"
     share_weights: teams.ShareWeights = True
     max_grad_norm: hp.MaxGradNorm = 10.0
@@ -127,8 +120,8 @@ class QMIX(EpsilonSchedule, SequenceOptions):
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
         assert spec.team is not None
-        encoder, torso = teams.perception(self, spec, rng)
-        state_encoder, state_torso = teams.perception_of_state(self, spec, rng)
+        normalize, shared = self.normalize_observations, self.share_weights
+        encoder, torso = perception(spec, normalize, rng, self.memory_size, shared)
         q = []
         for index, group in enumerate(spec.team.groups):
             assert group.spec.action.choices is not None
@@ -138,14 +131,13 @@ class QMIX(EpsilonSchedule, SequenceOptions):
             q.append(members.map(lambda mlp: QNetwork(mlp, dueling=False)))
         mixer = None
         if self.mixer == "qmix":
-            world = (state_torso or torso.layout).size
+            world = (torso.critic or torso).size
             mixer = Mixer.create(world, len(spec.agents), self.mixer_size, rng)
-        networks = Networks(torso, tuple(q), state_torso, mixer)
+        networks = Networks(torso, tuple(q), mixer)
         # With rewards of a smaller size than 1 the mixer is all but linear.
         scale, running = first_scale(spec, self.envs, "reward", self.normalize_rewards)
-        model = Model(encoder, state_encoder, scale, networks, networks)
-        adam = Optimizer(self.make_optimizer()).init(networks)
-        return State(model, Roles.create(spec), adam, running)
+        model = Model(encoder, scale, networks, networks)
+        return State(model, self._optimizer.init(networks), running, Roles.create(spec))
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         def heads(group: PerAgent) -> PerAgent:
@@ -155,44 +147,41 @@ class QMIX(EpsilonSchedule, SequenceOptions):
         encoder, online = state.model.encoder, state.model.online
         return TeamPolicy.create(encoder, online.torso, map(heads, online.q), True)
 
-    def prepare(self, state: State, data: Any, progress: Progress) -> Any:
-        model = state.model
-        data = self.scaled(model, data)
-        return teams.encoded(data, model.encoder, model.state_encoder, state.roles)
-
-    def mixed(self, networks: Networks, q: jax.Array, scene: Scene, there: jax.Array) -> jax.Array:
+    def mixed(
+        self, networks: Networks, q: jax.Array, seen: Features, there: jax.Array
+    ) -> jax.Array:
         """From each agent's value, [N, agents], to the team's, [N, 1], unless there is no mixer."""
         q = jnp.where(there, q, 0)
         if networks.mixer is None:
             return q if self.mixer == "none" else q.sum(1, keepdims=True)
-        world = jax.lax.stop_gradient(scene.features)
-        if networks.state_torso is not None and scene.state is not None:
-            world = networks.state_torso(scene.state)
+        world = jax.lax.stop_gradient(seen.actor) if seen.privileged is None else seen.privileged
         return networks.mixer(q, world)[:, None]
 
-    def target(self, model: Model, batch: TeamBatch, behind: Scene) -> jax.Array:
+    def target(
+        self, model: Model, batch: Batch, behind: Features, now: Agents, later: Agents
+    ) -> jax.Array:
         """The y of equation 6, by double Q-learning. `behind` is by the target's torso."""
-        later = batch.later
-        online, values = _values(model.online, later), _values(model.target, behind)
-        best = map(best_action, online, agents_first(later.masks, 1))
+        online, values = _values(model.online, batch.later), _values(model.target, behind)
+        best = map(best_action, online, agents_first(batch.later.mask, 1))
         q_next = jnp.concatenate(list(map(at, values, best))).T
         total = self.mixed(model.target, q_next, behind, later.present & later.learns)
         if self.mixer == "none":
             return batch.reward + batch.discount[:, None] * total
-        playing = later.learns & (later.present | (later.status == Status.WAITING))
-        reward = batch.reward.mean(1, keepdims=True, where=batch.now.learns)
+        playing = later.learns & (later.present | later.waiting)
+        reward = batch.reward.mean(1, keepdims=True, where=now.learns)
         return reward + batch.discount[:, None] * jnp.where(playing.any(1, keepdims=True), total, 0)
 
-    def loss(self, online: Networks, model: Model, rows: Any) -> tuple[jax.Array, Metrics]:
+    def loss(self, online: Networks, state: State, rows: Any) -> tuple[jax.Array, Metrics]:
         """Equation 6."""
-        batch, behind = (teams.batch_of(rows, each.torso) for each in (online, model.target))
-        target = self.target(model, jax.lax.stop_gradient(batch), behind.later)
-        now, chosen = batch.now, (action[..., 0] for action in agents_first(batch.action, 1))
-        each = jnp.concatenate(list(map(at, _values(online, now), chosen))).T
-        q = self.mixed(online, each, now, (now.status == Status.ACTING) & now.learns)
-        counted = batch.counted
+        model = state.model
+        batch, behind = (batch_of(rows, each.torso) for each in (online, model.target))
+        now, later, counted = teams.agents_in(batch, state)
+        target = self.target(model, jax.lax.stop_gradient(batch), behind.later, now, later)
+        chosen = (action[..., 0] for action in agents_first(batch.action, 1))
+        each = jnp.concatenate(list(map(at, _values(online, batch.now), chosen))).T
+        q = self.mixed(online, each, batch.now, now.acting & now.learns)
         if self.mixer != "none":  # the team's step counts if the turn of each who acted does
-            unfinished = (now.status == Status.ACTING) & now.learns & ~counted
+            unfinished = now.acting & now.learns & ~counted
             counted = (batch.weight[:, None] > 0) & ~unfinished.any(1, keepdims=True)
         error = jnp.where(counted, q - target, 0)
         loss = (batch.weight[:, None] * optax.l2_loss(error)).sum(1).mean()
@@ -202,9 +191,9 @@ class QMIX(EpsilonSchedule, SequenceOptions):
     def step(
         self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        model, optimizer = state.model, Optimizer(self.make_optimizer())
+        model, optimizer = state.model, self._optimizer
         rate = progress.decayed(1.0, self.learning_rate_floor) * self.learning_rate
-        gradient, metrics = jax.grad(self.loss, has_aux=True)(model.online, model, rows)
+        gradient, metrics = jax.grad(self.loss, has_aux=True)(model.online, state, rows)
         online, adam = optimizer.apply_gradients(
             model.online, gradient, state.adam, rate, self.max_grad_norm
         )
@@ -218,13 +207,8 @@ class QMIX(EpsilonSchedule, SequenceOptions):
             state, model=replace(model, online=online, target=target), adam=adam
         ), metrics
 
-    def observe(self, state: State, rollout: Rollout) -> State:
-        state = teams.observed(state, rollout, self.gamma)
-        of_state = teams.state_including(state.model.state_encoder, rollout)
-        return replace(state, model=replace(state.model, state_encoder=of_state))
 
-
-def _values(networks: Networks, scene: Scene) -> list[jax.Array]:
+def _values(networks: Networks, seen: Features) -> list[jax.Array]:
     """Each group's Q, [agents, N, actions]."""
-    pairs = zip(networks.q, networks.torso.layout.own(scene.features), strict=True)
+    pairs = zip(networks.q, networks.torso.layout.own(seen.actor), strict=True)
     return [group.each(QNetwork.__call__, x) for group, x in pairs]

@@ -8,7 +8,7 @@ from covey.spec import Spec
 from covey.system import imports
 
 if TYPE_CHECKING:
-    from covey.algorithms.protocol import Algorithm
+    from covey.algorithms.protocol import AnAlgorithm
 
 BUILT_IN = {
     "ppo": "covey.algorithms.ppo:PPO",
@@ -51,12 +51,12 @@ def find(name: object) -> Any:
     return found
 
 
-def name_of(algorithm: "Algorithm") -> str:
+def name_of(algorithm: "AnAlgorithm") -> str:
     path = imports.keep(type(algorithm))
     return next((name for name, built_in in BUILT_IN.items() if built_in == path), path)
 
 
-def resolve_defaults(algorithm: "Algorithm", spec: Spec) -> "Algorithm":
+def resolve_defaults(algorithm: "AnAlgorithm", spec: Spec) -> "AnAlgorithm":
     """With the defaults for these spaces. Raises `UsageError` if it cannot train on them."""
     name = type(algorithm).__name__
     if spec.agents and not algorithm.multi_agent:
@@ -65,6 +65,16 @@ def resolve_defaults(algorithm: "Algorithm", spec: Spec) -> "Algorithm":
     if algorithm.multi_agent and not spec.agents:
         raise UsageError(
             f"{name} trains several agents, as of a PettingZoo environment, and this has one."
+        )
+    hides = any("critic" in (f.role for f in each.observation) for each in spec.members)
+    if hides and not algorithm.uses_critic_inputs:
+        raise UsageError(
+            f"--critic-only cannot apply to {name}, which"
+            + (
+                " does not declare uses_critic_inputs = True."
+                if imports.is_users(type(algorithm))
+                else " acts by its critic."
+            )
         )
     return algorithm.fitted(spec)
 

@@ -25,7 +25,7 @@ def gae_by_turns(
 ) -> Pair:
     """As `gae`, for an agent whose transition runs from one of its turns to the next.
 
-    `waiting` marks the rows between them, [T+1, B, agents]. Also gives the rows that have an
+    `waiting` marks the rows between them, [T+1, B]. Also gives the rows that have an
     estimate: a turn has none if the rollout, or a time limit, ends before the next.
     """
 
@@ -39,7 +39,7 @@ def gae_by_turns(
         return tuple(map(jnp.where, [waits] * 3, passed, own)), (advantage, counts)
 
     value = jnp.where(rollout.terminal | waiting, 0.0, value)
-    waits = waiting[:-1] & ~rollout.first[1:, :, None]  # an episode's final row passes nothing on
+    waits = waiting[:-1] & ~rollout.first[1:]  # an episode's final row passes nothing on
     lambda_ = jnp.broadcast_to(lambda_, waits.shape)
     rows = (rollout.reward, value[:-1], rollout.valid, waits, ~waiting[:-1], lambda_)
     start = (value[-1], jnp.zeros_like(value[-1]), ~waiting[-1])

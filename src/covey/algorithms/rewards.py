@@ -17,7 +17,8 @@ from covey.errors import UsageError
 from covey.experience import Array, Rollout
 from covey.networks.statistics import Spread, reciprocal, root_mean_square
 from covey.networks.support import LIMIT
-from covey.spec import Spec
+from covey.networks.team import Agents
+from covey.spec import Spec, Status
 
 # What is brought to a standard size: a reward, the discounted return, or a categorical critic's.
 By = Literal["reward", "return", "support"]
@@ -39,10 +40,16 @@ class Paid(NamedTuple):
     is_whole: Array = True  # every agent was there throughout
 
     @classmethod
-    def of(cls, rollout: Rollout) -> Self:
-        valid, terminal = rollout.valid, rollout.terminal[1:]
-        ends = valid & terminal, valid & rollout.last[1:] & ~terminal
-        return cls(rollout.reward[..., None], valid[..., None], rollout, *ends)
+    def of(cls, rollout: Rollout, agents: Agents | None = None) -> Self:
+        valid, ended = rollout.valid, rollout.valid & rollout.last[1:]
+        if agents is None:
+            ends = valid & rollout.terminal[1:], ended & ~rollout.terminal[1:]
+            return cls(rollout.reward[..., None], valid[..., None], rollout, *ends)
+        playing, status = agents.acting | agents.waiting, agents.status[1:]
+        counted = (playing & agents.learns)[:-1] & valid[..., None]
+        terminated = (status == Status.TERMINATED) | (status == Status.ABSENT)
+        ends = ended & terminated.any(-1), ended & ~terminated.all(-1)
+        return cls(rollout.reward, counted, rollout, *ends, (playing[:-1].all(-1) | ~valid).all())
 
     def sums(self, reward: jax.Array, before: jax.Array, gamma: Any, through: bool) -> Any:
         """`discounted_while`, within each episode or else `through` its time limit."""

@@ -30,6 +30,10 @@ class OfRewards(Moments, Uncentered):
 class OfReturns(Moments, Uncentered):
     applies: bool = eqx.field(static=True)
 
+    @property
+    def factor(self) -> Array:
+        return 1 / self.std[0] if self.applies else 1.0
+
     def moved(self, paid: Paid, running: Array, gamma: Any) -> tuple[Any, Array]:
         running, sums = _sums(paid, running, gamma, through=False)
         return self.including(sums[..., None], paid.counted), running

@@ -9,27 +9,29 @@ Categorical critics and normalised networks are those of Palenicek et al. 2025.
 import functools
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.algorithms import batches
+from covey.algorithms.agents import State
 from covey.algorithms.batches import Batch, every
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.rewards import Scale
 from covey.algorithms.sac_options import SACOptions
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Action, Array, Observation, join_action, split_action
+from covey.experience import Action, Array, split_action
 from covey.networks.critics import Critics, Network
-from covey.networks.distributions import Categorical, categorical, normal
+from covey.networks.distributions import Categorical, categorical
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP, Linear
 from covey.networks.normalization import calibrated, tracking, with_unit_weights
-from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
-from covey.networks.policies import Exploration, Extras, PolicyNetwork
+from covey.networks.optimizer import Optimizer, polyak_update
+from covey.networks.perception import perception
+from covey.networks.policies import PolicyNetwork
+from covey.networks.squashed import Sample, SoftHead, noise_sizes, noises, sample
 from covey.networks.support import Support, cross_entropy
 from covey.networks.torso import Torso
 from covey.spec import ActionSpec, Spec
@@ -37,84 +39,19 @@ from covey.spec import ActionSpec, Spec
 _CLONE_LOG_STD = -1.5
 
 
-class Sample(NamedTuple):
-    """An action drawn from the policy."""
-
-    action: Action
-    log_prob: Array  # [N], of its continuous part; 0 if it has none
-    choices: Categorical | None  # the distribution of its discrete part
-
-
-def sample(output: jax.Array, spec: ActionSpec, mask: Array, noise: tuple[Array, Array]) -> Sample:
-    """From an actor's output: means, log standard deviations, and then the choices' logits.
-
-    `noise` is standard normal for the first part, [N, D], and uniform for the second.
-    """
-    size = spec.continuous.size if spec.continuous else 0
-    mean, log_std, logits = jnp.split(output, [size, 2 * size], axis=-1)
-    log_std = jnp.clip(log_std, -10, 2)
-    u = mean + jnp.exp(log_std) * noise[0]
-    # Equation 21, for the action tanh(u). This form of log(1 - tanh²u) stays finite.
-    log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
-    log_prob = (-0.5 * noise[0] ** 2 - log_std - 0.5 * math.log(2 * math.pi) - log_slope).sum(-1)
-    choices = categorical(logits, spec.choices.counts, mask) if spec.choices else None
-    chosen = choices and choices.sample(noise[1])
-    return Sample(join_action(chosen, jnp.tanh(u) if size else None), log_prob, choices)
-
-
-class SoftHead(eqx.Module):
-    """SAC's policy: a Gaussian passed through tanh, and a categorical for each choice."""
-
-    actor: Network
-    warming_up: Array  # then it acts at random
-    action: ActionSpec = eqx.field(static=True)
-
-    @property
-    def noise_size(self) -> int:
-        return sum(_noise_sizes(self.action))
-
-    def greedy(self, features: jax.Array, mask: Array = None) -> Action:
-        output, (size, _) = self.actor(features), _noise_sizes(self.action)
-        choices = self._choices(output, mask).greedy() if self.action.choices else None
-        return join_action(choices, jnp.tanh(output[:, :size]) if size else None)
-
-    def explore(
-        self, features: jax.Array, exploration: Exploration, mask: Array = None
-    ) -> tuple[Action, Extras]:
-        output, (size, _) = self.actor(features), _noise_sizes(self.action)
-        uniform, rest = jnp.split(exploration.noise, [size], axis=-1)
-        action = sample(output, self.action, mask, (normal(uniform), rest)).action
-        choices = self._choices(0 * output, mask).sample(rest) if self.action.choices else None
-        at_random = join_action(choices, 2 * uniform - 1 if size else None)
-        return jax.tree.map(lambda a, b: jnp.where(self.warming_up, a, b), at_random, action), {}
-
-    def probabilities(self, features: jax.Array, mask: Array) -> jax.Array:
-        output = jnp.where(self.warming_up, 0, self.actor(features))
-        return self._choices(output, mask).probabilities()
-
-    def _choices(self, output: jax.Array, mask: Array) -> Categorical:
-        assert self.action.choices is not None
-        counts = self.action.choices.counts
-        return categorical(output[:, -sum(counts) :], counts, mask)
-
-
 class Model(eqx.Module):
+    """What SAC's hooks get."""
+
     encoder: Encoder
     reward_moments: Scale
-    torso: Torso  # the critics alone train it (Yarats et al. 2021)
-    actor: Network
-    critics: Critics
+    torso: Torso
+    actor: Network  # from `features.actor` to means, log standard deviations and logits
+    critics: Critics  # from `features.critic` and an action to values, [K, N]
     targets: Critics
     log_alpha: Array  # of the continuous part
     choice_log_alpha: Array | None
-
-
-class State(eqx.Module):
-    model: Model
-    actor_adam: OptimizerState
-    critic_adam: OptimizerState
-    alpha_adam: OptimizerState
-    running_return: Array = None
+    auxiliary: Any = None
+    variables: Any = None
 
 
 class SAC(SACOptions):
@@ -131,25 +68,21 @@ class SAC(SACOptions):
         return self
 
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        encoder, action = Encoder.create(spec, self.normalize_observations), spec.action
-        torso = Torso.create(encoder, rng, self.memory_size)
-        outputs = 2 * _noise_sizes(action)[0] + (
-            sum(action.choices.counts) if action.choices else 0
-        )
-        actor = self.make_actor(torso.size, outputs, rng)
-        make, support = functools.partial(self.make_critic, rng=rng), Support(self.atoms)
-        critics = Critics.create(
-            self.critics, torso.size, action, make, support if self.atoms else None
-        )
+        encoder, torso = perception(spec, self.normalize_observations, rng, self.memory_size)
+        action, support = spec.action, Support(self.atoms) if self.atoms else None
+        logits = sum(action.choices.counts) if action.choices else 0
+        actor = self.make_actor(torso.size, 2 * noise_sizes(action)[0] + logits, rng)
+        make = functools.partial(self.make_critic, rng=rng)
+        critics = Critics.create(self.critics, torso.critic_size, action, make, support)
         if spec.format >= 3:
             self.refuse_unnormalized(actor, critics)
         log_alpha = np.array(math.log(self.alpha), np.float32)
         log_alphas = log_alpha, log_alpha.copy() if action.choices else None
         moments, running = self.first_scale(spec)
         model = Model(encoder, moments, torso, actor, critics, critics, *log_alphas)
-        optimizer = Optimizer(self.make_optimizer())
-        trained = optimizer.init(actor), optimizer.init((critics, torso))
-        return State(model, *trained, Optimizer().init(_log_alphas(model)), running)
+        acting, judging = map(self._optimizer.init, (actor, (critics, torso)))
+        state = State(model, acting, judging, running, None, Optimizer().init(_log_alphas(model)))
+        return self._extended(state, spec, rng)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
@@ -158,19 +91,14 @@ class SAC(SACOptions):
 
     def target(self, model: Model, batch: Batch, noise: Any) -> jax.Array:
         """Equation 5's target, with the soft value of equation 3 and the least of the critics."""
-        features, spec = batch.next_features, model.critics.action
-        drawn = sample(model.actor(features), spec, batch.next_mask, noise)
-        q_next = _expected_q(model.targets, features, drawn, "min")
+        drawn = _next_action(model, batch, noise)
+        q_next = _expected_q(model.targets, batch.later.critic, drawn, "min")
         return batch.reward + batch.discount * (q_next - self.alphas(model)[0] * drawn.log_prob)
-
-    def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
-        """Equation 5: half the squared Bellman residual, summed over the estimates, [K, N]."""
-        return 0.5 * (batch.weight * ((q - target[None]) ** 2).sum(0)).mean()
 
     def target_distribution(self, model: Model, batch: Batch, noise: Any) -> jax.Array:
         """As `target`, on the atoms, [N, atoms]. The critic with the least mean gives its own."""
-        features, critics, support = batch.next_features, model.targets, Support(self.atoms)
-        drawn = sample(model.actor(features), critics.action, batch.next_mask, noise)
+        features, critics, support = batch.later.critic, model.targets, Support(self.atoms)
+        drawn = _next_action(model, batch, noise)
         if drawn.choices is None:
             each = jax.nn.softmax(critics.logits(features, drawn.action))
         else:
@@ -184,14 +112,14 @@ class SAC(SACOptions):
         """Equation 9, for actions drawn from the actor that is being trained."""
         alpha, choice_alpha = self.alphas(model)
         loss = alpha * drawn.log_prob
-        loss -= _expected_q(model.critics, batch.features, drawn, self.actor_objective)
+        loss -= _expected_q(model.critics, batch.now.critic, drawn, self.actor_objective)
         if drawn.choices is not None:
             loss -= choice_alpha * _entropy_per_choice(drawn.choices)
         return batch.mean(loss)
 
     def imitation_loss(self, actor: Network, spec: ActionSpec, batch: Batch) -> jax.Array:
         """Behaviour cloning on the demonstrations, which end a batch (Nair et al. 2018)."""
-        wanted, (size, _) = self.data(), _noise_sizes(spec)
+        wanted, (size, _) = self.data(), noise_sizes(spec)
         shown = jax.tree.map(lambda x: x[-wanted.demonstration_rows * wanted.sequence :], batch)
         output, (choices, continuous) = actor(shown.features), split_action(spec, shown.action)
         loss = ((jnp.tanh(output[:, :size]) - continuous) ** 2).mean(-1) if size else 0
@@ -227,45 +155,32 @@ class SAC(SACOptions):
     def step(
         self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        assert self.critic_learning_rate is not None
-        model, optimizer = state.model, Optimizer(self.make_optimizer())
-        next_noise, noise = _noises(key, rows.weight.size, model.critics.action)
-
-        def loss(trained: tuple[Critics, Torso]) -> tuple[jax.Array, Any]:
-            batch = batches.batch_of(rows, trained[1])
-            return self._critic_objective(model, trained[0], batch, next_noise)
-
-        trained = model.critics, model.torso
-        gradient, (batch, of_batch, metrics) = jax.grad(loss, has_aux=True)(trained)
-        rate = progress.decayed(1.0, self.learning_rate_floor) * self.critic_learning_rate
-        (critics, torso), adam = optimizer.apply_gradients(
-            trained, gradient, state.critic_adam, rate
-        )
-        critics = self._normalized(critics, of_batch)
+        before = state.model
+        next_noise, noise = noises(key, rows.weight.size, before.critics.action)
+        loss = functools.partial(self._critic_objective, before, next_noise)
+        state, batch, metrics, of_batch = self._critic_step(state, rows, loss, progress)
+        critics, torso = self._normalized(state.model.critics, of_batch), state.model.torso
         if self.critic_warmup_steps:  # the policy sees through the torso
-            torso = polyak_update(model.torso, torso, progress.after(self.critic_warmup_steps))
+            torso = polyak_update(before.torso, torso, progress.after(self.critic_warmup_steps))
+        count = self._optimizer.steps_taken(state.critic_adam)
         targets, _ = every(
             self.in_updates(self.target_every) if self.target_every else 1,
-            optimizer.steps_taken(adam),
+            count,
             lambda targets: (polyak_update(targets, critics, self.tau), {}),
-            model.targets,
+            before.targets,
         )
-        model = replace(model, critics=critics, torso=torso, targets=targets)
+        model = replace(state.model, critics=critics, torso=torso, targets=targets)
         state, more = every(
             self.policy_delay,
-            optimizer.steps_taken(adam),
+            count,
             lambda state: self._actor_step(state, batch, noise, progress),
-            replace(state, model=model, critic_adam=adam),
+            replace(state, model=model),
         )
         return state, metrics | more
 
-    def q_values(self, model: Model, observation: Observation, action: Action) -> jax.Array:
-        q = model.critics(model.torso(model.encoder(observation)), action).min(0)
-        return self.in_own_units(model, q)
-
     def with_clone(self, model: Model, clone: Any) -> Model:
         """The clone's outputs are logits and then means. Spreads are put beside them."""
-        size, _ = _noise_sizes(model.critics.action)
+        size, _ = noise_sizes(model.critics.action)
         if not isinstance(clone.actor.mlp, MLP):
             raise UsageError("SAC can start only from a clone whose actor is a covey.parts.MLP.")
 
@@ -278,24 +193,21 @@ class SAC(SACOptions):
         actor = replace(clone.actor.mlp, layers=(*hidden, last))
         return replace(model, encoder=clone.encoder, torso=clone.torso, actor=actor)
 
-    def _critic_objective(
-        self, model: Model, critics: Critics, batch: Batch, noise: Any
-    ) -> tuple[jax.Array, tuple[Batch, Critics, Metrics]]:
+    def _critic_objective(self, model: Model, noise: Any, critics: Critics, batch: Batch) -> Any:
         fixed = jax.lax.stop_gradient(batch)
         if self.batch_norm:
             both = _both_sides(model, fixed, noise)
             critics = critics.calibrated(*both)
             model = replace(model, targets=model.targets.calibrated(*both))
         if (support := critics.support) is None:
-            q, target = critics(batch.features, batch.action), self.target(model, fixed, noise)
+            q, target = critics(batch.now.critic, batch.action), self.target(model, fixed, noise)
             loss = self.critic_loss(q, target, batch)
         else:
-            logits = critics.logits(batch.features, batch.action)
+            logits = critics.logits(batch.now.critic, batch.action)
             wanted = self.target_distribution(model, fixed, noise)
             loss = (batch.weight * cross_entropy(logits, wanted).sum(0)).mean()
             q, target = support.mean(jax.nn.softmax(logits)), support.mean(wanted)
-        metrics = {"q_loss": loss, "q_mean": batch.mean(q.mean(0))}
-        return loss, (batch, critics, metrics | {TD_ERROR: jnp.abs(q - target[None]).mean(0)})
+        return loss, q, target, critics
 
     def _normalized(self, networks: Any, of_batch: Any) -> Any:
         """After a gradient step that was taken with the statistics `of_batch`."""
@@ -323,7 +235,7 @@ class SAC(SACOptions):
         (loss, (drawn, of_batch)), gradient = jax.value_and_grad(actor_loss, has_aux=True)(
             model.actor
         )
-        actor, adam = Optimizer(self.make_optimizer()).apply_gradients(
+        actor, adam = self._optimizer.apply_gradients(
             model.actor, gradient, state.actor_adam, decay * self.learning_rate
         )
         actor = self._normalized(actor, of_batch)
@@ -351,6 +263,10 @@ class SAC(SACOptions):
         return replace(state, model=model, alpha_adam=adam), metrics | {"alpha_loss": loss}
 
 
+def _next_action(model: Model, batch: Batch, noise: Any) -> Sample:
+    return sample(model.actor(batch.later.actor), model.critics.action, batch.later.mask, noise)
+
+
 def _expected_q(critics: Critics, features: jax.Array, drawn: Sample, over: str) -> jax.Array:
     """The least or the mean of the critics, at the drawn action. Each choice is summed over."""
     reduce = jnp.min if over == "min" else jnp.mean
@@ -365,10 +281,9 @@ def _both_sides(model: Model, batch: Batch, noise: Any) -> tuple[jax.Array, Acti
 
     Both sides of the Bellman equation must share their statistics (Bhatt et al. 2024).
     """
-    features = batch.next_features
-    drawn = sample(model.actor(features), model.critics.action, batch.next_mask, noise)
-    later = (np.arange(len(features)) % 2 == 1) & (batch.discount > 0)
-    pairs = (features, drawn.action), (batch.features, batch.action)
+    later = (np.arange(len(batch.discount)) % 2 == 1) & (batch.discount > 0)
+    action = _next_action(model, batch, noise).action
+    pairs = (batch.later.critic, action), (batch.now.critic, batch.action)
     return jax.tree.map(lambda a, b: jnp.where(later[:, None], a, b), *pairs)
 
 
@@ -380,18 +295,3 @@ def _log_alphas(model: Model) -> Any:
     if model.choice_log_alpha is None:
         return model.log_alpha
     return model.log_alpha, model.choice_log_alpha
-
-
-def _noise_sizes(action: ActionSpec) -> tuple[int, int]:
-    choices, continuous = action.choices, action.continuous
-    return continuous.size if continuous else 0, choices.size * max(
-        choices.counts
-    ) if choices else 0
-
-
-def _noises(key: jax.Array, rows: int, action: ActionSpec) -> list[tuple[Array, Array]]:
-    """For the target's action, and for the actor's."""
-    size, options = _noise_sizes(action)
-    gaussian = jax.random.normal(key, (2, rows, size), jnp.float32)
-    uniform = jax.random.uniform(jax.random.fold_in(key, 1), (2, rows, options), minval=1e-7)
-    return list(zip(gaussian, uniform, strict=True))

@@ -1,6 +1,6 @@
 """SAC's hyperparameters and their defaults. Its equations are in sac.py."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
@@ -8,32 +8,35 @@ from pydantic import Field
 
 from covey.algorithms import hyperparameters as hp
 from covey.algorithms import off_policy
-from covey.algorithms.off_policy import CriticOptions, SingleAgentOptions
+from covey.algorithms.off_policy import ActorCriticOptions
 from covey.errors import UsageError
-from covey.experience import OffPolicy
 from covey.networks.critics import Network
 from covey.networks.mlp import MLP
 from covey.networks.normalization import with_batch_norm
-from covey.options import Fraction, NonNegative, Positive, Steps, Whole, flag
+from covey.options import Fraction, Mark, NonNegative, Positive, Steps, Whole, flag
 from covey.spec import Spec
 
 _ENTROPY_STEPS = 500_000
 
 
-class SACOptions(SingleAgentOptions, CriticOptions):
+class SACOptions(ActorCriticOptions):
+    family: ClassVar[str] = "sac"
+
     preset: off_policy.Preset = None
     atoms: Annotated[
         Whole,
         Field(ge=0, le=1001, description="critics learn a distribution on so many; 0 for its mean"),
+        Mark.FIXED | Mark.SHAPING,
     ] = 0
     batch_norm: Annotated[
-        bool, Field(description="batch normalisation in the critics' hidden layers")
+        bool, Field(description="batch normalisation in the critics' hidden layers"), Mark.SHAPING
     ] = False
-    actor_batch_norm: Annotated[bool, Field(description="the same in the actor's")] = False
+    actor_batch_norm: Annotated[
+        bool, Field(description="the same in the actor's"), Mark.SHAPING
+    ] = False
     weight_norm: Annotated[
         bool, Field(description="keep each normalised unit's incoming weights at norm 1")
     ] = False
-    noise_color: off_policy.NoiseColor = 0.0
     critic_warmup_steps: hp.CriticWarmupSteps = 0
     imitation_weight: Annotated[
         NonNegative,
@@ -51,7 +54,9 @@ class SACOptions(SingleAgentOptions, CriticOptions):
     alpha: Annotated[Positive, Field(description="the temperature, or its first value")] = 0.05
     learn_alpha: Annotated[bool, Field(description="tune α toward --target-entropy")] = True
     alpha_learning_rate: Annotated[
-        Positive | None, Field(description="that of log α; by default as --learning-rate")
+        Positive | None,
+        Field(description="that of log α; by default as --learning-rate"),
+        Mark.TRACED,
     ] = None
     target_entropy: Annotated[
         float | Literal["auto"],
@@ -83,9 +88,6 @@ class SACOptions(SingleAgentOptions, CriticOptions):
                 "--weight-norm needs --batch-norm or --layer-norm. Add --no-weight-norm."
             )
         return self.model_copy(update=self._temperature_defaults(spec))
-
-    def data(self) -> OffPolicy:
-        return super().data()._replace(noise_color=self.noise_color)
 
     def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
         actor = super().make_actor(inputs, outputs, rng)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey.algorithms import batches, off_policy
+from covey.algorithms import off_policy
+from covey.algorithms.agents import State
 from covey.algorithms.batches import Batch, every
-from covey.algorithms.off_policy import CriticOptions, SingleAgentOptions
+from covey.algorithms.off_policy import ActorCriticOptions
 from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.rewards import Scale
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Array, Observation, OffPolicy
 from covey.networks.critics import Critics, Network
 from covey.networks.encoder import Encoder
-from covey.networks.optimizer import Optimizer, OptimizerState, polyak_update
+from covey.networks.optimizer import polyak_update
+from covey.networks.perception import perception
 from covey.networks.policies import DeterministicHead, PolicyNetwork
 from covey.networks.torso import Torso
-from covey.options import NonNegative, Positive
+from covey.options import Mark, NonNegative, Positive
 from covey.spec import Spec
 
 TargetNoise = Annotated[
@@ -31,31 +32,31 @@ TargetNoise = Annotated[
 
 
 class Model(eqx.Module):
+    """What the hooks of TD3 and DDPG get."""
+
     encoder: Encoder
     reward_moments: Scale
-    torso: Torso  # the critics alone train it (Yarats et al. 2021)
-    actor: Network
-    critics: Critics
+    torso: Torso
+    actor: Network  # from `features.actor` to an action before tanh
+    critics: Critics  # from `features.critic` and an action to values, [K, N]
     target_actor: Network
     targets: Critics
+    auxiliary: Any = None
+    variables: Any = None
 
 
-class State(eqx.Module):
-    model: Model
-    actor_adam: OptimizerState
-    critic_adam: OptimizerState
-    running_return: Array = None
-
-
-class TD3(SingleAgentOptions, CriticOptions):
+class TD3(ActorCriticOptions):
     """Twin delayed DDPG: off-policy, for bounded continuous actions."""
 
+    family: ClassVar[str] = "td3"
+
     exploration_noise: off_policy.ExplorationNoise = 0.25
-    noise_color: off_policy.NoiseColor = 0.0
     target_noise: TargetNoise = 0.2
     target_noise_clip: Annotated[Positive, Field(description="the bound of that noise")] = 0.5
     saturation_penalty: Annotated[
-        NonNegative, Field(description="keeps the actor's tanh from sticking at a bound")
+        NonNegative,
+        Field(description="keeps the actor's tanh from sticking at a bound"),
+        Mark.TRACED,
     ] = 0.01
 
     def fitted(self, spec: Spec) -> Self:
@@ -66,20 +67,15 @@ class TD3(SingleAgentOptions, CriticOptions):
         off_policy.require_bounded(name, spec)
         return off_policy.resolve_defaults(self, spec)
 
-    def data(self) -> OffPolicy:
-        return super().data()._replace(noise_color=self.noise_color)
-
     def init(self, spec: Spec, rng: np.random.Generator) -> State:
-        encoder = Encoder.create(spec, self.normalize_observations)
-        torso = Torso.create(encoder, rng, self.memory_size)
+        encoder, torso = perception(spec, self.normalize_observations, rng, self.memory_size)
         actor = self.make_actor(torso.size, spec.action.size, rng)
-        critics = Critics.create(
-            self.critics, torso.size, spec.action, functools.partial(self.make_critic, rng=rng)
-        )
+        make = functools.partial(self.make_critic, rng=rng)
+        critics = Critics.create(self.critics, torso.critic_size, spec.action, make)
         moments, running = self.first_scale(spec)
         model = Model(encoder, moments, torso, actor, critics, actor, critics)
-        init = Optimizer(self.make_optimizer()).init
-        return State(model, init(actor), init((critics, torso)), running)
+        acting, judging = map(self._optimizer.init, (actor, (critics, torso)))
+        return self._extended(State(model, acting, judging, running), spec, rng)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model, std = state.model, np.float32(self.exploration_noise)
@@ -92,16 +88,12 @@ class TD3(SingleAgentOptions, CriticOptions):
         if self.target_noise:
             bound = self.target_noise_clip
             action = jnp.clip(action + jnp.clip(self.target_noise * noise, -bound, bound), -1, 1)
-        return batch.reward + batch.discount * model.targets(batch.next_features, action).min(0)
-
-    def critic_loss(self, q: jax.Array, target: jax.Array, batch: Batch) -> jax.Array:
-        """Half the squared Bellman residual, summed over the critics, [K, N]."""
-        return 0.5 * (batch.weight * ((q - target[None]) ** 2).sum(0)).mean()
+        return batch.reward + batch.discount * model.targets(batch.later.critic, action).min(0)
 
     def actor_loss(self, model: Model, batch: Batch, output: jax.Array) -> jax.Array:
         """The deterministic policy gradient, through the first critic, for the actor's output."""
         first = replace(model.critics, members=model.critics.members[:1])
-        q = first(batch.features, jnp.tanh(output))[0]
+        q = first(batch.now.critic, jnp.tanh(output))[0]
         # Beyond ±2 tanh is nearly flat, and an actor that strays there gets no gradient back.
         excess = jnp.maximum(jnp.abs(output) - 2, 0)
         return batch.mean(self.saturation_penalty * (excess**2).mean(-1) - q)
@@ -109,33 +101,19 @@ class TD3(SingleAgentOptions, CriticOptions):
     def step(
         self, state: State, rows: Any, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        assert self.critic_learning_rate is not None
         model, decay = state.model, progress.decayed(1.0, self.learning_rate_floor)
 
-        def loss(trained: tuple[Critics, Torso]) -> tuple[jax.Array, tuple[Batch, Metrics]]:
-            batch = batches.batch_of(rows, trained[1])
+        def loss(critics: Critics, batch: Batch) -> Any:
             noise = jax.random.normal(key, batch.action.shape, jnp.float32)
             target = self.target(model, jax.lax.stop_gradient(batch), noise)
-            q = trained[0](batch.features, batch.action)
-            loss, error = self.critic_loss(q, target, batch), jnp.abs(q - target[None]).mean(0)
-            return loss, (batch, {"q_loss": loss, "q_mean": batch.mean(q.mean(0)), TD_ERROR: error})
+            q = critics(batch.now.critic, batch.action)
+            return self.critic_loss(q, target, batch), q, target, None
 
-        optimizer, trained = Optimizer(self.make_optimizer()), (model.critics, model.torso)
-        gradient, (batch, metrics) = jax.grad(loss, has_aux=True)(trained)
-        (critics, torso), adam = optimizer.apply_gradients(
-            trained, gradient, state.critic_adam, decay * self.critic_learning_rate
-        )
-        state, more = every(
-            self.policy_delay,
-            optimizer.steps_taken(adam),
-            lambda state: self._actor_step(state, batch, decay),
-            replace(state, model=replace(model, critics=critics, torso=torso), critic_adam=adam),
-        )
+        state, batch, metrics, _ = self._critic_step(state, rows, loss, progress)
+        count = self._optimizer.steps_taken(state.critic_adam)
+        delayed = functools.partial(self._actor_step, batch=batch, decay=decay)
+        state, more = every(self.policy_delay, count, delayed, state)
         return state, metrics | more
-
-    def q_values(self, model: Model, observation: Observation, action: jax.Array) -> jax.Array:
-        q = model.critics(model.torso(model.encoder(observation)), action).min(0)
-        return self.in_own_units(model, q)
 
     def _actor_step(self, state: State, batch: Batch, decay: jax.Array) -> tuple[State, Metrics]:
         """The delayed part: the actor, then both kinds of target."""
@@ -143,7 +121,7 @@ class TD3(SingleAgentOptions, CriticOptions):
         loss, gradient = jax.value_and_grad(
             lambda actor: self.actor_loss(model, batch, actor(batch.features))
         )(model.actor)
-        actor, adam = Optimizer(self.make_optimizer()).apply_gradients(
+        actor, adam = self._optimizer.apply_gradients(
             model.actor, gradient, state.actor_adam, decay * self.learning_rate
         )
         model = replace(

@@ -1,26 +1,25 @@
 """What the algorithms for several agents share."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from covey.algorithms import batches
+from covey.algorithms.batches import Batch
 from covey.algorithms.protocol import EACH_AGENT, Metrics
-from covey.algorithms.rewards import Paid
 from covey.errors import UsageError
-from covey.experience import Action, Array, Observation, Rollout, Sequences, Transitions
-from covey.networks.encoder import Encoder, Inputs
 from covey.networks.optimizer import Optimizer, OptimizerState
-from covey.networks.team import PerAgent, Roles, TeamEncoder, TeamTorso
-from covey.networks.torso import Torso
-from covey.spec import Spec, Status, Team
+from covey.networks.team import Agents, PerAgent, Roles, TeamTorso
+from covey.options import Mark
+from covey.spec import Spec, Team
 
 ShareWeights = Annotated[
-    bool, Field(description="give a side's homogeneous agents one network, which is told who acts")
+    bool,
+    Field(description="give a side's homogeneous agents one network, which is told who acts"),
+    Mark.SHAPING,
 ]
 CriticInput = Annotated[
     Literal["auto", "state", "observations"],
@@ -54,119 +53,11 @@ def critic_input(team: Team, asked: str) -> str:
     return "state" if team.state and asked != "observations" else "observations"
 
 
-def perception(options: Any, spec: Spec, rng: np.random.Generator) -> tuple[TeamEncoder, TeamTorso]:
-    """All that lies between the agents' observations and their features."""
-    assert spec.team is not None
-    encoder = TeamEncoder.create(spec, options.normalize_observations)
-    owners = [spec.team.owners(group, options.share_weights) for group in spec.team.groups]
-    return encoder, TeamTorso.create(encoder, owners, rng, options.memory_size)
-
-
-def perception_of_state(
-    options: Any, spec: Spec, rng: np.random.Generator
-) -> tuple[Encoder | None, Torso | None]:
-    if spec.team is None or spec.team.state is None:
-        return None, None
-    encoder = Encoder.create(spec.team.state, options.normalize_observations)
-    return encoder, Torso.create(encoder, rng)
-
-
-def state_including(encoder: Encoder | None, rollout: Rollout) -> Encoder | None:
-    global_state = rollout._replace(observation=rollout.observation.under("state"))
-    return encoder and encoder.including(global_state)
-
-
-def learning(encoder: TeamEncoder, roles: Roles, observation: Observation) -> jax.Array:
-    """The agents whose experience is learned from, [..., agents]."""
-    past = encoder.played_by_past(observation)
-    return ~past & jnp.broadcast_to(roles.learns, past.shape)
-
-
-def paid(encoder: TeamEncoder, roles: Roles, rollout: Rollout) -> Paid:
-    status, valid = roles.status(encoder.status(rollout.observation)), rollout.valid
-    playing = (status == Status.ACTING) | (status == Status.WAITING)
-    counted = (playing & learning(encoder, roles, rollout.observation))[:-1] & valid[..., None]
-    ended, terminated = (
-        valid & rollout.last[1:],
-        (status[1:] == Status.TERMINATED) | (status[1:] == Status.ABSENT),
-    )
-    ends = ended & terminated.any(-1), ended & ~terminated.all(-1)
-    return Paid(rollout.reward, counted, rollout, *ends, (playing[:-1].all(-1) | ~valid).all())
-
-
-def observed(state: Any, rollout: Rollout, gamma: float) -> Any:
-    """An off-policy state, with its model's `encoder` and `reward_moments` moved by a rollout."""
-    model = state.model
-    roles = state.roles.including(model.encoder.status(rollout.observation), rollout)
-    given = paid(model.encoder, roles, rollout)
-    scale, running = model.reward_moments.moved(given, state.running_return, gamma)
-    encoder = model.encoder.including(rollout, roles.counted)
-    model = replace(model, encoder=encoder, reward_moments=scale)
-    return replace(state, model=model, roles=roles, running_return=running)
-
-
-class Scene(NamedTuple):
-    """A team's observation as a loss sees it. The agents' axis comes after those of the rows."""
-
-    features: Any  # of all agents; their inputs, until it has passed a torso
-    state: Inputs | None
-    masks: list[Array]  # for each group
-    status: jax.Array
-    own: jax.Array  # plays by this run's policy
-    learns: jax.Array
-
-    @property
-    def present(self) -> jax.Array:
-        return (self.status == Status.ACTING) | (self.status == Status.TRUNCATED)
-
-
-class TeamBatch(NamedTuple):
-    """N joint transitions, whether the policy is recurrent or not."""
-
-    now: Scene
-    action: Action
-    reward: jax.Array  # [N, agents]
-    discount: jax.Array  # [N]
-    later: Scene
-    weight: jax.Array  # [N]
-
-    @property
-    def counted(self) -> jax.Array:
-        """[N, agents]: those that learn, acted, and have since had a turn or ended."""
-        acted = (self.now.status == Status.ACTING) & self.now.learns
-        return acted & (self.later.status != Status.WAITING) & (self.weight[:, None] > 0)
-
-
-def encoded(data: Any, encoder: TeamEncoder, of_state: Encoder | None, roles: Roles) -> Any:
-    """`Transitions` or `Sequences` with a `Scene` for each observation."""
-
-    def scene(observation: Observation) -> Scene:
-        status, past = encoder.status(observation), encoder.played_by_past(observation)
-        return Scene(
-            features=encoder(observation),
-            state=of_state(observation.under("state")) if of_state else None,
-            masks=jax.tree.map(lambda x: jnp.moveaxis(x, 0, -2), encoder.masks(observation)),
-            status=roles.status(status),
-            own=~past & jnp.broadcast_to(roles.own, past.shape),
-            learns=learning(encoder, roles, observation),
-        )
-
-    if isinstance(data, Transitions):
-        data = data._replace(next_observation=scene(data.next_observation))  # type: ignore[arg-type]
-    return data._replace(observation=scene(data.observation))
-
-
-def batch_of(rows: Any, torso: TeamTorso) -> TeamBatch:
-    """Pass a minibatch of `encoded` rows through a torso. Call it inside a loss to train that."""
-    seen = rows.observation
-    if not isinstance(rows, Sequences):
-        now, later = (s._replace(features=torso(s.features)) for s in (seen, rows.next_observation))
-        return TeamBatch(now, rows.action, rows.reward, rows.discount, later, rows.weight)
-    now, later = batches.paired(
-        rows, seen._replace(features=batches.unrolled(rows, seen.features, torso))
-    )
-    batch = TeamBatch(now, rows.action, rows.reward, rows.discount, later, rows.weight)
-    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
+def agents_in(batch: Batch, state: Any) -> tuple[Agents, Agents, jax.Array]:
+    """Now and later; and those that learn, acted, and have since had a turn or ended."""
+    both = batch.now.observation, batch.later.observation
+    now, later = (state.roles.agents(state.model.encoder, each) for each in both)
+    return now, later, now.acting & now.learns & ~later.waiting & (batch.weight[:, None] > 0)
 
 
 def held(features: jax.Array, torso: TeamTorso, roles: Roles) -> jax.Array:
@@ -174,6 +65,15 @@ def held(features: jax.Array, torso: TeamTorso, roles: Roles) -> jax.Array:
     layout, fixed = torso.layout, jax.lax.stop_gradient(features)
     learns = jnp.repeat(roles.learns, np.repeat(layout.sizes, layout.counts))
     return jnp.where(jnp.pad(learns, (0, sum(layout.counts)))[None], features, fixed)
+
+
+def of_critics(torso: TeamTorso) -> PerAgent:
+    """The torso of what only critics see, as one more group for their optimiser."""
+    return PerAgent(jax.tree.map(lambda x: x[None], torso.critic), (0,))
+
+
+def with_trained(torso: TeamTorso, groups: Groups, of_critics: PerAgent) -> TeamTorso:
+    return replace(torso, groups=groups, critic=jax.tree.map(lambda x: x[0], of_critics.members))
 
 
 def apply_gradients_per_agent(

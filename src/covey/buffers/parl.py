@@ -21,8 +21,10 @@ def read(path: Path, spec: Spec, capacity: int) -> Iterator[Columns]:
         raise UsageError(f"{path} is no run folder, and a PARL file holds only one agent.")
     if spec.action.choices and spec.action.continuous:
         raise UsageError(f"{path} is no run folder, and a PARL file holds no mixed actions.")
-    if not all(field.is_input for field in spec.observation):
+    if spec.places("mask"):
         raise UsageError(f"{path} is no run folder, and a PARL file holds no action masks.")
+    if spec.signals:
+        raise UsageError(f"{path} is no run folder, and a PARL file holds no {spec.signals[0]}.")
     arrays = _load(path)
     order = _check(path, arrays, spec)[-capacity:]
     previous: np.ndarray | None = None

@@ -1,6 +1,7 @@
 """The replay buffer of off-policy algorithms: so many updates for each step, drawn from a ring."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from operator import itemgetter
@@ -14,7 +15,7 @@ from covey.buffers import segments, windows
 from covey.buffers.hindsight import UNSEEN, Hindsight
 from covey.buffers.priorities import SumTree
 from covey.buffers.protocol import Batches, Upgrade
-from covey.buffers.ring import LINK_BYTES, Columns, Ring, rows_of
+from covey.buffers.ring import LINK_BYTES, Columns, Ring, as_columns, records_of, rows_of
 from covey.buffers.segments import Segment
 from covey.experience import (
     HIDDEN_STATE,
@@ -24,6 +25,7 @@ from covey.experience import (
     OffPolicy,
     Rollout,
     Sequences,
+    Signals,
     Transitions,
 )
 from covey.spec import Spec, Status
@@ -94,6 +96,8 @@ class Replay:
 
     def example(self, rollout: Rollout) -> Batches:
         ids = np.zeros(self._order.size, np.int64)
+        self.ring.make_room({name: x[0] for name, x in as_columns(records_of(rollout)).items()})
+        self._share_columns()
         return Batches(self._data(ids, np.ones(len(ids), np.float32)), self._order)
 
     def add(self, rollout: Rollout) -> None:
@@ -137,7 +141,8 @@ class Replay:
                 first=ring.take("behind", ids) == 0,
                 last=~ring.begins_transition(ids),
                 terminal=ring.take("terminal", ids),
-                extras={},
+                extras=ring.take("extras", ids[1:]),
+                signals=ring.take("signals", ids[1:]),
             )
             yield jax.tree.map(lambda x: x[:, None], rollout)._replace(env=np.zeros(1, np.int32))
 
@@ -161,7 +166,7 @@ class Replay:
             .reshape(*self._order.shape, -1)[:, :own]
             .reshape(len(self._drawn), -1)
         )
-        if self._wanted.hidden_size:  # a sequence's is the largest of its transitions'
+        if self._wanted.wants_sequences:  # a sequence's is the largest of its transitions'
             errors = errors * self.ring.window(self._drawn, self.row_steps).valid.T
         self.prioritize(self._drawn, errors.max(1))
 
@@ -205,6 +210,8 @@ class Replay:
             next_observation=ring.observation(window.ids[end, np.arange(len(ids))]),
             weight=np.ones(len(ids), np.float32),
             span=windows.span(end, gamma),
+            signals={k: x[0] for k, x in self._signals(window, end[None], gamma).items()},
+            extras=ring.take("extras", window.ids[1]),
         )
 
     def sequences(self, ids: np.ndarray, length: int, n_step: int, gamma: float) -> Sequences:
@@ -221,8 +228,10 @@ class Replay:
             weight=window.valid.T.astype(np.float32),
             first=ring.take("behind", window.ids.T) == 0,
             terminal=window.terminal.T,
-            hidden_state=ring.take(HIDDEN_STATE, ids),
+            hidden_state=ring.take(HIDDEN_STATE, ids) if self._wanted.hidden_size else None,
             span=windows.span(end - np.arange(length)[None], gamma),
+            signals={k: x.swapaxes(0, 1) for k, x in self._signals(window, end.T, gamma).items()},
+            extras=ring.take("extras", window.ids[1:].T),
         )
 
     def prioritize(self, ids: np.ndarray, td_errors: np.ndarray) -> None:
@@ -261,6 +270,16 @@ class Replay:
         if self._tree is not None:
             self._tree.set(self._live_slots(), stored.arrays["priorities"])
 
+    def _signals(self, window: windows.Window, end: np.ndarray, gamma: float) -> Signals:
+        each = self.ring.take("signals", window.ids[1:])
+        return {name: windows.summed(values, end, gamma) for name, values in each.items()}
+
+    def _share_columns(self) -> None:
+        """So that demonstrations and own steps can lie in one batch."""
+        if self._demonstrations is not None:
+            for one, other in itertools.permutations([self.ring, self._demonstrations.ring]):
+                one.make_room(other.rows(0, 0))
+
     def _new_hindsight(self) -> Hindsight | None:
         best = self._counters.best_rewards if self._spec.format >= 3 else None
         return self._goals and Hindsight(self.ring, self._goals, self._spec.frames, best)
@@ -286,6 +305,7 @@ class Replay:
         if self._demonstrations is None:
             return self.sample(rng, batches, size)
         shown = self._wanted.demonstration_rows
+        self._share_columns()
         ids, own = self.sample(rng, batches, size - shown)
         _, theirs = self._demonstrations.sample(rng, batches, shown)
 
@@ -310,7 +330,7 @@ class Replay:
 
     def _data(self, ids: np.ndarray, weight: np.ndarray) -> Transitions | Sequences:
         wanted = self._wanted
-        if not wanted.hidden_size:
+        if not wanted.wants_sequences:
             return self.transitions(ids, wanted.n_step, wanted.gamma)._replace(weight=weight)
         sequences = self.sequences(ids, wanted.sequence, wanted.n_step, wanted.gamma)
         return sequences._replace(weight=sequences.weight * weight[:, None])

@@ -6,12 +6,13 @@ import jax
 import numpy as np
 
 from covey.buffers.windows import Window
-from covey.experience import HIDDEN_STATE, Action, Observation, Rollout
+from covey.experience import HIDDEN_STATE, TD_ERROR, Action, Observation, Rollout
 from covey.spec import Spec
 
 Columns = dict[str, np.ndarray]  # a tree's leaves by their paths, such as "observation/0"
 
 LINK_BYTES = 10  # of each row, beside its observation, action and reward
+RECORDS = ("signals", "extras")  # of a rollout, each a dict with whatever it holds
 
 
 class Ring:
@@ -21,6 +22,7 @@ class Ring:
     earlier (0 if it starts an episode). So a row never changes once written. An n-step return
     goes no further than a row marked `cut`. It holds one frame, and stacks follow the links back.
 
+    It also holds that step's signals and the policy's extras, with zeros where it came without.
     For a recurrent policy a row also holds the hidden state before it, and `previous`, a link like
     `behind` that crosses from one episode to the next.
     """
@@ -28,7 +30,7 @@ class Ring:
     def __init__(self, spec: Spec, capacity: int, hidden_size: int = 0, start: int = 0) -> None:
         self.capacity, self.end, self._start = capacity, start, start
         self._names, self._frames, self._longest_link = spec.names, spec.frames, 0
-        self._is_team = spec.team is not None
+        self._status = next(iter(spec.places("status")), None)
         hidden_size *= len(spec.agents) or 1
         # The system gives zeros their memory only as they are written.
         row: dict[str, Any] = {
@@ -38,6 +40,7 @@ class Ring:
             "terminal": np.zeros(capacity, bool),
             "cut": np.zeros(capacity, bool),
             "behind": np.zeros(capacity, np.int32),
+            **{kind: {} for kind in RECORDS},
         }
         if hidden_size:
             row[HIDDEN_STATE] = np.zeros((capacity, hidden_size), np.float32)
@@ -70,13 +73,22 @@ class Ring:
         ids = np.arange(self.oldest, min(self.oldest + reach, self.end))
         return ids[self._stacks(ids)[:, 0] < self.oldest]
 
+    def make_room(self, rows: Columns) -> None:
+        """For any signals and extras among these that it has not held before."""
+        for name in rows.keys() - self._columns.keys():
+            (kind, _, key), like = name.partition("/"), rows[name]
+            if kind in RECORDS:
+                column = np.zeros((self.capacity, *like.shape[1:]), like.dtype)
+                self._tree[kind][key] = self._columns[name] = column
+
     def append(self, rows: Columns) -> np.ndarray:
         """Add at most `capacity` rows, and give the ids that now begin a transition."""
         ids = self.end + np.arange(len(rows["behind"]))
         slots = ids % self.capacity
-        given: dict[str, Any] = {HIDDEN_STATE: 0, "previous": rows["behind"]} | rows
+        given = {"previous": rows["behind"]} | rows
+        self.make_room(rows)
         for name, column in self._columns.items():
-            column[slots] = given[name]
+            column[slots] = given.get(name, 0)
         self.end += len(ids)
         self._longest_link = int(rows["behind"].max(initial=self._longest_link))
         if "previous" in self._columns:
@@ -101,7 +113,7 @@ class Ring:
             valid=(ids[1:] > ids[:-1]) & (columns["behind"].take(slots[1:]) > 0),
             cut=columns["cut"].take(slots),
             terminal=columns["terminal"].take(slots),
-            status=self.leaf(0, ids) if self._is_team else None,
+            status=None if self._status is None else self.leaf(self._status, ids),
         )
 
     def observation(self, ids: np.ndarray) -> Observation:
@@ -141,6 +153,12 @@ def as_columns(tree: dict[str, Any]) -> Columns:
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
+def records_of(rollout: Rollout) -> dict[str, Any]:
+    """Without the extras that replay uses up itself."""
+    extras = {k: x for k, x in rollout.extras.items() if k not in (HIDDEN_STATE, TD_ERROR)}
+    return {"signals": rollout.signals, "extras": extras}
+
+
 def rows_of(rollout: Rollout, cut: np.ndarray, gaps: np.ndarray | None) -> Columns:
     """The rows of a rollout of single frames, time by time.
 
@@ -150,7 +168,7 @@ def rows_of(rollout: Rollout, cut: np.ndarray, gaps: np.ndarray | None) -> Colum
     envs, valid = len(rollout.env), rollout.valid
     previous = np.full(valid.shape, envs, np.int32)
     previous[0] = envs if gaps is None else gaps
-    led_to = {"action": rollout.action, "reward": rollout.reward}
+    led_to = {"action": rollout.action, "reward": rollout.reward} | records_of(rollout)
     led_to |= {"behind": valid * previous, "previous": previous}
     if HIDDEN_STATE in rollout.extras:
         led_to[HIDDEN_STATE] = np.where(valid[..., None], rollout.extras[HIDDEN_STATE], 0)

@@ -55,6 +55,14 @@ def n_step(window: Window, gamma: float, n: int, starts: int) -> Returns:
     return Returns(reward, discount * ~np.take_along_axis(window.terminal, end, 0), end)
 
 
+def summed(values: np.ndarray, end: np.ndarray, gamma: float) -> np.ndarray:
+    """A signal's discounted sums, [T, N, ...], over the steps of returns with those ends."""
+    ahead = np.arange(len(values))[None] - np.arange(len(end))[:, None]  # [T, L]
+    within = (ahead >= 0)[..., None] & (np.arange(len(values))[None, :, None] < end[:, None])
+    weights = within * np.float32(gamma) ** np.maximum(ahead, 0, dtype=np.float32)[..., None]
+    return np.einsum("tln,ln...->tn...", weights, values)
+
+
 def span(steps: np.ndarray, gamma: float) -> np.ndarray:
     """The sum of the discounts of so many rewards."""
     return np.cumsum(gamma ** np.arange(steps.max()), dtype=np.float32)[steps - 1]

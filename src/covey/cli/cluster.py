@@ -11,7 +11,7 @@ from covey.cli.output import Result, table
 from covey.cluster import nodes, switches
 from covey.cluster.head import PORT, Head
 from covey.errors import UsageError, suggestion
-from covey.options import Options, Whole
+from covey.options import Metavar, Options, Whole
 from covey.processes.starting import cpus
 
 
@@ -31,6 +31,7 @@ class _Start(_Join):
     host: Annotated[
         str | None,
         Field(description="this machine's IP address for the others; by default its first"),
+        Metavar("IP"),
     ] = None
 
 

@@ -15,6 +15,7 @@ from covey.algorithms import registry
 from covey.cli.defaults import by_spaces
 from covey.cli.flags import Parser
 from covey.cli.output import Result, table
+from covey.options import Mark, Replaceable, marked, noted
 from covey.processes.starting import importing_much
 from covey.results.settings import (
     EvalSettings,
@@ -26,10 +27,6 @@ from covey.results.settings import (
 )
 from covey.runs import yaml_text
 from covey.runs.settings import (
-    CHANGEABLE,
-    NEW_RUNS_ONLY,
-    SCHEDULES,
-    TASK,
     Call,
     Config,
     SearchOptions,
@@ -81,7 +78,8 @@ def _parse_train(summary: str, arguments: list[str], command: str = "train") -> 
         metavar="FILE",
         help="YAML with any options, and any changes by step; flags override it",
     )
-    parser.add_options("the run", Config, skip=["algorithm", "env", "changes", "format", "origins"])
+    parser.put_common_first()
+    parser.add_options("the run", Config)
     if command == "tune":
         parser.add_options("the search", SearchOptions)
     parser.add_options(
@@ -122,23 +120,19 @@ def _parse_train(summary: str, arguments: list[str], command: str = "train") -> 
 def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("resume", "covey resume RUN [options]", summary)
     parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_changes("the run", Config, CHANGEABLE)
-    parser.add_options("this call only; none is inherited from earlier calls", Call, NEW_RUNS_ONLY)
+    replaceable = {name: each.help for name, each in noted(Config, Replaceable).items()}
+    parser.add_changes("the run", Config, replaceable)
+    parser.add_options(
+        "this call only; none is inherited from earlier calls", Call, marked(Call, Mark.NEW_RUN)
+    )
     parser.add_changes("a search", SearchOptions, {"trials": "the new total"})
-    changing = dict.fromkeys([*TASK, *SCHEDULES], "from the present step on")
+    changing = dict.fromkeys(marked(Config, Mark.CHANGES), "from the present step on")
     parser.add_changes(
         "changes; a hyperparameter that is a number can change too", Config, changing
     )
     # The rest are taken in order to say why they cannot change.
-    others = Config.model_fields.keys() - {
-        *CHANGEABLE,
-        *changing,
-        "algorithm",
-        "changes",
-        "format",
-        "origins",
-        "network",
-    }
+    others = Config.model_fields.keys() - {*replaceable, *changing, "network"}
+    others -= {*marked(Config, Mark.INTERNAL)}
     parser.add_changes("", Config, dict.fromkeys(others, argparse.SUPPRESS))
     words = {word.partition("=")[0] for word in arguments if word.startswith("--")}
     if words - {*parser.flags, "--help"}:  # the algorithm brings JAX, and perhaps the user's code
@@ -194,7 +188,7 @@ def _parse_report(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="a run, a folder of runs or a search"
     )
-    parser.add_options("the report", ReportSettings, metavars={"out": "FILE"})
+    parser.add_options("the report", ReportSettings)
     return parser.values(arguments)
 
 

@@ -14,40 +14,14 @@ from typing import Annotated, Any, Literal, NoReturn
 from pydantic.fields import FieldInfo
 
 from covey.errors import UsageError
-from covey.options import Options, flag, hint, shown
+from covey.options import Mark, Metavar, Options, flag, hint, marked, shown
 from covey.runs import yaml_text
-
-_METAVARS = {
-    "env": "ENV",
-    "out": "DIR",
-    "init_from": "RUN",
-    "replay_from": "PATH",
-    "dataset": "PATH",
-    "wrapper": "MODULE:NAME",
-    "reward": "MODULE:NAME",
-    "log_info": "KEY",
-    "opponent": "AGENT=random|RUN",
-    "frozen": "AGENT",
-    "team": "NAME=AGENT,AGENT",
-    "search": "KEY=LOW:HIGH[:log]|A,B,C",
-    "label": "TEXT",
-    "baseline": "ENV=LOW:HIGH",
-    "ship": "GLOB",
-    "cluster": "ADDRESS",
-    "host": "IP",
-    "network": "MODULE:NAME",
-    "video": "FILE",
-    "onnx": "FILE",
-    "agent": "AGENT",
-    "checkpoint": "WHICH",
-    "env_timeout": "SECONDS",
-    "time_limit": "SECONDS",
-    "env_index": "NAME",
-}
 
 
 class Parser(argparse.ArgumentParser):
     """Gives only the options that were typed, so that they can be laid over a file's."""
+
+    _common: Any = None
 
     def __init__(self, command: str, usage: str, description: str, epilog: str = "") -> None:
         super().__init__(
@@ -68,27 +42,27 @@ class Parser(argparse.ArgumentParser):
         kind: type[Options],
         skip: Collection[str] = (),
         defaults: Mapping[str, str] = {},
-        metavars: Mapping[str, str] = {},
     ) -> None:
         """`defaults` describes those that are not simply as their fields declare."""
-        group = self.add_argument_group(title)
+        group, common = self.add_argument_group(title), marked(kind, Mark.COMMON)
+        hidden = {*skip, *marked(kind, Mark.INTERNAL)}
         for name, field in kind.model_fields.items():
-            if name not in skip:
-                form = _form(name, field) | (
-                    {"metavar": metavars[name]} if name in metavars else {}
-                )
-                group.add_argument(
+            if name not in hidden:
+                (self._common if self._common and name in common else group).add_argument(
                     flag(name),
                     help=_help(field, defaults.get(name)),
                     required=field.is_required(),
-                    **form,
+                    **_form(field),
                 )
+
+    def put_common_first(self) -> None:
+        self._common = self.add_argument_group("what most runs need")
 
     def add_changes(self, title: str, kind: type[Options], helps: Mapping[str, str]) -> None:
         """Some of its options, as replacements for stored values."""
         group = self.add_argument_group(title) if title else self
         for name, text in helps.items():
-            group.add_argument(flag(name), help=text, **_form(name, kind.model_fields[name]))
+            group.add_argument(flag(name), help=text, **_form(kind.model_fields[name]))
 
     @property
     def flags(self) -> Collection[str]:
@@ -163,17 +137,16 @@ def _loses_text(typed: str, value: Any) -> bool:
     return isinstance(value, datetime.date) and not typed.startswith("!!")
 
 
-def _form(name: str, field: FieldInfo) -> dict[str, Any]:
+def _form(field: FieldInfo) -> dict[str, Any]:
+    given = next((each.text for each in field.metadata if isinstance(each, Metavar)), None)
     parts = list(_parts(field.annotation))
     if bool in parts:
         return {"action": argparse.BooleanOptionalAction}
     if dict in parts:
-        return {"action": _Pairs, "metavar": _METAVARS.get(name, "KEY=VALUE")}
+        return {"action": _Pairs, "metavar": given or "KEY=VALUE"}
     words = "|".join(part for part in parts if isinstance(part, str))
     number = "N" if int in parts else "X" if float in parts else ""
-    form: dict[str, Any] = {
-        "metavar": _METAVARS.get(name) or "|".join(filter(None, [words, number]))
-    }
+    form: dict[str, Any] = {"metavar": given or "|".join(filter(None, [words, number]))}
     if tuple in parts:
         form |= {"nargs": "*"} if number else {"action": "append"}
     return form

@@ -8,18 +8,19 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, overload
 
 from covey.algorithms import registry
-from covey.algorithms.protocol import Algorithm
+from covey.algorithms.protocol import AnAlgorithm
 from covey.cluster.pool import Cluster
 from covey.errors import LateUsageError, UsageError
 from covey.experiments import search, seeds
 from covey.experiments.search import Search
+from covey.options import Mark, Replaceable, marked, noted
 from covey.runs import changes, checkpoints, edits
 from covey.runs.config import parse_config, pick
 from covey.runs.folder import RunFolder, versions
 from covey.runs.metadata import Metadata, opponents_from
 from covey.runs.multi_seed import Runs, read_members, standing
 from covey.runs.run import Run, given_again
-from covey.runs.settings import CHANGEABLE, NEW_RUNS_ONLY, Call, Config
+from covey.runs.settings import Call, Config
 from covey.runs.train_state import TrainState
 from covey.system import imports, storage
 from covey.training import loop
@@ -34,11 +35,11 @@ log = logging.getLogger("covey")
 
 
 @overload
-def train(algorithm: Algorithm | str, env: Any, *, seeds: int, **options: Any) -> Runs: ...
+def train(algorithm: AnAlgorithm | str, env: Any, *, seeds: int, **options: Any) -> Runs: ...
 @overload
-def train(algorithm: Algorithm | str, env: Any, **options: Any) -> Run: ...
+def train(algorithm: AnAlgorithm | str, env: Any, **options: Any) -> Run: ...
 def train(
-    algorithm: Algorithm | str, env: Any, *, callback: Callback | None = None, **options: Any
+    algorithm: AnAlgorithm | str, env: Any, *, callback: Callback | None = None, **options: Any
 ) -> Run | Runs:
     """Train a policy in a new run folder, or with `seeds` so many side by side.
 
@@ -115,7 +116,10 @@ def resume_numbered(
     with Interruptions() as interruptions, ExitStack() as stack:
         imports.forget_edited_files()
         given_again(run, options.pop("algorithm", None), options.pop("network", None))
-        known = [*CHANGEABLE, *(n for n in Call.model_fields if n not in NEW_RUNS_ONLY)]
+        known = [
+            *noted(Config, Replaceable),
+            *Call.model_fields.keys() - marked(Call, Mark.NEW_RUN),
+        ]
         replaced, call = (
             _replacements(options),
             pick(Call, {k: options[k] for k in known if k in options}),
@@ -145,9 +149,9 @@ def resume_numbered(
             )
             stages = Stages(config, setup, state.counters.changes, set_up_again)
             edited = edits.review(state.settings, setup.recorded, given)
-            if not edited.isdisjoint(edits.SCORED):
+            if not edited.isdisjoint(marked(Config, Mark.SCORED)):
                 state = rescored(state)
-            if not edited.isdisjoint(edits.LEARNED_FROM) and config.format >= 3:
+            if not edited.isdisjoint(marked(Config, Mark.LEARNED_FROM)) and config.format >= 3:
                 state = with_other_rewards(state, setup)
             _note_other_machine(folder, setup)
         with _after_changes():
@@ -199,7 +203,9 @@ def _after_changes(*undone: type[UsageError]) -> Iterator[None]:
 
 
 def _replacements(options: dict[str, Any]) -> dict[str, Any]:
-    given = {name: options[name] for name in CHANGEABLE if options.get(name) is not None}
+    given = {
+        name: options[name] for name in noted(Config, Replaceable) if options.get(name) is not None
+    }
     validated = pick(Config, {"algorithm": None, "env": ""} | given)
     return {name: value for name, value in validated if name in given and value}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.algorithms import registry
-from covey.algorithms.protocol import Algorithm
+from covey.algorithms.protocol import AnAlgorithm
 from covey.errors import LateUsageError, UsageError
 from covey.options import flag, refuse_unknown
 from covey.runs import search_folder, yaml_text
@@ -38,7 +38,7 @@ class Search:
         return str(self.path)
 
 
-def tune(algorithm: Algorithm | str, env: Any, **options: Any) -> Search:
+def tune(algorithm: AnAlgorithm | str, env: Any, **options: Any) -> Search:
     """Search for hyperparameters, and write the best to `best.yaml` in the folder `out`.
 
     `search` maps an option to a range, as in "1e-4:1e-2:log", or to a list of choices. `trials`,

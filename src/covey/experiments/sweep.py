@@ -164,7 +164,7 @@ class SweepRunner:
         settings = for_workers(config, self._cluster)
         share = 0 if self._cluster else min(worker_config.actors, cpus() // self.count)
         options = {
-            "workers": 0 if worker_config.form == "compiled" else local_workers(share, settings),
+            "workers": 0 if worker_config.form.is_compiled else local_workers(share, settings),
             "device": call.device,
             "target_return": call.target_return,
             "time_limit": limit and max(limit - self._clock.elapsed, 1e-3),

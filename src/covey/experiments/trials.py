@@ -51,7 +51,7 @@ class Trials:
             raise UsageError(
                 "A search needs evaluations to rank its trials by, and takes no changes."
             )
-        named = {*base, *config.algorithm.model_fields_set}  # type: ignore[attr-defined]
+        named = {*base, *config.algorithm.model_fields_set}
         self.stated = {name: value for name, value in flattened(config).items() if name in named}
         ranges = self._options.search
         space = search_space.Space(ranges, base) if ranges else None  # before any slower check

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.errors import UsageError
 from covey.experience import Action, split_action
 from covey.networks.distributions import by_choice
 from covey.networks.normalization import calibrated
@@ -31,6 +32,7 @@ class Critics(eqx.Module):
     members: tuple[Network, ...]
     action: ActionSpec = eqx.field(static=True)
     support: Support | None = eqx.field(static=True, default=None)
+    features: int | None = eqx.field(static=True, default=None)  # how many it takes
 
     @classmethod
     def create(
@@ -47,7 +49,7 @@ class Critics(eqx.Module):
             outputs = sum(action.choices.counts)
             inputs += outputs if action.choices.size > 1 else 0
         outputs *= support.atoms if support else 1
-        return cls(tuple(make(inputs, outputs) for _ in range(count)), action, support)
+        return cls(tuple(make(inputs, outputs) for _ in range(count)), action, support, features)
 
     def __call__(self, features: jax.Array, action: Action) -> jax.Array:
         """Every estimate of these actions' values: [K, N], or with C choices [K × C, N]."""
@@ -85,6 +87,11 @@ class Critics(eqx.Module):
 
     def _inputs(self, features: jax.Array, action: Action) -> jax.Array:
         """[N, inputs], or with several choices [C, N, inputs]."""
+        if self.features not in (None, features.shape[-1]):
+            raise UsageError(
+                f"The critics take {self.features} features, and got {features.shape[-1]}. With"
+                " --critic-only, give them batch.now.critic or batch.later.critic."
+            )
         choices, continuous = split_action(self.action, action)
         x = features if continuous is None else jnp.concatenate([features, continuous], axis=-1)
         if self.action.choices is None or len(counts := self.action.choices.counts) == 1:

@@ -45,6 +45,19 @@ class Gaussian(NamedTuple):
         return (self.log_std + 0.5 + _HALF_LOG_2PI).sum(-1)
 
 
+class Clipped(NamedTuple):
+    """A Gaussian whose draws are clipped to ±1, so that each bound has a probability of its own."""
+
+    mean: jax.Array
+    log_std: jax.Array
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        beyond = jax.scipy.special.log_ndtr(-jnp.sign(action) * z)
+        within = -0.5 * z**2 - self.log_std - _HALF_LOG_2PI
+        return jnp.where(jnp.abs(action) < 1, within, beyond).sum(-1)
+
+
 class Beta(NamedTuple):
     """Beta(α, β), stretched from (0, 1) to (-1, 1). Both parameters are at least 1."""
 

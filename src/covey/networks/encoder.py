@@ -10,11 +10,11 @@ import numpy as np
 
 from covey.experience import Array, Leaves, Rollout, action_mask
 from covey.networks.statistics import Moments, Spread
-from covey.spec import GOALS, Field, MaskSpec, Network, Spec
+from covey.spec import Field, MaskSpec, Network, Spec
 
 CLIP = 10.0  # standard deviations
 
-Primed = TypeVar("Primed", bound=Any)
+Tree = TypeVar("Tree", bound=Any)
 
 
 class Inputs(NamedTuple):
@@ -22,7 +22,9 @@ class Inputs(NamedTuple):
 
     vector: jax.Array  # [..., size]
     images: tuple[jax.Array, ...] = ()  # [..., *shape] each
-    mask: jax.Array | None = None  # [..., sum(counts)], the legal options of each choice
+    mask: Array = None  # [..., sum(counts)], the legal options of each choice
+    critic: "Inputs | None" = None  # of the leaves that only critics see
+    observation: Any = None  # that they were made from
 
 
 class Encoder(eqx.Module):
@@ -34,17 +36,32 @@ class Encoder(eqx.Module):
     """
 
     fields: tuple[Field, ...] = eqx.field(static=True)
+    places: tuple[int, ...] = eqx.field(static=True)  # of those in an observation
     moments: Spread | Moments | None  # the second in a run that began before format 3
     pixel_moments: tuple[Spread | Moments, ...] = ()
     network: Network | None = eqx.field(static=True, default=None)  # that takes its inputs
     mask: MaskSpec | None = eqx.field(static=True, default=None)
     frames: int = eqx.field(static=True, default=1)
     flags: Array = None  # 1 for each number that has been a flag so far
+    critic: "Encoder | None" = None  # of the leaves that only critics see
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
-        fields = tuple(field for field in spec.seen if field.is_input)
-        self = cls(fields, None, (), spec.network, spec.mask, spec.frames)
+        """For the leaves that a policy sees."""
+        return cls._of(spec, spec.places("input", "goal"), normalize)
+
+    @classmethod
+    def of_critic(cls, spec: Spec, normalize: bool) -> Self | None:
+        """For the leaves that only critics see, if there are any."""
+        places = spec.places("critic")
+        return (
+            cls._of(replace(spec, network=None, mask=None), places, normalize) if places else None
+        )
+
+    @classmethod
+    def _of(cls, spec: Spec, places: tuple[int, ...], normalize: bool) -> Self:
+        fields = tuple(spec.seen[place] for place in places)
+        self = cls(fields, places, None, (), spec.network, spec.mask, spec.frames)
         if not normalize:
             return self
         flags = np.array([f.may_be_flags for f in self._boxes for _ in range(f.size)], np.float32)
@@ -62,6 +79,7 @@ class Encoder(eqx.Module):
 
     @property
     def size(self) -> int:
+        """Of its vector."""
         return sum(sum(field.choices) or field.size for field in self.fields if not field.image)
 
     @property
@@ -94,10 +112,12 @@ class Encoder(eqx.Module):
                 # A grid's few marked cells lie far out, and would saturate so small a network.
                 x = jnp.sign(x) * jnp.log(1 + jnp.abs(x))
             images[index] = x.clip(-CLIP, CLIP).reshape(shape)
-        rows = observation[0].shape[: observation[0].ndim - len(self.fields[0].shape)]
+        leaf = observation[self.places[0]]
+        rows = leaf.shape[: leaf.ndim - len(self.fields[0].shape)]
         parts = [*numbers, *one_hots] or [jnp.zeros((*rows, 0), jnp.float32)]
         mask = action_mask(self.mask, observation, self.frames) if self.mask else None
-        return Inputs(jnp.concatenate(parts, axis=-1), tuple(images), mask)
+        critic = self.critic(observation)._replace(observation=None) if self.critic else None
+        return Inputs(jnp.concatenate(parts, axis=-1), tuple(images), mask, critic, observation)
 
     def of_rollout(self, rollout: Rollout) -> Inputs:
         """The inputs of every row, [T+1, B, ...], with zeros for a terminal one, which is unused.
@@ -130,7 +150,8 @@ class Encoder(eqx.Module):
                 flags = jnp.where(others, 0, flags)
         elif moments is not None:
             moments = moments.including(jnp.concatenate(numbers, -1), valid)
-        return replace(self, moments=moments, pixel_moments=pixels, flags=flags)
+        critic = self.critic and self.critic.including(rollout)
+        return replace(self, moments=moments, pixel_moments=pixels, flags=flags, critic=critic)
 
     def frozen(self) -> "Encoder":
         """With statistics that no more rows can move."""
@@ -146,14 +167,15 @@ class Encoder(eqx.Module):
         """For each number, the first that shares its statistics. None if each has its own."""
         kinds, starts = list[int](), dict[Any, int]()
         for field in self._boxes:
-            kind = (GOALS, field.shape) if field.name in GOALS else len(kinds)
+            kind = (field.role, field.shape) if field.role == "goal" else len(kinds)
             start, columns = starts.setdefault(kind, len(kinds)), field.columns or field.size
             kinds += [start + index % columns for index in range(field.size)]
         return np.array(kinds) if len(set(kinds)) < len(kinds) else None
 
     def _split(self, observation: Leaves) -> tuple[list[jax.Array], ...]:
         numbers, one_hots, images = [], [], []
-        for field, array in zip(self.fields, observation, strict=False):  # the others come last
+        for field, place in zip(self.fields, self.places, strict=True):
+            array = observation[place]
             flat = array.reshape(*array.shape[: array.ndim - len(field.shape)], field.size)
             if field.image:
                 images.append(array)
@@ -168,18 +190,19 @@ class Encoder(eqx.Module):
         return numbers, one_hots, images
 
 
-def without(inputs: Inputs, rows: jax.Array) -> Inputs:
+def without(tree: Tree, rows: jax.Array) -> Tree:
     """With zeros in the marked rows, wherever a value could be large."""
 
     def cleared(x: jax.Array) -> jax.Array:
         marked = jnp.expand_dims(rows, range(rows.ndim, x.ndim))
         return x if x.dtype.itemsize == 1 else jnp.where(marked, 0, x)
 
-    return jax.tree.map(cleared, inputs)
+    return jax.tree.map(cleared, tree)
 
 
-def primed(encoder: Primed, *seen: Any) -> Primed:
-    """For a run's first update: if it is still blank, with what it would be `including`."""
-    if encoder.is_blank is False:
-        return encoder
-    return jax.lax.cond(encoder.is_blank, lambda: encoder.including(*seen), lambda: encoder)
+def primed(encoder: Tree, rollout: Rollout, *counted: Array) -> Tree:
+    """For a run's first update: each part that is blank, with what it would be `including`."""
+    own = replace(encoder, critic=None)
+    if own.is_blank is not False:
+        own = jax.lax.cond(own.is_blank, lambda x: x.including(rollout, *counted), lambda x: x, own)
+    return replace(own, critic=encoder.critic and primed(encoder.critic, rollout))

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import equinox as eqx
@@ -11,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.errors import UsageError
-from covey.experience import HIDDEN_STATE, Action, Array, Leaves, Observation, Rollout
+from covey.experience import HIDDEN_STATE, Action, Array, Observation, Rollout
 from covey.networks import distributions
 from covey.networks.critics import Network, QNetwork
 from covey.networks.distributions import Distribution, Family, masked
-from covey.networks.encoder import Inputs
 from covey.networks.mlp import MLP, Activation
-from covey.networks.torso import HiddenState, Torso
+from covey.networks.torso import HiddenState
 from covey.spec import ActionSpec
 
 Extras = dict[str, jax.Array]
@@ -56,11 +56,18 @@ class DiscreteHead(Protocol):
         """With which `explore` takes each option, [B, C, max(counts)]."""
 
 
-class PolicyNetwork(eqx.Module):
-    """From raw observations to actions: the encoder, then the torso, then the head."""
+def _for_actor(part: Any) -> Any:
+    return replace(part, critic=None) if getattr(part, "critic", None) else part
 
-    encoder: Callable[[Any], Inputs]
-    torso: Torso
+
+class PolicyNetwork(eqx.Module):
+    """From raw observations to actions: the encoder, then the torso, then the head.
+
+    It leaves out what the first two hold for critics.
+    """
+
+    encoder: Any = eqx.field(converter=_for_actor)
+    torso: Any = eqx.field(converter=_for_actor)
     head: Head
     records_hidden_state: bool = eqx.field(static=True, default=False, kw_only=True)  # for replay
 
@@ -98,6 +105,14 @@ class PolicyNetwork(eqx.Module):
         features, _ = self.torso.step(inputs, hidden_state)
         return self.head.probabilities(features, inputs.mask if mask is None else mask)
 
+    def log_prob(
+        self, observation: Observation, hidden_state: HiddenState, action: Action, mask: Any = None
+    ) -> Any:
+        """With which it would explore by that action, [B]."""
+        inputs = self.encoder(observation)
+        features, _ = self.torso.step(inputs, hidden_state)
+        return log_prob_of(self.head, features, inputs.mask if mask is None else mask, action)
+
     def final_extras(self, rollout: Rollout, hidden_state: HiddenState) -> Extras | None:
         """What a finished rollout should record, if not what `act` emitted.
 
@@ -105,9 +120,14 @@ class PolicyNetwork(eqx.Module):
         """
         return None
 
-    def perceive(self, observation: Leaves, memory: HiddenState) -> tuple[jax.Array, HiddenState]:
-        """The features of a batch of raw observations, and the hidden state after them."""
-        return self.torso.step(self.encoder(observation), memory)
+
+def log_prob_of(head: Any, features: jax.Array, mask: Array, action: Action) -> jax.Array:
+    if hasattr(head, "log_prob"):
+        return head.log_prob(features, action, mask)
+    if not isinstance(head, DiscreteHead):
+        raise UsageError(f"The policy's {type(head).__name__} has no method log_prob.")
+    each = jnp.take_along_axis(head.probabilities(features, mask), action[..., None], -1)
+    return jnp.log(each).sum((-2, -1))
 
 
 class DistributionNetwork(eqx.Module):
@@ -193,6 +213,19 @@ class SamplingHead(eqx.Module):
     def probabilities(self, features: jax.Array, mask: Array) -> jax.Array:
         return self._distribution(features, mask).probabilities()
 
+    def log_prob(self, features: jax.Array, action: Action, mask: Array) -> jax.Array:
+        def is_gaussian(node: Any) -> bool:
+            return isinstance(node, distributions.Gaussian)
+
+        found, continuous = self._distribution(features, mask), self.actor.action.continuous
+        if continuous and continuous.bounded:
+            found = jax.tree.map(
+                lambda x: distributions.Clipped(*x) if is_gaussian(x) else x,
+                found,
+                is_leaf=is_gaussian,
+            )
+        return found.log_prob(action)
+
     def _distribution(self, features: jax.Array, mask: Array) -> Any:
         return self.actor(features) if mask is None else self.actor(features, mask)
 
@@ -212,6 +245,10 @@ class DeterministicHead(eqx.Module):
         noise = self.std * distributions.normal(exploration.noise)
         action = jnp.clip(self.greedy(features) + noise, -1, 1)
         return jnp.where(self.warming_up, 2 * exploration.noise - 1, action), {}
+
+    def log_prob(self, features: jax.Array, action: jax.Array, mask: None) -> jax.Array:
+        noisy = distributions.Clipped(self.greedy(features), jnp.log(self.std))
+        return jnp.where(self.warming_up, -self.noise_size * math.log(2), noisy.log_prob(action))
 
 
 class EpsilonGreedyHead(eqx.Module):

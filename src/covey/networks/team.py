@@ -6,7 +6,7 @@ Arrays with a value for each agent of a group have the agents on their first axi
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.experience import Array, Observation, Rollout
-from covey.networks.encoder import Encoder, Inputs, without
+from covey.networks.encoder import Encoder, Inputs, primed, without
 from covey.networks.optimizer import clipped
 from covey.networks.own import OwnNetwork
 from covey.networks.torso import HiddenState, Torso
@@ -95,6 +95,10 @@ class Layout:
     def size(self) -> int:
         return int(np.dot(self.counts, np.add(self.sizes, 1)))
 
+    def of_group(self, tree: Any, group: int) -> Any:
+        """One group's part of each leaf, as `split` gives it."""
+        return jax.tree.map(lambda x: self.split(x)[group], tree)
+
     def split(self, x: jax.Array) -> list[jax.Array]:
         """From a value for each agent of the team, [..., agents], to each group's."""
         return jnp.split(jnp.moveaxis(x, -1, 0), np.cumsum(self.counts)[:-1])
@@ -119,12 +123,13 @@ def joined(blocks: Iterable[jax.Array]) -> jax.Array:
 
 
 class TeamEncoder(eqx.Module):
-    """Its inputs have the team's vector, and each group's images, [..., agents, *shape]."""
+    """Its inputs have the team's vector, and each group's images and masks, [..., agents, ...]."""
 
     groups: tuple[Encoder, ...]
     layout: Layout = eqx.field(static=True)
     frames: int = eqx.field(static=True)
     fills_stacks: bool = eqx.field(static=True)  # before format 3, absent frames were zeros
+    critic: Encoder | None = None  # of the leaves that only critics see, such as the global state
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
@@ -158,12 +163,14 @@ class TeamEncoder(eqx.Module):
             )
             for own, there in zip(each, self.layout.split(present), strict=True)
         )
-        return Inputs(self.layout.vector((own.vector for own in each), present), images)
+        masks = [x.mask if x.mask is None else jnp.moveaxis(x.mask, 0, -2) for x in each]
+        critic = self.critic(observation)._replace(observation=None) if self.critic else None
+        vector = self.layout.vector((own.vector for own in each), present)
+        return Inputs(vector, images, masks, critic, observation)
 
-    def masks(self, observation: Observation) -> list[Array]:
-        """Each group's action masks, [agents, ..., options], or None if it has none."""
-        pairs = zip(self.groups, self.by_group(observation), strict=True)
-        return [own(x).mask if own.mask else None for own, x in pairs]
+    def of_rollout(self, rollout: Rollout, counted: jax.Array) -> Inputs:
+        """As an encoder's."""
+        return primed(self, rollout, counted)(rollout.observation)
 
     def by_agent(self, rollout: Rollout, roles: "Roles | None" = None) -> Rollout:
         """With flags for each agent, [T+1, B, agents]. A row is valid where that agent acts."""
@@ -189,7 +196,8 @@ class TeamEncoder(eqx.Module):
             done |= held & jnp.logical_not(own.is_blank)  # with none at all, every input is 0
             x, done = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, done))  # time first
             groups.append(own.including(rollout._replace(observation=x, last=done)))
-        return replace(self, groups=tuple(groups))
+        critic = self.critic and self.critic.including(rollout)
+        return replace(self, groups=tuple(groups), critic=critic)
 
     def by_group(self, observation: Observation) -> list[Observation]:
         """Each group's observations, [agents, ..., *shape].
@@ -224,6 +232,7 @@ class TeamTorso(eqx.Module):
     groups: tuple[PerAgent, ...]
     given: Layout = eqx.field(static=True)  # of its inputs' vector
     layout: Layout = eqx.field(static=True)  # of its features
+    critic: Torso | None = None  # of the leaves that only critics see
 
     @classmethod
     def create(
@@ -242,8 +251,19 @@ class TeamTorso(eqx.Module):
         return cls(groups, encoder.layout, Layout(encoder.layout.counts, sizes, shared))
 
     @property
+    def size(self) -> int:
+        """Of the team's vector."""
+        return self.layout.size
+
+    @property
+    def critic_size(self) -> int:
+        """Of `Features.critic`."""
+        return self.size + (self.critic.size if self.critic else 0)
+
+    @property
     def has_weights(self) -> bool:
-        return any(g.members.own or g.members.gru or g.members.convolutions for g in self.groups)
+        torsos = filter(None, [self.critic, *(group.members for group in self.groups)])
+        return any(each.own or each.gru or each.convolutions for each in torsos)
 
     @property
     def own(self) -> OwnNetwork | None:
@@ -302,6 +322,26 @@ class TeamTorso(eqx.Module):
         return self.layout.split(by_agent.swapaxes(1, 2))
 
 
+class Agents(NamedTuple):
+    """Each agent's part in some rows, [..., agents]."""
+
+    status: jax.Array
+    own: jax.Array  # plays by this run's policy
+    learns: jax.Array
+
+    @property
+    def present(self) -> jax.Array:
+        return (self.status == Status.ACTING) | (self.status == Status.TRUNCATED)
+
+    @property
+    def acting(self) -> jax.Array:
+        return self.status == Status.ACTING
+
+    @property
+    def waiting(self) -> jax.Array:
+        return self.status == Status.WAITING
+
+
 class Roles(eqx.Module):
     """Flags for each agent. They are no part of a model, so that another run can cast it anew."""
 
@@ -318,6 +358,13 @@ class Roles(eqx.Module):
         names = np.array(team.names)
         own, learns, counted = (~np.isin(names, out) for out in (team.opponents, team.fixed, held))
         return cls(own, learns, counted, np.zeros(len(names), bool) if spec.format >= 3 else None)
+
+    def agents(self, encoder: TeamEncoder, observation: Observation) -> Agents:
+        current = ~encoder.played_by_past(observation)
+        own, learns = (
+            current & jnp.broadcast_to(x, current.shape) for x in (self.own, self.learns)
+        )
+        return Agents(self.status(encoder.status(observation)), own, learns)
 
     def status(self, given: jax.Array) -> jax.Array:
         """One that is paid after it has left acts on, to no effect, until the episode's end.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.experience import HIDDEN_STATE, Action, Array, Observation
-from covey.networks.policies import Exploration, Extras, PolicyNetwork
+from covey.networks.policies import Exploration, Extras, PolicyNetwork, log_prob_of
 from covey.networks.team import PerAgent, TeamEncoder, TeamTorso, agents_first
 from covey.networks.torso import HiddenState
 
@@ -21,8 +21,6 @@ class _Heads(eqx.Module):
 class TeamPolicy(PolicyNetwork):
     """Each agent sees only its own observation. Actions and masks are tuples by group."""
 
-    encoder: TeamEncoder
-    torso: Any
     head: Any
 
     @classmethod
@@ -33,6 +31,7 @@ class TeamPolicy(PolicyNetwork):
         heads: Iterable[PerAgent],
         records_hidden_state: bool = False,
     ) -> Self:
+        """`heads` has one `PerAgent` of heads for each group."""
         return cls(encoder, torso, _Heads(tuple(heads)), records_hidden_state=records_hidden_state)
 
     @property
@@ -72,6 +71,13 @@ class TeamPolicy(PolicyNetwork):
 
         return self._mapped(of_agent, observation, hidden_state, mask)[0]
 
+    def log_prob(
+        self, observation: Observation, hidden_state: HiddenState, action: Action, mask: Any = None
+    ) -> Any:
+        """[B, agents] for each group."""
+        each = agents_first(action, 1)
+        return self._mapped(log_prob_of, observation, hidden_state, mask, each)[0]
+
     def _mapped(
         self,
         function: Callable[..., Any],
@@ -81,10 +87,12 @@ class TeamPolicy(PolicyNetwork):
         *more: Any,
     ) -> tuple[tuple[Any, ...], HiddenState]:
         """`function(head, features, mask, *more)` for each agent, as [B, agents, ...]."""
-        features, hidden_state = self.torso.step(self.encoder(observation), hidden_state)
-        own = self.encoder.masks(observation)
+        inputs = self.encoder(observation)
+        features, hidden_state = self.torso.step(inputs, hidden_state)
+        own = inputs.mask
         if masks is not None:
-            own = [a if b is None else b for a, b in zip(own, agents_first(masks, 1), strict=True)]
+            own = [a if b is None else b for a, b in zip(own, masks, strict=True)]
+        own = agents_first(own, 1)
         given = zip(self.head.groups, self.torso.layout.own(features), own, *more, strict=True)
         found = tuple(heads.each(function, *arguments) for heads, *arguments in given)
         return jax.tree.map(lambda x: x.swapaxes(0, 1), found), hidden_state

@@ -26,17 +26,24 @@ class Torso(eqx.Module):
     gru: GRU | None
     size: int = eqx.field(static=True)
     own: OwnNetwork | None = None  # takes the place of the vector and the convolutions
+    critic: "Torso | None" = None  # of the leaves that only critics see
 
     @classmethod
     def create(
         cls, encoder: Encoder, rng: np.random.Generator, memory_size: int | None = None
     ) -> Self:
+        """With a `memory_size` it is recurrent."""
         own = OwnNetwork.create(encoder.network, encoder, rng) if encoder.network else None
         convolutions = () if own else tuple(ConvNet.create(f, rng) for f in encoder.images)
         size = own.size if own else encoder.size + sum(each.size for each in convolutions)
         if memory_size is None:
             return cls(convolutions, None, size, own)
         return cls(convolutions, GRU.create(size, memory_size, rng), size + memory_size, own)
+
+    @property
+    def critic_size(self) -> int:
+        """Of `Features.critic`."""
+        return self.size + (self.critic.size if self.critic else 0)
 
     @property
     def memory_size(self) -> int:

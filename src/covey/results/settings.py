@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from covey.options import OneOrMore, Options, Whole
+from covey.options import Metavar, OneOrMore, Options, Whole
 from covey.runs.settings import (
     ActionMask,
     Env,
@@ -24,7 +24,9 @@ from covey.runs.settings import (
 
 Episodes = Annotated[Whole, Field(ge=1, le=1_000_000, description="how many to play")]
 Checkpoint = Annotated[
-    str | Whole | None, Field(description="best (the default), latest, or a kept step")
+    str | Whole | None,
+    Field(description="best (the default), latest, or a kept step"),
+    Metavar("WHICH"),
 ]
 
 
@@ -33,7 +35,7 @@ class EvalSettings(Options):
     seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
     checkpoint: Checkpoint = None
     stochastic: Annotated[bool, Field(description="sample actions, as in training")] = False
-    env: Annotated[Env | None, Field(description="by default the run's own")] = None
+    env: Annotated[Env | None, Field(description="by default the run's own"), Metavar("ENV")] = None
     env_arg: EnvArg = {}
     max_episode_steps: MaxEpisodeSteps = None
     wrapper: Wrapper = ()
@@ -45,35 +47,45 @@ class EvalSettings(Options):
 
 class PlaySettings(EvalSettings):
     video: Annotated[
-        PathText | None, Field(description="write this .mp4 or .gif, and open no window")
+        PathText | None,
+        Field(description="write this .mp4 or .gif, and open no window"),
+        Metavar("FILE"),
     ] = None
     episodes: Episodes = 1
 
 
 class RecordSettings(EvalSettings):
-    out: Annotated[PathText, Field(description="the dataset's new folder")]
+    out: Annotated[PathText, Field(description="the dataset's new folder"), Metavar("DIR")]
 
 
 class ExportSettings(Options):
-    onnx: Annotated[PathText, Field(description="the file to write")]
+    onnx: Annotated[PathText, Field(description="the file to write"), Metavar("FILE")]
     checkpoint: Checkpoint = None
-    agent: Annotated[str | None, Field(description="only this one of several")] = None
+    agent: Annotated[
+        str | None, Field(description="only this one of several"), Metavar("AGENT")
+    ] = None
 
 
 class ReportSettings(Options):
     out: Annotated[
         PathText,
         Field(description="a .html page; a .pdf, .svg or .png figure; or a .csv of scores"),
+        Metavar("FILE"),
     ] = "report.html"
     episodes: Annotated[
         Episodes | None, Field(description="score every run afresh, on the same so many episodes")
     ] = None
     checkpoint: Checkpoint = None
     label: Annotated[
-        tuple[str, ...], OneOrMore, Field(description="a name for each RUN, in order; repeatable")
+        tuple[str, ...],
+        OneOrMore,
+        Field(description="a name for each RUN, in order; repeatable"),
+        Metavar("TEXT"),
     ] = ()
     baseline: Annotated[
-        dict[str, str], Field(description="the scores that count as 0 and 1 across environments")
+        dict[str, str],
+        Field(description="the scores that count as 0 and 1 across environments"),
+        Metavar("ENV=LOW:HIGH"),
     ] = {}
 
 

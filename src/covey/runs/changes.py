@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from covey.algorithms import hyperparameters
 from covey.errors import UsageError
-from covey.options import flag, refuse_unknown
+from covey.options import Mark, flag, marked, refuse_unknown
 from covey.runs import checkpoints
 from covey.runs.config import pick
 from covey.runs.folder import RunFolder
-from covey.runs.settings import SCHEDULES, TASK, Config
+from covey.runs.settings import Config
 
-# Numbers that shape what is stored, or that apply only at the start.
-_FIXED = {"envs", "rollout_length", "lag", "replay_capacity", "sequence_length", "warmup_steps"}
-_FIXED |= {"memory_size", "critics", "atoms", "mixer_size", "initial_std", "demonstration_share"}
 CURE = "Start a new run from this one's networks with --init-from."
 
 
@@ -54,7 +52,7 @@ def with_change(config: Config, taken: int, total: int, given: Mapping[str, Any]
 
 
 def is_new_task(change: Mapping[str, Any]) -> bool:
-    return not change.keys().isdisjoint(TASK)
+    return not change.keys().isdisjoint(marked(Config, Mark.SCORED))
 
 
 def _values(config: Config) -> dict[str, Any]:
@@ -65,14 +63,14 @@ def _changed(config: Config, change: Mapping[str, Any]) -> Config:
     kind, old = type(config.algorithm), config.algorithm.model_dump()
     refuse_unknown(change, [*old, *Config.model_fields])
     own = {name: value for name, value in change.items() if name in old}
-    new = pick(kind, old | own).model_dump()  # type: ignore[type-var]
+    new = pick(kind, old | own).model_dump()
+    fixed = hyperparameters.marked(config.algorithm, Mark.FIXED)
+    changing = marked(Config, Mark.CHANGES)
     for name in change:
-        is_number = name in own and type(new[name]) in (int, float) and name not in _FIXED
+        is_number = name in own and type(new[name]) in (int, float) and name not in fixed
         if name == "alpha" and old.get("learn_alpha"):
             is_number = False
-        if not (
-            is_number or name in (*TASK, *SCHEDULES) or (name in own and new[name] == old[name])
-        ):
+        if not (is_number or name in changing or (name in own and new[name] == old[name])):
             raise UsageError(f"{name} ({flag(name)}) cannot change in the middle of a run. {CURE}")
     for name in own:  # a critic's value that was the actor's goes on following it
         if old.get(f"critic_{name}", ()) == old[name] and f"critic_{name}" not in own:

@@ -7,35 +7,21 @@ from typing import Any
 
 from covey.algorithms import registry
 from covey.errors import UsageError
+from covey.options import Mark, marked
 from covey.runs.config import flattened
 from covey.runs.metadata import Metadata
 from covey.runs.settings import Config
 from covey.system import imports
 
-# The stored state fits no other value of these.
-_FIXED: tuple[str, ...] = (
-    "seed",
-    "frame_stack",
-    "image_channels",
-    "screen_size",
-    "opponent",
-    "frozen",
-)
-_FIXED += ("team", "self_play")
-# With another value of these, earlier evaluations measured something else.
-_TASK = ("env", "env_arg", "eval_env_arg", "max_episode_steps", "wrapper")
-SCORED = (*_TASK, "reward")
-# With another value of these, the replay buffer holds rewards that would not be paid.
-LEARNED_FROM = ("env", "env_arg", "wrapper", "reward", "clip_rewards")
-_OTHERS: tuple[str, ...] = ("reward", "clip_rewards", "decay_steps", "actors", "learner_threads")
-_OTHERS += ("eval_episodes", "pool_size", "pool_every", "stochastic_opponents")
+_SHAPES_RESULT = Mark.FIXED | Mark.SCORED | Mark.LEARNED_FROM | Mark.RECORDED
+
 log = logging.getLogger("covey")
 
 
 def recorded(config: Config) -> dict[str, str]:
     """The settings that shape the result, as text."""
     values = flattened(config)
-    found = {name: _text(values[name]) for name in (*_FIXED, *_TASK, *_OTHERS)}
+    found = {name: _text(values[name]) for name in marked(Config, _SHAPES_RESULT)}
     for name in ("env", "wrapper", "reward"):  # a file keeps its name when its folder moves
         found[name] = re.sub(r"[^'\"]*[/\\](?=[^/\\'\"]*\.py:)", "", found[name])
     return found
@@ -65,8 +51,8 @@ def review(then: Mapping[str, str], now: Mapping[str, str], given: Collection[st
             "The dataset had %s, and now has %s. Training goes on with this one.",
             *(then["dataset"], now["dataset"]),
         )
-    _refuse({name: changed[name] for name in _FIXED if name in changed})
-    is_new_task = not changed.keys().isdisjoint(SCORED)
+    _refuse({name: changed[name] for name in marked(Config, Mark.FIXED) if name in changed})
+    is_new_task = not changed.keys().isdisjoint(marked(Config, Mark.SCORED))
     if changed:
         log.warning(
             "config.yaml has been changed since the checkpoint: %s. Training goes on with the new"

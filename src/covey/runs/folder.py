@@ -18,7 +18,7 @@ from typing import Any
 import filelock
 
 from covey import __version__
-from covey.errors import UsageError
+from covey.errors import NotFoundError, UsageError
 from covey.runs import migrations, yaml_text
 from covey.runs.config import flattened, parse_config
 from covey.runs.settings import Config
@@ -187,9 +187,9 @@ class RunFolder:
         """Say where the run began, if its environment cannot be found or built from here."""
         try:
             yield
-        except UsageError as error:
+        except NotFoundError as error:
             directory = self.read_origin().get("directory")
-            if directory == str(Path.cwd()) or not str(error).startswith("There is no"):
+            if directory == str(Path.cwd()):
                 raise
             raise UsageError(f"{error}\nThe run was started in {directory}.") from None
 

@@ -13,7 +13,7 @@ from covey.acting.compiled import with_records
 from covey.acting.opponents import Opponents, Player
 from covey.acting.policy import Policy
 from covey.algorithms import registry
-from covey.algorithms.protocol import Algorithm, Progress
+from covey.algorithms.protocol import AnAlgorithm, Progress
 from covey.envs.spaces import space_json
 from covey.envs.spaces.translation import Spaces
 from covey.experience import Rollout, blank
@@ -30,7 +30,7 @@ SIGNATURES = ("signature", "actor_signature")
 class Metadata(NamedTuple):
     """The header of every policy file and checkpoint, which makes each readable by itself."""
 
-    algorithm: Algorithm
+    algorithm: AnAlgorithm
     spaces: Spaces
     opponents: Opponents = {}
     signature: Sequence[float] | None = None  # of the user's own network, when it was stored
@@ -63,6 +63,10 @@ class Metadata(NamedTuple):
         """A state and a policy network of the right structure, to be filled."""
         state = self.algorithm.init(self.spaces.spec, np.random.default_rng(0))
         return state, self.policy_of(state)
+
+    def arrays(self, stored: storage.Stored) -> storage.Arrays:
+        """Those of a checkpoint with this header, as today's format has them."""
+        return migrations.state(stored, self.algorithm, self.spaces.spec)
 
     def policy_of(self, state: Any) -> PolicyNetwork:
         """Refuses if the user's own network is not the one that was stored."""
@@ -126,7 +130,7 @@ def _own(network: PolicyNetwork) -> OwnNetwork | None:
     return getattr(network.torso, "own", None)
 
 
-def _actor_signature(algorithm: Algorithm, network: PolicyNetwork) -> list[float] | None:
+def _actor_signature(algorithm: AnAlgorithm, network: PolicyNetwork) -> list[float] | None:
     """Of the first network in the head of a user's algorithm, if that takes the features."""
     if not imports.is_users(type(algorithm)):
         return None

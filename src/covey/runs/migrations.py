@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from covey.algorithms import registry
+from covey.algorithms.agents import AgentOptions
+from covey.algorithms.on_policy import OnPolicyOptions
 from covey.spec import Spec
 from covey.system.storage import Arrays, Stored
 
@@ -20,7 +22,7 @@ _SETTINGS_AFTER_1: dict[str, Any] = {"env_index": None, "env_copies": None, "res
 _SETTINGS_AFTER_1 |= {"action_mask": "none", "dataset": None, "changes": []}
 _SETTINGS_AFTER_1 |= {"team": {}, "self_play": False, "pool_size": None, "pool_every": None}
 _SETTINGS_AFTER_1 |= {"stochastic_opponents": False}
-_SETTINGS_AFTER_2: dict[str, Any] = {"format": 2, "origins": {}}
+_SETTINGS_AFTER_2: dict[str, Any] = {"format": 2, "origins": {}, "critic_only": []}
 _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "recurrent": False,
     "memory_size": None,
@@ -85,6 +87,20 @@ def hyperparameters(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
         name: old for name, old in _HYPERPARAMETERS_AFTER_1.items() if name in kind.model_fields
     }
     return later | dict(values)
+
+
+def state(stored: Stored, algorithm: Any, spec: Spec) -> Arrays:
+    """Those of a checkpoint. Before format 3, PPO for a team had a model of its own."""
+    found, renamed = arrays(stored, spec), dict[str, str]()
+    if stored.format < 3 and isinstance(algorithm, OnPolicyOptions):
+        renamed = {"/return_moments/": "/reward_moments/"}
+        renamed |= {"state/model/actors/": "state/model/actor/"}
+        renamed |= {"state/model/critics/": "state/model/critic/"}
+    if stored.format < 3 and isinstance(algorithm, AgentOptions) and spec.team:
+        renamed |= {"/state_encoder/": "/encoder/critic/", "/state_torso/": "/torso/critic/"}
+    for old, new in renamed.items():
+        found = {name.replace(old, new): array for name, array in found.items()}
+    return found
 
 
 def arrays(stored: Stored, spec: Spec) -> Arrays:

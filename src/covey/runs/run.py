@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,15 @@ class Run:
     def config(self) -> dict[str, Any]:
         """The keys and values of `config.yaml`. What changed after the start is under "changes"."""
         return yaml_text.read_settings(RunFolder(self.path).config)
+
+    def values(self, observations: Sequence[Any], steps_taken: Sequence[int] | None = None) -> Any:
+        """The discounted return that its latest critic expects from each, in the reward's units.
+
+        An off-policy one values its greedy action. `steps_taken` is as for `covey.load_q`.
+        """
+        from covey.runs.values import state_values  # which builds on this module
+
+        return state_values(self, observations, steps_taken)
 
     def __fspath__(self) -> str:
         return str(self.path)

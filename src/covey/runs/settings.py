@@ -9,12 +9,23 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from covey.options import OneOrMore, Options, Seconds, Steps, Whole, count, unwrapped
+from covey.options import (
+    Mark,
+    Metavar,
+    OneOrMore,
+    Options,
+    Replaceable,
+    Seconds,
+    Steps,
+    Whole,
+    count,
+    unwrapped,
+)
 from covey.spec import FORMAT
 from covey.system.imports import Reference, keep
 
 if TYPE_CHECKING:  # importing it would bring JAX
-    from covey.algorithms.protocol import Algorithm as AnAlgorithm
+    from covey.algorithms.protocol import AnAlgorithm
 else:
     AnAlgorithm = Any
 
@@ -90,6 +101,7 @@ Wrapper = Annotated[
     tuple[Reference, ...],
     OneOrMore,
     Field(description="a function or class that wraps the environment; repeatable"),
+    Metavar("MODULE:NAME"),
 ]
 ScreenSize = Annotated[
     Annotated[Whole, Field(ge=0, le=160)] | None,
@@ -98,28 +110,43 @@ ScreenSize = Annotated[
 Opponent = Annotated[
     dict[str, PathText],
     Field(description="play an agent at random, or by another run's best policy; repeatable"),
+    Metavar("AGENT=random|RUN"),
 ]
 StochasticOpponents = Annotated[
     bool, Field(description="opponents from a run sample their actions, and are not greedy")
 ]
 Reward = Annotated[
-    Reference | None, Field(description="a function that replaces the rewards in training only")
+    Reference | None,
+    Field(description="a function that replaces the rewards in training only"),
+    Metavar("MODULE:NAME"),
 ]
 Ship = Annotated[
     tuple[PathText, ...],
     OneOrMore,
     Field(description="send these files to a cluster too, beside the Python ones; repeatable"),
+    Mark.NEUTRAL,
+    Metavar("GLOB"),
+    Replaceable("replaces the run's patterns; repeatable"),
 ]
 EnvTimeout = Annotated[
     Annotated[Seconds, Field(ge=0.001, le=1e8)] | None,
     Field(description="restart an environment whose reset or step takes longer; by default never"),
+    Mark.NEUTRAL,
+    Metavar("SECONDS"),
+    Replaceable(),
 ]
 EnvIndex = Annotated[
     str | None,
     Field(description="pass each copy of the environment its own number as this argument"),
+    Mark.NEUTRAL,
+    Metavar("NAME"),
+    Replaceable(),
 ]
 EnvCopies = Annotated[
-    _Count | None, Field(description="the most copies of the environment that may be alive at once")
+    _Count | None,
+    Field(description="the most copies of the environment that may be alive at once"),
+    Mark.NEUTRAL,
+    Replaceable(),
 ]
 Restore = Annotated[
     Literal["auto", "state", "replay", "reset"],
@@ -127,6 +154,8 @@ Restore = Annotated[
         description="how an environment is brought back: by its get_state and set_state, by"
         " repeating its actions, or by a new episode; auto is the first if it has them"
     ),
+    Mark.NEUTRAL,
+    Replaceable(),
 ]
 ImageChannels = Annotated[
     Literal["auto", "first", "last", "none"],
@@ -143,112 +172,171 @@ LogInfo = Annotated[
     tuple[str, ...],
     OneOrMore,
     Field(description="report this info value, as it is at each episode's end; repeatable"),
+    Metavar("KEY"),
 ]
 
 
 class Config(Options):
     """All that shapes a run's result, as `config.yaml` records it."""
 
-    algorithm: AnAlgorithm  # with its hyperparameters
-    env: Env
-    steps: Annotated[Steps, Field(description="environment steps in all, such as 1e6 or 500k")] = (
-        1_000_000
-    )
+    algorithm: Annotated[AnAlgorithm, Mark.INTERNAL]  # with its hyperparameters
+    env: Annotated[
+        Env,
+        Mark.INTERNAL | Mark.SCORED | Mark.LEARNED_FROM,
+        Metavar("ENV"),
+        Replaceable("the same environment, if it can no longer be found"),
+    ]
+    steps: Annotated[
+        Steps,
+        Field(description="environment steps in all, such as 1e6 or 500k"),
+        Mark.COMMON,
+        Replaceable("the new total of environment steps"),
+    ] = 1_000_000
     decay_steps: Annotated[
-        Steps | None, Field(description="what schedules span; by default the first --steps")
+        Steps | None,
+        Field(description="what schedules span; by default the first --steps"),
+        Mark.CHANGES | Mark.RECORDED,
     ] = None
-    seed: Annotated[Seed, Field(description="fixes every random number of the run")] = 0
-    env_arg: EnvArg = {}
+    seed: Annotated[
+        Seed,
+        Field(description="fixes every random number of the run"),
+        Mark.COMMON | Mark.FIXED | Mark.NEUTRAL,
+    ] = 0
+    env_arg: Annotated[EnvArg, Mark.COMMON | Mark.CHANGES | Mark.SCORED | Mark.LEARNED_FROM] = {}
     eval_env_arg: Annotated[
-        _Arguments, Field(description="overrides --env-arg in evaluation; repeatable")
+        _Arguments,
+        Field(description="overrides --env-arg in evaluation; repeatable"),
+        Mark.CHANGES | Mark.SCORED,
     ] = {}
-    max_episode_steps: MaxEpisodeSteps = None
+    max_episode_steps: Annotated[MaxEpisodeSteps, Mark.CHANGES | Mark.SCORED] = None
     env_timeout: EnvTimeout = None
     env_index: EnvIndex = None
     env_copies: EnvCopies = None
     restore: Restore = "auto"
     action_mask: ActionMask = "auto"
-    wrapper: Wrapper = ()
-    reward: Reward = None
+    critic_only: Annotated[
+        tuple[str, ...],
+        OneOrMore,
+        Field(description="a key of a Dict observation that critics see, and the policy does not"),
+        Metavar("KEY"),
+    ] = ()
+    wrapper: Annotated[
+        Wrapper, Mark.SCORED | Mark.LEARNED_FROM, Replaceable("likewise the wrappers; repeatable")
+    ] = ()
+    reward: Annotated[
+        Reward, Mark.SCORED | Mark.LEARNED_FROM, Replaceable("likewise the reward function")
+    ] = None
     network: Annotated[
         Annotated[Reference, AfterValidator(keep)] | None,
         Field(description="your own Equinox module, from an observation to the features"),
+        Metavar("MODULE:NAME"),
     ] = None
     clip_rewards: Annotated[
-        bool | None, Field(description="learn from rewards within ±1; by default only in Atari")
+        bool | None,
+        Field(description="learn from rewards within ±1; by default only in Atari"),
+        Mark.LEARNED_FROM,
     ] = None
     frame_stack: Annotated[
         Annotated[Whole, Field(ge=1, le=64)] | None,
         Field(description="the latest observations that the policy sees; by default 1, in Atari 4"),
+        Mark.FIXED,
     ] = None
-    image_channels: ImageChannels = "auto"
-    screen_size: ScreenSize = None
-    opponent: Opponent = {}
+    image_channels: Annotated[ImageChannels, Mark.FIXED] = "auto"
+    screen_size: Annotated[ScreenSize, Mark.FIXED] = None
+    opponent: Annotated[Opponent, Mark.FIXED] = {}
     frozen: Annotated[
-        tuple[str, ...], OneOrMore, Field(description="an agent that keeps its weights; repeatable")
+        tuple[str, ...],
+        OneOrMore,
+        Field(description="an agent that keeps its weights; repeatable"),
+        Mark.FIXED,
+        Metavar("AGENT"),
     ] = ()
-    stochastic_opponents: StochasticOpponents = False
+    stochastic_opponents: Annotated[StochasticOpponents, Mark.RECORDED] = False
     team: Annotated[
         dict[str, Annotated[tuple[str, ...], BeforeValidator(_names), Field(min_length=1)]] | None,
         Field(description="a side and its agents; repeatable; by default read from the rewards"),
+        Mark.FIXED,
+        Metavar("NAME=AGENT,AGENT"),
     ] = None
     self_play: Annotated[
         bool,
         Field(description="one policy takes every seat, against itself and its earlier selves"),
+        Mark.FIXED,
     ] = False
     pool_size: Annotated[
         Annotated[Whole, Field(ge=2, le=1000)] | None,
         Field(description="earlier policies that self-play keeps; by default 10"),
+        Mark.RECORDED,
     ] = None
     pool_every: Annotated[
-        Steps | None, Field(description="steps between additions to them; by default 50 in a run")
+        Steps | None,
+        Field(description="steps between additions to them; by default 50 in a run"),
+        Mark.RECORDED,
     ] = None
     log_info: LogInfo = ()
     init_from: Annotated[
         PathText | None,
         Field(description="start from the networks of this run, or of this policy file"),
+        Metavar("RUN"),
     ] = None
     replay_from: Annotated[
         PathText | None,
         Field(
             description="fill the replay buffer from a run, a Minari dataset or a PARL .npz file"
         ),
+        Metavar("PATH"),
     ] = None
     dataset: Annotated[
         PathText | None,
         Field(description="the Minari dataset that bc imitates: a folder or a local id"),
+        Metavar("PATH"),
+        Replaceable("the same dataset, if it has moved"),
     ] = None
     ship: Ship = ()
     actors: Annotated[
         _Count | None,
         Field(description="groups that the environments are stepped in; by default one per CPU"),
+        Mark.RECORDED,
     ] = None
     learner_threads: Annotated[
         _Count | None,
         Field(description="threads for the updates; by default one per CPU, or 1 per seed"),
+        Mark.RECORDED,
     ] = None
     eval_every: Annotated[
         Steps | None,
         Field(description="steps between evaluations; by default 8 times what one takes"),
+        Mark.CHANGES,
     ] = None
     eval_episodes: Annotated[
         Annotated[Whole, Field(ge=0, le=1_000_000)] | None,
         Field(description="episodes per evaluation, by default as their noise needs; 0 for none"),
+        Mark.CHANGES | Mark.RECORDED,
     ] = None
     checkpoint_every: Annotated[
-        Steps | None, Field(description="steps between checkpoints; by default every 30 seconds")
+        Steps | None,
+        Field(description="steps between checkpoints; by default every 30 seconds"),
+        Mark.CHANGES | Mark.NEUTRAL,
     ] = None
     keep_every: Annotated[
-        Steps | None, Field(description="keep a policy this often, for eval --checkpoint STEP")
+        Steps | None,
+        Field(description="keep a policy this often, for eval --checkpoint STEP"),
+        Mark.CHANGES | Mark.NEUTRAL,
     ] = None
     log_every: Annotated[
-        Steps | None, Field(description="steps between metrics records; by default about 200 a run")
+        Steps | None,
+        Field(description="steps between metrics records; by default about 200 a run"),
+        Mark.CHANGES | Mark.NEUTRAL,
     ] = None
     changes: Annotated[
-        tuple[dict[str, Any], ...], Field(max_length=1000), AfterValidator(_in_order)
+        tuple[dict[str, Any], ...], Field(max_length=1000), AfterValidator(_in_order), Mark.INTERNAL
     ] = ()
-    format: Annotated[int, Field(ge=2, le=FORMAT)] = FORMAT  # whose ways of learning it keeps
-    origins: dict[str, tuple[float, ...]] | None = None  # of observations; by default from a trial
+    format: Annotated[int, Field(ge=2, le=FORMAT), Mark.INTERNAL] = (
+        FORMAT  # whose ways of learning it keeps
+    )
+    origins: Annotated[dict[str, tuple[float, ...]] | None, Mark.INTERNAL] = (
+        None  # of observations; by default from a trial
+    )
 
 
 class Call(Options):
@@ -259,7 +347,9 @@ class Call(Options):
         Field(description="worker processes; 0 is inline; by default one per actor and CPU"),
     ] = None
     cluster: Annotated[
-        str | None, Field(description="run the workers on the cluster whose head is there")
+        str | None,
+        Field(description="run the workers on the cluster whose head is there"),
+        Metavar("ADDRESS"),
     ] = None
     device: Annotated[
         Literal["auto", "cpu", "gpu"], Field(description="where the learner runs")
@@ -268,15 +358,22 @@ class Call(Options):
         float | None, Field(description="stop when an evaluation's mean reaches this")
     ] = None
     time_limit: Annotated[
-        Seconds | None, Field(description="stop after so long, such as 90, 30m or 1h")
+        Seconds | None,
+        Field(description="stop after so long, such as 90, 30m or 1h"),
+        Mark.COMMON,
+        Metavar("SECONDS"),
     ] = None
     quiet: Annotated[bool, Field(description="show no progress")] = False
     out: Annotated[
-        PathText | None, Field(description="the run folder; by default a new one under runs/")
+        PathText | None,
+        Field(description="the run folder; by default a new one under runs/"),
+        Mark.COMMON | Mark.NEW_RUN,
+        Metavar("DIR"),
     ] = None
     seeds: Annotated[
         Annotated[Whole, Field(ge=1, le=1000)] | None,
         Field(description="train so many runs side by side, from --seed upward, in OUT/seed-S"),
+        Mark.COMMON | Mark.NEW_RUN,
     ] = None
 
 
@@ -285,30 +382,9 @@ class SearchOptions(Options):
     search: Annotated[
         _Arguments,
         Field(description="an option's range or choices; repeatable; by default the usual ones"),
+        Metavar("KEY=LOW:HIGH[:log]|A,B,C"),
     ] = {}
     leaders: Annotated[
         Whole, Field(ge=1, le=100, description="best trials to repeat, beside the defaults")
     ] = 2
     seeds: Annotated[Whole, Field(ge=2, le=1000, description="new seeds to repeat each on")] = 5
-
-
-NEW_RUNS_ONLY = ("out", "seeds")  # of a `Call`
-
-# What a resume may replace in a `Config`. For what it changes from a step on, see `changes`.
-CHANGEABLE = {
-    "steps": "the new total of environment steps",
-    "env": "the same environment, if it can no longer be found",
-    "wrapper": "likewise the wrappers; repeatable",
-    "reward": "likewise the reward function",
-    "dataset": "the same dataset, if it has moved",
-    "ship": "replaces the run's patterns; repeatable",
-} | dict.fromkeys(["env_timeout", "env_index", "env_copies", "restore"], "replaces the run's")
-TASK = ("env_arg", "eval_env_arg", "max_episode_steps")  # after a change, scores do not compare
-SCHEDULES = (
-    "decay_steps",
-    "eval_every",
-    "eval_episodes",
-    "checkpoint_every",
-    "keep_every",
-    "log_every",
-)

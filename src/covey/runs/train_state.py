@@ -116,7 +116,7 @@ class TrainState:
         cls, stored: storage.Stored, metadata: Metadata, buffer: Buffer, replay: Path
     ) -> "TrainState":
         upgrade = functools.partial(migrations.arrays, spec=metadata.spaces.spec)
-        arrays, counters = upgrade(stored), Counters(**stored.header["ledger"])
+        arrays, counters = metadata.arrays(stored), Counters(**stored.header["ledger"])
         state, policy = metadata.templates()
         state = storage.filled("state", state, arrays)
         if name := _not_finite(storage.named("state", state), metadata):  # format 1 allowed it

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from covey.errors import UsageError, missing_extra, suggestion, user_code
+from covey.errors import NotFoundError, UsageError, missing_extra, suggestion, user_code
 from covey.system import by_path
 
 Reference = str | Callable[..., Any]
@@ -88,7 +88,7 @@ def import_module(name: str) -> ModuleType:
             if not f"{name}.".startswith(f"{missing}."):
                 raise  # the module exists, and something that it imports does not
             nearby = [path.stem for path in Path.cwd().iterdir()]
-            raise UsageError(
+            raise NotFoundError(
                 f"There is no module {name}, either installed or in {Path.cwd()}."
                 + suggestion(name, set(nearby) - {name})
             ) from None
@@ -196,7 +196,7 @@ def _import_file(name: str) -> ModuleType:
     path = Path(name).expanduser().resolve()
     if not path.is_file():
         nearby = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.py")]
-        raise UsageError(f"There is no file {path}.{suggestion(name, nearby)}")
+        raise NotFoundError(f"There is no file {path}.{suggestion(name, nearby)}")
     unique = by_path.module_name(path)
     if unique not in sys.modules:
         _search(path.parent)

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from covey.algorithms import registry
-from covey.algorithms.protocol import Algorithm
+from covey.algorithms.protocol import AnAlgorithm
 from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
 from covey.experiments.launch import resume, train
@@ -28,7 +28,7 @@ _LESSONS: dict[Any, str] = {
 }
 
 
-def check_learns(algorithm: Algorithm, steps: int = 20_000) -> None:
+def check_learns(algorithm: AnAlgorithm, steps: int = 20_000) -> None:
     """It solves each probe whose actions it takes, in so many steps."""
     fitting = [each for each in _PROBES if _fits(algorithm, each[0](**each[1]))]
     if not fitting:
@@ -47,7 +47,7 @@ def check_learns(algorithm: Algorithm, steps: int = 20_000) -> None:
 
 
 def check_repeatable(
-    algorithm: Algorithm, env: Reference | None = None, steps: int = 2000, **options: Any
+    algorithm: AnAlgorithm, env: Reference | None = None, steps: int = 2000, **options: Any
 ) -> None:
     """Stopped halfway and resumed on two workers, it ends as an undisturbed inline run does."""
     if env is None:
@@ -67,7 +67,7 @@ def check_repeatable(
             )
 
 
-def _fits(algorithm: Algorithm, env: gym.Env) -> bool:
+def _fits(algorithm: AnAlgorithm, env: gym.Env) -> bool:
     try:
         registry.resolve_defaults(algorithm, Spaces(env.observation_space, env.action_space).spec)
     except UsageError:

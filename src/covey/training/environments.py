@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from covey.algorithms.protocol import Algorithm
+from covey.algorithms.protocol import AnAlgorithm
 from covey.envs.probing import faults, probe, sides
 from covey.envs.sources.copies import SideEffects
 from covey.envs.sources.factory import EnvFactory, is_instance
@@ -77,6 +77,8 @@ def examined(config: Config, first_index: int) -> Environments:
         self_play=config.self_play,
         format=config.format,
         origins=tuple((config.origins or {}).items()),
+        critic_only=config.critic_only,
+        signals=_info_keys(algorithm),
     )
     if config.env_index in config.env_arg | config.eval_env_arg:
         raise UsageError(f"--env-index sets {config.env_index}, so drop that from --env-arg.")
@@ -88,7 +90,7 @@ def examined(config: Config, first_index: int) -> Environments:
         )
         for each in (False, True)
     )
-    hindsight = bool(algorithm.model_dump().get("hindsight"))
+    hindsight = algorithm.reads_goals
     if hindsight and (config.reward or config.clip_rewards):
         raise UsageError(
             "--hindsight takes rewards from the environment's compute_reward, so --reward and"
@@ -104,7 +106,7 @@ def examined(config: Config, first_index: int) -> Environments:
                 f"{train.name} has an action mask in {masks.PLACES[source]}, and"
                 f" {_ignores_masks(algorithm)} To send illegal actions, use --action-mask none."
             )
-        _refuse_unfit_options(config, found.form, train.name)
+        found.form.refuse(dict(config) | dict(algorithm) | {"info_keys": view.signals}, train.name)
         named = _sides(config, train, found) if config.team is None else config.team
         if found.spaces.spec.agents:
             found = found._replace(spaces=found.spaces.with_sides(tuple(named.values())))  # type: ignore[attr-defined]
@@ -112,7 +114,7 @@ def examined(config: Config, first_index: int) -> Environments:
         if config.eval_env_arg:
             other = probe.probe(
                 evaluation,
-                view._replace(action_mask=source),
+                view._replace(action_mask=source, signals=()),
                 restore="reset" if found.restore == "reset" else "replay",
             )
             if difference := found.spaces.mismatch(other.spaces):
@@ -171,34 +173,14 @@ def _refuse_unfit_self_play(config: Config, spaces: Spaces) -> None:
         )
 
 
-_INSIDE = "Build that into the environment."
-_NOT_BATCHED = {"reward": _INSIDE, "env_copies": "Set their number with --envs."}
-_UNFIT = {
-    "bundled": {"env_copies": _NOT_BATCHED["env_copies"]},
-    "batched": _NOT_BATCHED | {"max_episode_steps": "Give it its own limit, as with --env-arg."},
-    "compiled": _NOT_BATCHED
-    | {"log_info": "Its step gives no info."}
-    | dict.fromkeys(
-        ["env_timeout", "env_index"], "Its copies are one compiled call, so drop that."
-    ),
-}
+def _info_keys(algorithm: AnAlgorithm) -> tuple[str, ...]:
+    keys: Any = algorithm.info_keys
+    if isinstance(keys, str) or not all(isinstance(key, str) for key in keys):
+        raise UsageError(f'info_keys is {keys!r}, and should be a tuple of texts, as ("cost",).')
+    return tuple(keys)
 
 
-def _refuse_unfit_options(config: Config, form: probe.Form, name: str) -> None:
-    kind = f"{name} is a {'JAX' if form == 'compiled' else 'vector'} environment"
-    for option, cure in _UNFIT.get(form, {}).items():
-        if getattr(config, option):
-            raise UsageError(f"{flag(option)} cannot apply, as {kind}. {cure}")
-    own = {"batched": "reset", "compiled": "state"}.get(form)
-    if own and config.restore not in ("auto", own):
-        raise UsageError(
-            f"--restore {config.restore} cannot apply, as {kind}. Use --restore {own}."
-        )
-    if form == "compiled" and config.algorithm.model_dump().get("arrival_order"):
-        raise UsageError(f"--arrival-order cannot apply, as {kind}. Drop it.")
-
-
-def _ignores_masks(algorithm: Algorithm) -> str:
+def _ignores_masks(algorithm: AnAlgorithm) -> str:
     return (
         f"{type(algorithm).__name__} does not declare uses_masks = True, by which it says that its"
         " head and its losses respect one."
@@ -206,18 +188,18 @@ def _ignores_masks(algorithm: Algorithm) -> str:
 
 
 def with_fitting_count(
-    given: Any, fitted: Algorithm, environments: Environments, cluster_cpus: int
-) -> Algorithm | None:
+    given: Any, fitted: AnAlgorithm, environments: Environments, cluster_cpus: int
+) -> AnAlgorithm | None:
     """The algorithm with other than its default environments, if there is a reason for that."""
     factory, found, envs = environments.train, environments.description, fitted.envs
     limit, is_open = factory.copies, "envs" not in given.model_fields_set
-    if found.form in ("batched", "bundled") and not factory.takes_count:
-        if not is_open and envs % found.copies:
+    if found.form.is_vector and not factory.takes_count:
+        if not is_open and envs % found.form.copies:
             raise UsageError(
-                f"{factory.name} has {found.copies} copies, so --envs must be a multiple of that."
-                " Or give its function a parameter num_envs."
+                f"{factory.name} has {found.form.copies} copies, so --envs must be a multiple of"
+                " that. Or give its function a parameter num_envs."
             )
-        envs = found.copies if is_open else envs
+        envs = found.form.copies if is_open else envs
     elif is_open:
         envs = min(max(envs, cluster_cpus), limit or sys.maxsize)
     elif limit and envs > limit:
@@ -240,7 +222,7 @@ def with_fitting_count(
 def refuse_shared_copies(environments: Environments, config: Config, envs: int) -> None:
     factory, found = environments.train, environments.description
     is_alone = envs <= 1 and (config.eval_episodes == 0 or factory.copies == 1)
-    if is_alone or found.form == "compiled":  # which has no state to share
+    if is_alone or found.form.is_compiled:  # which has no state to share
         return
     with in_process(building=True), probe.refusing_faults(factory.name):
         if factory.may_return_one_object:
@@ -253,7 +235,7 @@ def refuse_shared_copies(environments: Environments, config: Config, envs: int) 
 
 def tasks_of(factory: EnvFactory, found: probe.Description, config: Config) -> int:
     """How many copies of a vector environment an evaluation must take in turn."""
-    if found.form not in ("batched", "bundled") or config.restore == "reset" or config.format < 3:
+    if not found.form.is_vector or config.restore == "reset" or config.format < 3:
         return 1
     with in_process(building=True), probe.refusing_faults(factory.name):
         env, tasks = factory.with_every_task()

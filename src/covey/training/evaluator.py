@@ -85,7 +85,7 @@ class Evaluator:
         rivals = scores.rivals_in(self._team, state.reward_products)
         if self._team and not self._team.sides and any(rivals.values()):
             name, others = next(pair for pair in rivals.items() if pair[1])
-            self._monitor.tell_once(
+            self._monitor.notices.tell_once(
                 f"{name} is taken for a rival of {', '.join(others)}, as their rewards tend to move"
                 " apart. So policies are ranked by how each does against random play. If they are"
                 f" allies, say so: --team all={','.join(self._team.names)}"
@@ -113,7 +113,7 @@ class Evaluator:
         if played is None:
             return self._postponed(state)
         for notice in notices(next(iter(played.values())), self._config.log_info):
-            self._monitor.tell_once(notice)
+            self._monitor.notices.tell_once(notice)
         return self._ranked(state, played)
 
     def settled(self, state: TrainState) -> TrainState:
@@ -173,10 +173,7 @@ class Evaluator:
         assert config.actors is not None
         if ending or self._monitor.has_callback or config.self_play:
             return True
-        if (
-            not self._setup.worker_config.eval_copies
-            or self._setup.worker_config.form == "compiled"
-        ):
+        if not self._setup.worker_config.eval_copies or self._setup.worker_config.form.is_compiled:
             return True
         if (config.actors <= self._episodes) if target is not None else not self._setup.workers:
             return True  # no worker would be idle

@@ -8,9 +8,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from covey.algorithms import hyperparameters
-from covey.algorithms.protocol import EACH_AGENT, Metrics, Progress
+from covey.algorithms.protocol import EACH_AGENT, AlgorithmOptions, Metrics, Progress
 from covey.buffers.protocol import Batches
-from covey.errors import RunError
+from covey.errors import RunError, UsageError
 from covey.experience import Rollout, from_origins
 from covey.networks.policies import PolicyNetwork
 from covey.runs.train_state import DIVERGENCE_CURE
@@ -85,6 +85,19 @@ class Learner:
             found |= {f"{agent}/{name}": found[name][:, i] for i, agent in enumerate(self._agents)}
         known = {name: values[np.isfinite(values)] for name, values in found.items()}
         return {name: float(values.mean()) for name, values in known.items() if values.size}
+
+    def with_signals(self, state: Any, rollout: Rollout) -> Rollout:
+        """With those that the algorithm adds."""
+        if type(self._algorithm).signals_of is AlgorithmOptions.signals_of:
+            return rollout
+        own = self._functions.signals_of(state, from_origins(self._origins, rollout), self._numbers)
+        for name, values in own.items():
+            if values.shape != rollout.reward.shape:
+                raise UsageError(
+                    f"The signal {name} has the shape {values.shape}, and needs the rewards', which"
+                    f" is {rollout.reward.shape}."
+                )
+        return rollout._replace(signals=rollout.signals | jax.device_get(own))
 
     def observe(self, state: Any, rollout: Rollout) -> Any:
         if not self._has_statistics:

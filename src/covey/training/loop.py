@@ -14,7 +14,7 @@ from covey.acting.weight_sync import sharing
 from covey.algorithms.protocol import Progress
 from covey.envs.stepping.episodes import added
 from covey.errors import UsageError
-from covey.experience import TD_ERROR, Rollout
+from covey.experience import TD_ERROR, OffPolicy, Rollout
 from covey.processes.pool import LocalPool, WorkerPool
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import MetricsLog
@@ -89,8 +89,10 @@ class Loop:
 
     def conclude(self, reason: str) -> None:
         monitor, verdict = self._monitor, None
-        if self.state.buffer.warming_up:
-            steps = self._config.algorithm.model_dump().get("warmup_steps", 0)
+        if self.state.buffer.warming_up and isinstance(
+            data := self._config.algorithm.data(), OffPolicy
+        ):
+            steps = data.warmup_steps
             monitor.display.say(f"Nothing has been learned yet: --warmup-steps is {steps:,}.")
         try:
             verdict = None if monitor.is_quiet else self._evaluator.verdict(self.state)
@@ -106,7 +108,9 @@ class Loop:
             lag=round_.lag,
             exact=counters.exact and round_.exact,
         )
-        self._monitor.watch(round_, counters, state.counters)
+        self._clock.acting += round_.busy_seconds
+        self._monitor.display.advance(state.counters)
+        self._monitor.notices.watch(round_, counters, state.counters)
         state = self._evaluator.having_seen(state, round_.rollout)
         return replace(state, positions=self._collector.state())
 
@@ -118,7 +122,7 @@ class Loop:
             state.counters,
         )
         rng = seeds.generator(self._config.seed, Purpose.LEARNING, counters.rounds)
-        buffer.add(rollout)
+        buffer.add(rollout := learner.with_signals(own, rollout))
         progress, outcome, steps = self._progress(state), None, counters.learned_steps
         for batches in buffer.batches(rng):
             own, outcome = learner.update(own, batches, rng, progress)
@@ -187,6 +191,7 @@ class Loop:
         if not self._learner.is_compiled:
             state = self.state
             rollout = self._setup.metadata.example(state.policies[0])
+            rollout = self._learner.with_signals(state.algorithm, rollout)
             batches = state.buffer.example(rollout)
             self._learner.compile(state.algorithm, batches, rollout, self._progress(state))
 
@@ -202,7 +207,7 @@ class NothingLearnedError(UsageError):
 
 
 def _collector(setup: Setup, state: TrainState, folder: RunFolder, stack: ExitStack) -> Collector:
-    if setup.worker_config.form == "compiled" and setup.dataset is None:
+    if setup.worker_config.form.is_compiled and setup.dataset is None:
         return ScanCollector(setup.worker_config, setup.processor.devices[0])
     config, pool = setup.config, _worker_pool(setup, folder, stack)
     workers = WorkerCollector(setup.worker_config, pool, config.algorithm.data().arrival_order)

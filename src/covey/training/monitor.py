@@ -1,4 +1,4 @@
-"""A run's outputs: metrics, kept policies, checkpoints, warnings and the callback."""
+"""A run's outputs: metrics, kept policies, checkpoints and the callback."""
 
 import functools
 import logging
@@ -6,14 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-
-from covey.acting.collector import Round
 from covey.acting.policy import Policy
-from covey.envs.probing.ranges import Ranges
 from covey.envs.stepping.episodes import means
 from covey.envs.stepping.separate import Replaying
-from covey.experience import OnPolicy, Rollout
 from covey.runs import changes, checkpoints
 from covey.runs.config import code_in
 from covey.runs.folder import RunFolder, step_file
@@ -21,35 +16,15 @@ from covey.runs.metrics import MetricsLog, Record, score_key
 from covey.runs.run import Run, equipped
 from covey.runs.settings import Call
 from covey.runs.train_state import Counters, TrainState
-from covey.spec import Status
 from covey.training.clock import Clock
 from covey.training.display import Display
+from covey.training.notices import Notices
 from covey.training.setup import Setup
 from covey.training.signals import Interruptions
 
 CHECKPOINT_SECONDS = 30
 TIME_IS_UP = "Stopped at the time limit"
 BY_CALLBACK = "Stopped by the callback"
-_STEPS_TO_SEE_RANGES = 1000
-
-_BY_RESET = (
-    "An episode was cut short, since --restore reset repeats no action. Training goes on, but no"
-    " longer exactly as an undisturbed run would."
-)
-_INEXACT = (
-    "An environment could not be replayed to the same observation and rewards. Training goes on,"
-    " but no longer exactly as an undisturbed run would. If it keeps anything from one episode to"
-    " the next, or its episodes are very long, give it get_state and set_state methods."
-)
-
-_BATCHED = (
-    "A vector environment's copies cannot be brought back one by one, so they began new episodes."
-    " Training goes on, but no longer exactly as an undisturbed run would."
-)
-_LONG_WAIT = (
-    "An agent waited for its turn throughout a rollout. An action is learned from only if the"
-    " agent's next turn falls in the same one, so raise --rollout-length."
-)
 
 Callback = Callable[[Record, Run], Any]
 
@@ -89,17 +64,7 @@ class Monitor:
         self.waiting, self._time_limit = interruptions.allowed, self._call.time_limit or math.inf
         self._saved = (first.steps, self.clock.elapsed)
         self._logged = (first.steps, dict(self.clock.spent), self.clock.acting)
-        self._why_inexact = _BY_RESET if self._config.restore == "reset" else _INEXACT
-        if setup.worker_config.form == "batched":
-            self._why_inexact = _BATCHED
-        self._told: set[str] = set()
-        spaces = self._metadata.spaces
-        self._ranges = (
-            Ranges(spaces, bool(self._config.algorithm.model_dump().get("normalize_observations")))
-            if any(f.image for f in spaces.spec.observation)
-            and not (first.steps or spaces.view.screen_size)
-            else None
-        )
+        self.notices = Notices(setup, first)
         # In a curriculum, only the last task's scores can reach the target.
         left = self._config.changes[first.changes :]
         is_final = not any(changes.is_new_task(x) for x in left if x["step"] < self._config.steps)
@@ -127,35 +92,6 @@ class Monitor:
         current = functools.partial(Policy, state.policies[-1], spaces, counters.steps, opponents)
         run = Run(self.folder.path, counters.steps, counters.seconds, counters.eval_return)
         return equipped(run, self._code, current if in_callback else None)
-
-    def tell_once(self, notice: str) -> None:
-        if notice not in self._told:
-            self._told.add(notice)
-            log.warning("%s", notice)
-
-    def watch(self, round_: Round, before: Counters, after: Counters) -> None:
-        """Tell the user what a round shows."""
-        self.clock.acting += round_.busy_seconds
-        self.display.advance(after)
-        if before.exact and not after.exact:
-            log.warning(self._why_inexact)
-        if self._metadata.spaces.spec.agents and self._waits_throughout(round_.rollout):
-            self.tell_once(_LONG_WAIT)
-        for notice in sorted(round_.notices):
-            self.tell_once(notice)
-        if self._ranges is not None:
-            rollout = jax.device_get(round_.rollout)
-            self._ranges.include([part[~rollout.terminal] for part in rollout.observation])
-            within = ~rollout.last[:-1] & ~rollout.last[1:]
-            seen, then = (
-                [part[rows][within] for part in rollout.observation]
-                for rows in (slice(-1), slice(1, None))
-            )
-            self._ranges.compare(seen, then, int(within.sum()))
-            if after.steps >= min(_STEPS_TO_SEE_RANGES, self._config.steps):
-                for warning in self._ranges.warnings():
-                    log.warning("%s", warning)
-                self._ranges = None
 
     def watch_replay(self, progress: Replaying) -> None:
         self.display.show_replay(progress)
@@ -227,12 +163,6 @@ class Monitor:
     @property
     def _seconds(self) -> float:
         return self._first.seconds + self.clock.elapsed - self._began
-
-    def _waits_throughout(self, rollout: Rollout) -> bool:
-        status = rollout.observation["status"]
-        latest = status[:, :, -1] if self._metadata.spaces.view.frames > 1 else status
-        is_on_policy = isinstance(self._config.algorithm.data(), OnPolicy)
-        return is_on_policy and bool((latest[1:] == Status.WAITING).all(0).any())
 
     def _speed(self, steps: int) -> Record:
         """Since the last record, and leaving out evaluation."""

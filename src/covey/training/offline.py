@@ -21,11 +21,11 @@ class Dataset:
 
     def __init__(self, episodes: Iterable[Rollout]) -> None:
         def rows(episode: Rollout) -> Rollout:
-            acted = episode.action, episode.reward
-            action, reward = jax.tree.map(
+            acted = episode.action, episode.reward, episode.signals
+            action, reward, signals = jax.tree.map(
                 lambda x: np.concatenate([x, np.zeros_like(x[:1])]), acted
             )
-            return episode._replace(action=action, reward=reward, env=None)
+            return episode._replace(action=action, reward=reward, signals=signals, env=None)
 
         self._rows = jax.tree.map(lambda *x: np.concatenate(x)[:, 0], *map(rows, episodes))
         self.size = len(self._rows.first)
@@ -41,9 +41,9 @@ class Dataset:
         stacks = np.maximum(ids[..., None] + np.arange(1 - frames, 1), self._starts[ids, None])
         seen = self._rows.observation.map(lambda x: x[stacks if frames > 1 else ids])
         rest = jax.tree.map(lambda x: x[ids], self._rows._replace(observation=None))
-        action, reward = jax.tree.map(lambda x: x[:-1], (rest.action, rest.reward))
+        acted = {"action": rest.action, "reward": rest.reward, "signals": rest.signals}
         env = np.arange(len(starts), dtype=np.int32)
-        return rest._replace(observation=seen, action=action, reward=reward, env=env)
+        return rest._replace(observation=seen, env=env, **jax.tree.map(lambda x: x[:-1], acted))
 
 
 class DatasetCollector:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 
-from covey.algorithms.protocol import Algorithm
+from covey.algorithms.protocol import AnAlgorithm
 from covey.cluster.pool import Cluster
 from covey.errors import UsageError, missing_extra
 from covey.processes.starting import cpus
@@ -76,7 +76,7 @@ def processor(choice: str, threads: int) -> Processor:
     return Processor(tuple(devices), threads if devices[0].platform == "cpu" else 0)
 
 
-def actors(asked: int | None, algorithm: Algorithm, available: int) -> int:
+def actors(asked: int | None, algorithm: AnAlgorithm, available: int) -> int:
     envs = algorithm.envs
     # In arrival order any actor's rollout can stand in for another's, so all must be alike.
     alike = algorithm.data().arrival_order

@@ -10,7 +10,7 @@ import numpy as np
 from covey.acting.actor import WorkerConfig
 from covey.acting.opponents import Opponents
 from covey.algorithms import registry
-from covey.algorithms.protocol import Algorithm
+from covey.algorithms.protocol import AnAlgorithm
 from covey.cluster.pool import Cluster
 from covey.cluster.shipping import within_project
 from covey.envs.sources import datasets, watchdog
@@ -31,6 +31,7 @@ from covey.spec import Spec
 from covey.system import compilation, imports
 from covey.system.memory import refuse_beyond_memory
 from covey.training import environments, resources
+from covey.training.environments import Environments
 from covey.training.offline import Dataset
 
 UNBOUNDED = (
@@ -95,6 +96,58 @@ def set_up(
 
     With `seeds`, this stands for each of so many runs, which other processes will train.
     """
+    _refuse_contradictions(config, call, is_sweep_on_cluster=bool(seeds and cluster))
+    config = environments.for_one_object(config, call, seeds)
+    device = "cpu" if seeds and cluster else call.device
+    if device == "cpu":
+        compilation.keep_off_gpu()
+    threads = 1 if seeds else resources.start_jax(config.learner_threads)
+    processor = resources.processor(device, config.learner_threads or threads)
+
+    travelling = for_workers(config, cluster)
+    examined = environments.examined(travelling, first_index)
+    found, spaces = examined.description, examined.description.spaces
+    if config.screen_size and not found.is_atari:
+        raise UsageError("--screen-size applies only to the id of an Atari game.")
+    if config.reward is not None:
+        RewardFunction(config.reward)
+    spread_over = cluster.connected.cpus if cluster and not seeds else 0
+    algorithm = _fitted(config.algorithm, examined, spread_over)
+    dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
+    envs = 0 if dataset else algorithm.envs  # that are stepped in training
+    environments.refuse_shared_copies(examined, config, envs)
+    _refuse_unknown_size(config.algorithm, spaces)
+    opponents = opponents or opponents_named(config.opponent, spaces, config.stochastic_opponents)
+    available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
+    if seeds:
+        available = 1 if cluster else max(available // seeds, 1)
+    asked = found.form.actors(config.actors, examined.train, envs)
+    actors = resources.actors(asked, algorithm, available)
+    workers = 1 if seeds else _workers(config, call, examined, actors, cluster)
+    if seeds or cluster or not workers:
+        end_head_start()
+
+    chosen = {"algorithm": algorithm, "actors": actors}
+    chosen["learner_threads"] = config.learner_threads or threads
+    config = _resolved(config, examined).model_copy(update=chosen)
+    worker_config = _for_actors(config, travelling, examined, envs, opponents, cluster)
+    if workers:
+        pack(worker_config)
+    return Setup(
+        config=config,
+        metadata=Metadata(algorithm, spaces, opponents).signed(),
+        worker_config=worker_config,
+        episode_limit=found.episode_limit,
+        workers=workers,
+        processor=processor,
+        cluster=cluster,
+        goals=found.goals,
+        dataset=dataset,
+        first_state=found.first_state,
+    )
+
+
+def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool) -> None:
     given = config.algorithm
     for name in ("env", "wrapper", "reward"):
         imports.refuse_unnamed(name, getattr(config, name))
@@ -110,124 +163,108 @@ def set_up(
             if given.offline
             else "--dataset is for bc. To learn from it and from new steps, use --replay-from."
         )
-    config = environments.for_one_object(config, call, seeds)
-    if seeds and cluster and call.device == "gpu":
+    if is_sweep_on_cluster and call.device == "gpu":
         raise UsageError(
             "The runs of a sweep learn on a cluster's CPUs. Drop --device or --cluster."
         )
-    device = "cpu" if seeds and cluster else call.device
-    if device == "cpu":
-        compilation.keep_off_gpu()
-    threads = 1 if seeds else resources.start_jax(config.learner_threads)
-    processor = resources.processor(device, config.learner_threads or threads)
 
-    travelling = for_workers(config, cluster)
-    train_env, eval_env, found, sides = examined = environments.examined(travelling, first_index)
-    spaces, episode_limit, is_atari = found.spaces, found.episode_limit, found.is_atari
-    if config.screen_size and not is_atari:
-        raise UsageError("--screen-size applies only to the id of an Atari game.")
-    if config.reward is not None:
-        RewardFunction(config.reward)
+
+def _fitted(given: AnAlgorithm, examined: Environments, cluster_cpus: int) -> AnAlgorithm:
+    spaces, form = examined.description.spaces, examined.description.form
     algorithm = _with_defaults(given, spaces.spec)
-    spread_over = cluster.connected.cpus if cluster and not seeds else 0
     if not given.offline and (
-        other := environments.with_fitting_count(given, algorithm, examined, spread_over)
+        other := environments.with_fitting_count(given, algorithm, examined, cluster_cpus)
     ):
         algorithm = _with_defaults(other, spaces.spec)
-    if found.form == "batched" and algorithm.rollout_length < 2:
-        raise UsageError("A vector environment needs a --rollout-length of at least 2.")
+    if algorithm.rollout_length < (least := form.least_rollout_length):
+        raise UsageError(f"{form.kind.capitalize()} needs a --rollout-length of at least {least}.")
+    wanted = algorithm.data()
+    if isinstance(wanted, OffPolicy) and wanted.hindsight_share and not algorithm.reads_goals:
+        raise UsageError(f"{type(given).__name__} asks for hindsight, so it needs reads_goals.")
     _refuse_too_large(algorithm, spaces)
     for warning in algorithm.config_warnings():
         log.warning("%s", warning)
-    dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
-    envs = 0 if dataset else algorithm.envs  # that are stepped in training
-    environments.refuse_shared_copies(examined, config, envs)
-    _refuse_unknown_size(given, spaces)
-    opponents = opponents or opponents_named(config.opponent, spaces, config.stochastic_opponents)
-    available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
-    if seeds:
-        available = 1 if cluster else max(available // seeds, 1)
-    actors = resources.actors(_actors_asked(config, examined, envs), algorithm, available)
-    if found.form == "compiled" and not seeds and (call.workers or cluster):
+    return algorithm
+
+
+def _workers(
+    config: Config, call: Call, examined: Environments, actors: int, cluster: Cluster | None
+) -> int:
+    is_compiled = examined.description.form.is_compiled
+    if is_compiled and (call.workers or cluster):
         raise UsageError(
-            f"{train_env.name} is a JAX environment, which steps on the learner's device. Drop"
+            f"{examined.train.name} is a JAX environment, which steps on the learner's device. Drop"
             f" {'--cluster, or use it with --seeds' if cluster else '--workers'}."
         )
-    workers = 1 if seeds else resources.workers(call.workers, actors, config, cluster)
-    if is_instance(config.env) or (found.form == "compiled" and not seeds):
-        workers = 0
+    workers = resources.workers(call.workers, actors, config, cluster)
+    workers = 0 if is_compiled or is_instance(config.env) else workers
     if config.env_timeout and not workers and not watchdog.can_interrupt():
         raise UsageError(
             "With no workers, --env-timeout uses a signal, so it needs the main thread and is not"
             " for Windows. Use --workers 1."
         )
-    if seeds or cluster or not workers:
-        end_head_start()
+    return workers
 
-    source = spaces.view.action_mask
-    decay_steps = config.decay_steps or config.steps
+
+def _resolved(config: Config, examined: Environments) -> Config:
+    """With values for the settings that follow from the environment and the run's length."""
+    found, decay_steps = examined.description, config.decay_steps or config.steps
+    view, is_atari = found.spaces.view, found.is_atari
     resolved = {
-        "algorithm": algorithm,
-        "action_mask": config.action_mask if source == "none" else source,
+        "action_mask": config.action_mask if view.action_mask == "none" else view.action_mask,
         "decay_steps": decay_steps,
-        "frame_stack": spaces.view.frames,
-        "screen_size": train_env.screen_size if is_atari else config.screen_size,
+        "frame_stack": view.frames,
+        "screen_size": examined.train.screen_size if is_atari else config.screen_size,
         "clip_rewards": is_atari if config.clip_rewards is None else config.clip_rewards,
-        "team": sides,
-        "origins": dict(spaces.view.origins),
+        "team": examined.sides,
+        "origins": dict(view.origins),
         "pool_size": config.pool_size or (10 if config.self_play else None),
         "pool_every": config.pool_every
         or (max(decay_steps // 50, 1) if config.self_play else None),
-        "actors": actors,
         "dataset": config.dataset and datasets.located(config.dataset),
         # A dataset's steps cost nothing, so they say nothing of how many evaluations are worth it.
-        "eval_every": config.eval_every or (max(decay_steps // 4, 1) if dataset else None),
-        "learner_threads": config.learner_threads or threads,
+        "eval_every": config.eval_every or (max(decay_steps // 4, 1) if config.dataset else None),
         "log_every": config.log_every or min(max(decay_steps // 200, 100), 50_000),
     }
-    config = config.model_copy(update=resolved)
-    if found.form in ("batched", "bundled"):
-        train_env, eval_env = (
-            replace(x, share=-(-envs // actors) or 1) for x in (train_env, eval_env)
-        )
-    worker_config = WorkerConfig(
-        train_env,
-        eval_env,
-        space_json.dump(spaces),
-        travelling.reward,
-        bool(config.clip_rewards),
-        config.log_info,
-        config.seed,
-        envs,
-        actors,
-        algorithm.rollout_length,
-        opponents,
-        _code(registry.name_of(algorithm), spaces.view.network, cluster),
-        found.restore,
-        found.restores_exactly,
-        algorithm.value_limits(),
-        wanted.noise_color if isinstance(wanted := algorithm.data(), OffPolicy) else 0.0,
-        found.form,
-        environments.tasks_of(eval_env, found, travelling),
-    )
-    if workers:
-        pack(worker_config)
-    metadata = Metadata(algorithm, spaces, opponents).signed()
-    return Setup(
-        config,
-        metadata,
-        worker_config,
-        episode_limit,
-        workers,
-        processor,
-        cluster,
-        found.goals,
-        dataset,
-        found.first_state,
+    return config.model_copy(update=resolved)
+
+
+def _for_actors(
+    config: Config,
+    travelling: Config,
+    examined: Environments,
+    envs: int,
+    opponents: Opponents,
+    cluster: Cluster | None,
+) -> WorkerConfig:
+    (train_env, eval_env, found, _), algorithm = examined, config.algorithm
+    actors, wanted = config.actors or 1, algorithm.data()
+    if found.form.is_vector:
+        share = -(-envs // actors) or 1
+        train_env, eval_env = (replace(x, share=share) for x in (train_env, eval_env))
+    return WorkerConfig(
+        train_env=train_env,
+        eval_env=eval_env,
+        spaces=space_json.dump(found.spaces),
+        reward=travelling.reward,
+        clip_rewards=bool(config.clip_rewards),
+        log_info=config.log_info,
+        seed=config.seed,
+        envs=envs,
+        actors=actors,
+        rollout_length=algorithm.rollout_length,
+        opponents=opponents,
+        code=_code(registry.name_of(algorithm), found.spaces.view.network, cluster),
+        restore=found.restore,
+        restores_exactly=found.restores_exactly,
+        limits=algorithm.value_limits(),
+        noise_color=wanted.noise_color if isinstance(wanted, OffPolicy) else 0.0,
+        form=found.form,
+        tasks=environments.tasks_of(eval_env, found, travelling),
     )
 
 
-def choices(given: Any, resolved: Algorithm) -> str:
+def choices(given: Any, resolved: AnAlgorithm) -> str:
     """Without the values that are as declared, or that only repeat the actor's."""
     fields, values = type(given).model_fields, resolved.model_dump()
     listed = ", ".join(
@@ -267,7 +304,7 @@ def _code(algorithm: str, network: str | None, cluster: Cluster | None) -> impor
     return code
 
 
-def _with_defaults(algorithm: Algorithm, spec: Spec) -> Algorithm:
+def _with_defaults(algorithm: AnAlgorithm, spec: Spec) -> AnAlgorithm:
     try:
         return registry.resolve_defaults(algorithm, spec)
     except UsageError as error:
@@ -277,22 +314,6 @@ def _with_defaults(algorithm: Algorithm, spec: Spec) -> Algorithm:
         raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
 
 
-def _actors_asked(config: Config, examined: environments.Environments, envs: int) -> int | None:
-    found = examined.description
-    if found.form == "compiled":
-        if (config.actors or 1) > 1:
-            log.warning("A JAX environment's copies all step in one call, so there is one actor.")
-        return 1
-    if found.form == "single" or examined.train.takes_count or not envs:
-        return config.actors
-    if config.actors not in (None, actors := envs // found.copies):
-        raise UsageError(
-            f"Each actor has one {examined.train.name}, of {found.copies} copies, so --actors"
-            f" {config.actors} needs --envs {found.copies * (config.actors or 0)}."
-        )
-    return actors
-
-
 def _refuse_unknown_size(given: Any, spaces: Spaces) -> None:
     """Without bounds, nothing tells an action's unit."""
     is_open = dict(given).get("distribution") == "auto" and dict(given).get("initial_std") is None
@@ -300,7 +321,7 @@ def _refuse_unknown_size(given: Any, spaces: Spaces) -> None:
         raise UsageError(UNBOUNDED)
 
 
-def _refuse_too_large(algorithm: Algorithm, spaces: Spaces) -> None:
+def _refuse_too_large(algorithm: AnAlgorithm, spaces: Spaces) -> None:
     """Refuse if a lower bound on the rollouts' or a batch's memory exceeds what is free.
 
     The compiler later tells what an update needs for its activations.
@@ -330,7 +351,7 @@ def largest_field(spaces: Spaces) -> str:
     """For an error about a size."""
     fields = spaces.spec.seen
     sizes = [each.size * np.dtype(each.dtype).itemsize + 4 * sum(each.choices) for each in fields]
-    index = max((i for i, each in enumerate(fields) if each.is_input), key=sizes.__getitem__)
+    index = max(spaces.spec.places("input", "goal", "critic"), key=sizes.__getitem__)
     cure = " --critic-input observations leaves it out." * fields[index].name.startswith("state/")
     name, shape = spaces.field_name(index), fields[index].shape
     return f"The largest input is the {name}, of shape {shape}.{cure}"

@@ -10,6 +10,7 @@ from covey.acting import scan
 from covey.algorithms import rewards
 from covey.envs.stepping import position
 from covey.errors import UsageError
+from covey.experience import OffPolicy
 from covey.runs import changes, checkpoints
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run
@@ -74,7 +75,7 @@ def with_other_rewards(state: TrainState, setup: Setup) -> TrainState:
 
 
 def _refuse_demonstrations(setup: Setup) -> None:
-    if setup.config.algorithm.model_dump().get("demonstration_share"):
+    if isinstance(data := setup.config.algorithm.data(), OffPolicy) and data.demonstration_share:
         raise UsageError(f"The demonstrations would keep the old task's rewards. {changes.CURE}")
 
 

@@ -112,6 +112,7 @@ class Compiled(NamedTuple):
     small_share: Any
     large_share: Any
     observe: Any
+    signals_of: Any
 
 
 def compiled(
@@ -183,7 +184,8 @@ def _compiled(algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh |
         )
 
     shares = jitted(share, True, 0), jitted(share, False, 0)
-    return Compiled(step, minibatch, traced, *shares, jitted(observe, False))
+    others = jitted(observe, False), jitted(method("signals_of"), False)
+    return Compiled(step, minibatch, traced, *shares, *others)
 
 
 def _taken(rows: Any, indices: jax.Array) -> Any:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from covey import seeds
+from covey.algorithms import hyperparameters as hp
 from covey.algorithms import registry, rewards
-from covey.algorithms.bc import BC
 from covey.algorithms.protocol import Progress
 from covey.buffers import parl, segments
 from covey.buffers.protocol import Buffer
@@ -25,8 +25,8 @@ from covey.envs.spaces.translation import View
 from covey.errors import UsageError
 from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy, from_origins
 from covey.networks.mlp import TooLargeError
-from covey.options import flag
-from covey.runs import edits, migrations
+from covey.options import Mark, flag, marked
+from covey.runs import migrations
 from covey.runs.folder import RunFolder, step_files
 from covey.runs.metadata import Metadata
 from covey.runs.run import latest_checkpoint, stored_policy
@@ -38,18 +38,10 @@ from covey.training import self_play
 from covey.training.setup import Setup, largest_field
 
 _DEMONSTRATION_SHARE = 0.5  # Ball et al. 2023
-# The options that a model's arrays depend on.
-_SHAPING: tuple[str, ...] = (
-    "preset",
-    "hidden",
-    "critic_hidden",
-    "activation",
-    "critics",
-    "dueling",
-)
-_SHAPING += ("atoms", "layer_norm", "batch_norm", "actor_batch_norm", "recurrent", "memory_size")
-_SHAPING += ("mixer", "mixer_size", "share_weights")
-_SHAPING += ("normalize_observations", "normalize_rewards", "normalize_returns", "distribution")
+_STACKED = (
+    "frame_stack",
+    "image_channels",
+)  # a clone's networks may fit with other values of these
 
 log = logging.getLogger("covey")
 
@@ -66,9 +58,8 @@ def with_source_defaults(config: Config) -> Config:
         config = config.preferring(
             format=view.format, origins=dict(view.origins), **_settings_of(view)
         )
-        if isinstance(theirs.algorithm, BC):
-            algorithm = theirs.algorithm.following(algorithm, theirs.spaces.spec)
-        if isinstance(theirs.algorithm, BC | type(algorithm)):
+        algorithm = theirs.algorithm.following(algorithm, theirs.spaces.spec)
+        if theirs.algorithm.is_clone or isinstance(theirs.algorithm, type(algorithm)):
             algorithm = _shaped_like(algorithm, theirs.algorithm.model_dump())
         if theirs.spaces.spec.agents:  # its networks are shared as they were
             config = config.preferring(self_play=view.self_play and not config.opponent)
@@ -79,14 +70,16 @@ def with_source_defaults(config: Config) -> Config:
 
 
 def _settings_of(view: View) -> dict[str, Any]:
-    found = {"frame_stack": view.frames, "image_channels": view.channels, "network": view.network}
+    found: dict[str, Any] = {"frame_stack": view.frames, "image_channels": view.channels}
+    found["network"] = view.network
+    found["critic_only"] = view.critic_only
     return found if view.action_mask == "none" else found | {"action_mask": view.action_mask}
 
 
 def _shaped_like(algorithm: Any, theirs: dict[str, Any]) -> Any:
     """With their networks, unless others were asked for, which `_inherited` then refuses."""
     ours = algorithm.model_dump()
-    shared = {name: theirs[name] for name in _SHAPING if name in theirs and name in ours}
+    shared = {name: theirs[name] for name in hp.marked(algorithm, Mark.SHAPING) if name in theirs}
     if any(ours[name] != shared[name] for name in shared.keys() & algorithm.model_fields_set):
         return algorithm
     return algorithm.preferring(**shared)
@@ -104,7 +97,9 @@ def initial_state(setup: Setup) -> TrainState:
     if config.init_from is not None:
         first, then = state, _source(config.init_from).header.get("settings", {})
         state = replace(state, model=_inherited(state, config.init_from, setup.metadata))
-        if any(then.get(name) != setup.recorded[name] for name in edits.LEARNED_FROM):
+        if any(
+            then.get(name) != setup.recorded[name] for name in marked(Config, Mark.LEARNED_FROM)
+        ):
             state = rewards.forgotten(state, first)
     if config.replay_from is not None:
         if not isinstance(buffer, Replay):
@@ -120,7 +115,7 @@ def initial_state(setup: Setup) -> TrainState:
     )
     policies = [policy] * (wanted.lag + 1)
     first = TrainState(state, policies, [None] * algorithm.envs, buffer, settings=setup.recorded)
-    if config.init_from and algorithm.model_dump().get("critic_warmup_steps"):
+    if config.init_from:
         first = first.with_counters(evaluation_due=1)  # so that the best is never worse than this
     return self_play.started(first) if config.self_play else first
 
@@ -188,6 +183,10 @@ def _rows_of_run(folder: RunFolder, setup: Setup, capacity: int) -> Iterator[Col
         raise UsageError(
             f"--replay-from {folder.path} does not fit this environment: {difference}."
         )
+    if missing := [key for key in ours.spaces.spec.signals if key not in theirs.spec.signals]:
+        raise UsageError(
+            f"--replay-from {folder.path} holds no info[{missing[0]!r}] to learn from."
+        )
     saved = header["buffer"]
     if not saved.get("segments"):
         raise UsageError(
@@ -218,9 +217,12 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
     theirs = Metadata.from_header(stored.header)
     if difference := theirs.spaces.mismatch(ours.spaces):
         raise UsageError(f"--init-from {run} does not fit this environment: {difference}.")
+    if set(then := theirs.spaces.view.critic_only) != set(ours.spaces.view.critic_only):
+        flags = " ".join(f"--critic-only {key}" for key in then) or "no --critic-only"
+        raise UsageError(f"--init-from {run} was trained with {flags}, and needs the same.")
     template = theirs.algorithm.init(ours.spaces.spec, np.random.default_rng(0)).model
-    is_clone = isinstance(theirs.algorithm, BC) and not isinstance(ours.algorithm, BC)
-    given = ours.algorithm.with_clone(model, template) if is_clone else template
+    is_clone = theirs.algorithm.is_clone and not ours.algorithm.is_clone
+    given = _with_clone(ours, model, template) if is_clone else template
     if _outline(given) != _outline(model):
         old, new = (
             {"algorithm": registry.name_of(each.algorithm)} | each.algorithm.model_dump()
@@ -235,7 +237,7 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
             _settings_of(each.spaces.view._replace(action_mask="none")) for each in (theirs, ours)
         ]
         if needed := [
-            f"{flag(k)} {v}" for k, v in views[0].items() if k != "network" and v != views[1][k]
+            f"{flag(k)} {v}" for k, v in views[0].items() if k in _STACKED and v != views[1][k]
         ]:
             raise UsageError(f"--init-from {run} needs {' '.join(needed)}.")
         like = theirs._replace(spaces=ours.spaces).templates()[1]  # with this run's action mask
@@ -244,15 +246,25 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
         encoder: Any = network.encoder
         # The policy was fitted to these statistics, and would act otherwise as soon as they moved.
         clone = replace(template, encoder=encoder.frozen(), torso=network.torso, actor=head.actor)
-        return ours.algorithm.with_clone(model, clone)
+        return _with_clone(ours, model, clone)
     policy = ours.expecting(theirs).policy_of(state)
     if "ledger" in stored.header:
-        return storage.filled("state/model", model, stored.arrays)
+        return storage.filled("state/model", model, theirs.arrays(stored))
     log.warning("--init-from %s gives only a policy, so any critics start afresh.", run)
     # A policy is made of the model's very arrays, which a target network shares at first.
     trained = jax.tree.leaves(storage.filled("policy", policy, stored.arrays))
     found = dict(zip(map(id, jax.tree.leaves(policy)), trained, strict=True))
     return jax.tree.map(lambda leaf: found.get(id(leaf), leaf), model)
+
+
+def _with_clone(ours: Metadata, model: Any, clone: Any) -> Any:
+    """What only critics see is not the clone's affair."""
+    if ours.spaces.spec.places("critic"):
+        encoder = replace(clone.encoder, critic=model.encoder.critic)
+        clone = replace(
+            clone, encoder=encoder, torso=replace(clone.torso, critic=model.torso.critic)
+        )
+    return ours.algorithm.with_clone(model, clone)
 
 
 def _source(run: str) -> storage.Stored:

@@ -4,6 +4,7 @@ A check takes any form of environment as one checked copy. `docs/own-environment
 """
 
 import copy
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -20,7 +21,7 @@ from covey.envs.sources.vector import AnyCopy
 from covey.envs.spaces import checks
 from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
-from covey.errors import CoveyError, UsageError
+from covey.errors import CoveyError, UsageError, suggestion
 
 _STEPS, _SECONDS = 1000, 0.5  # of a trial that waits for an episode's end
 _STEPS_BESIDE_ANOTHER, _EPISODES_OF_REWARDS = 8, 20
@@ -33,7 +34,7 @@ def refuse(factory: EnvFactory, env: CheckedEnv, may_step: bool) -> None:
         return
     for check in (_lost_statistics, _shorter_limit, _unseeded_pool, _impurity):
         check(factory, env)
-    tried = (_hidden_statistics, _other_autoreset, _other_rewards, _lost_rewards)
+    tried = (_hidden_statistics, _other_autoreset, _other_rewards, _lost_rewards, _no_signal)
     for check in tried if may_step else ():
         check(factory, env)
 
@@ -181,6 +182,25 @@ def _lost_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
         if not (cause := checks.hidden_by_constant(rewards)):
             return
     raise UsageError(f"In {factory.name}, {cause}")
+
+
+def _no_signal(factory: EnvFactory, env: CheckedEnv) -> None:
+    """A misspelt key would otherwise count as 0 for good."""
+    if isinstance(env.env.unwrapped, jax_env.OneCopy):  # its form refuses signals, and says why
+        return
+    missing, deadline = set(env.spaces.spec.signals), time.monotonic() + _SECONDS
+    play, arrays, last = trials.LegalPlay(env), list[Any](), True
+    for count in range(_STEPS):
+        if not missing or (count >= trials.FEW_STEPS and time.monotonic() > deadline):
+            break
+        arrays, _, _, last = env.step(play.action(env.reset(SEED + count) if last else arrays))
+        missing = {key for key in missing if not env.has_signal(key)}
+    if missing:
+        key = min(missing)
+        raise UsageError(
+            f"The algorithm learns from info[{key!r}], and no step of a trial of {factory.name} had"
+            f" that.{suggestion(key, map(str, env.info))} If it is rare, give 0 at the other steps."
+        )
 
 
 def _statistics_error(name: str) -> UsageError:

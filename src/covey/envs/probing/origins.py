@@ -16,7 +16,7 @@ _FAR = 2**12  # times its range, so that half of float32's digits would be spent
 def found(env: CheckedEnv) -> Origins:
     """By some random play."""
     spec = env.spaces.spec
-    wide = [i for i, f in enumerate(spec.observation) if f.is_input and _is_wide(f)]
+    wide = [i for i, f in enumerate(spec.observation) if _is_wide(f)]
     if not wide:
         return ()
     rows = []
@@ -41,7 +41,9 @@ def _alike(spec: Spec, index: int, rows: list[tuple[np.ndarray, ...]]) -> np.nda
     size = field.size
     if spec.team and (name := field.name.partition("/")[0]).startswith("group"):
         agents = spec.team.groups[int(name.removeprefix("group"))].names
-        status = np.array([row[0] for row in rows])[:, list(map(spec.agents.index, agents))]
+        status = np.array([row[spec.places("status")[0]] for row in rows])[
+            :, list(map(spec.agents.index, agents))
+        ]
         seen, size = seen[status == Status.ACTING], size // len(agents)
     return seen.reshape(-1, field.columns or size) if size else seen[:0]
 

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -15,14 +15,13 @@ from covey.envs.probing.trials import FEW_STEPS, SEED, LegalPlay, fingerprint
 from covey.envs.sources import atari
 from covey.envs.sources.copies import GENERATORS, Copy, SideEffects, layers
 from covey.envs.sources.factory import EnvFactory
-from covey.envs.sources.jax_env import OneCopy
 from covey.envs.sources.joint import Joint
-from covey.envs.sources.vector import AnyCopy
 from covey.envs.spaces import masks
 from covey.envs.spaces.checks import OLD_INTERFACE, FaultError
 from covey.envs.spaces.team import TeamSpaces
 from covey.envs.spaces.translation import Spaces, View
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
+from covey.envs.stepping.forms import Form, form_of
 from covey.envs.stepping.position import Restore
 from covey.errors import CoveyError, UsageError, user_code
 from covey.experience import Goals
@@ -31,11 +30,6 @@ USUAL = View(frames=0)  # as a wish, 0 leaves the frames to the kind of environm
 
 _STEPS_WITH_GOALS, _SECONDS_WITH_GOALS = 50, 1.0
 _STEPS_AFTER_STATE, _SECONDS_AFTER_STATE = 5000, 1.0  # to the episode's end, if that is sooner
-
-
-# How its copies step: each by itself, as do those bundled in a SyncVectorEnv; in one call; or in a
-# scan with the policy.
-Form = Literal["single", "bundled", "batched", "compiled"]
 
 
 class Description(NamedTuple):
@@ -48,9 +42,8 @@ class Description(NamedTuple):
     warnings: list[str]
     first_state: np.ndarray | None  # its own after a reset, if it is restored from that
     innermost: Any  # the object that was built, to tell whether the next is the same
+    form: Form
     goals: Goals | None = None  # if they were asked for
-    form: Form = "single"
-    copies: int = 1  # of a vector environment
 
 
 def probe(
@@ -67,7 +60,7 @@ def probe(
         if hindsight and (missing := goals.lack(env, spaces)):
             raise UsageError(f"--hindsight needs {missing}, which {factory.name} lacks.")
         found = examine(factory, env, spaces, wishes, restore, log_info)
-        if finds_origins and restore != "reset" and found.form != "compiled":
+        if finds_origins and restore != "reset" and not found.form.is_compiled:
             with refusing_faults(env.name):
                 needed = origins.found(checked_env(env, found.spaces, env.name))
             wishes = wishes._replace(action_mask=found.spaces.view.action_mask, origins=needed)
@@ -107,6 +100,7 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
         )
     else:
         spaces = Spaces(env.observation_space, env.action_space, view)
+    spaces.refuse_unfit_critic_only()
     if view.action_mask not in ("auto", spaces.view.action_mask):
         is_discrete = any(own.spec.action.choices for _, own in spaces.agent_spaces())
         lack = f"observation has no key {masks.KEY!r}" if is_discrete else "actions are continuous"
@@ -123,10 +117,11 @@ def examine(
     log_info: Sequence[str] = (),
 ) -> Description:
     """Look for a mask and for faults, and try its state. With `restore` reset it takes no step."""
-    if restore == "state" and not (env.has_state or isinstance(env.unwrapped, OneCopy | AnyCopy)):
+    form = form_of(env)
+    if restore == "state" and not (env.has_state or form.restore):
         raise UsageError(f"--restore state needs get_state() and set_state(state) in {env.name}.")
     checked, steps = checked_env(env, spaces, env.name, log_info), int(restore != "reset")
-    inner, warnings, exact = env.unwrapped, list[str](), True
+    warnings, exact = list[str](), True
     has_choices = any(own.spec.action.choices for _, own in spaces.agent_spaces())
     with refusing_faults(env.name):
         try:
@@ -149,8 +144,9 @@ def examine(
                 first_state = checked.save()
         faults.refuse(factory, checked, bool(steps))
         if restore in ("auto", "state") and env.has_state and (flaw := _state_flaw(checked)):
+            differs = flaw is _DIFFERS
             flaw = f"A trial of get_state and set_state in {env.name} failed: {flaw}"
-            if flaw.endswith(_DIFFERS) and (restore == "state" or not repeats):
+            if differs and (restore == "state" or not repeats):
                 warnings.append(f"{flaw} A resume will not be exact.")
                 exact = False
             elif restore == "state":
@@ -160,24 +156,18 @@ def examine(
                 restore = "replay"
     if restore == "auto":
         restore = "state" if env.has_state else "replay"
-    side_effects = SideEffects(env.directory != Path.cwd(), seeded)
-    limit, is_atari = episode_limit(env), _game(env) is not None
-    found = Description(
-        spaces,
-        limit,
-        is_atari,
-        side_effects,
-        restore,
-        exact,
-        warnings,
-        first_state,
-        layers(env)[-1],
+    return Description(
+        spaces=spaces,
+        episode_limit=episode_limit(env),
+        is_atari=_game(env) is not None,
+        side_effects=SideEffects(env.directory != Path.cwd(), seeded),
+        restore=form.restore or restore,
+        restores_exactly=exact,
+        warnings=warnings,
+        first_state=first_state,
+        innermost=layers(env)[-1],
+        form=form,
     )
-    if isinstance(inner, AnyCopy):
-        return found._replace(form="batched", copies=inner.batched.count, restore="reset")
-    if isinstance(inner, OneCopy):
-        return found._replace(form="compiled", restore="state")
-    return found._replace(form="bundled", copies=env.bundled) if env.bundled else found
 
 
 @contextmanager

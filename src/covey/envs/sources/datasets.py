@@ -13,11 +13,11 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
-from covey.envs.spaces import masks
+from covey.envs.spaces import checks, masks
 from covey.envs.spaces.checks import MisfitError, hidden_by_constant
 from covey.envs.spaces.masks import at
 from covey.envs.spaces.translation import Spaces
-from covey.errors import UsageError
+from covey.errors import NotFoundError, UsageError
 from covey.experience import Observation, Rollout, join_action, split_action
 from covey.system.imports import require
 
@@ -122,7 +122,7 @@ def _local(name: str) -> Path:
     from minari.storage import get_dataset_path
 
     if (folder := _data_folder(path := get_dataset_path(name))) is None:
-        raise UsageError(
+        raise NotFoundError(
             f"There is no folder {name}, and no such Minari dataset at {path}. Covey downloads"
             f" nothing. For a public dataset, run: minari download {name}"
         )
@@ -208,9 +208,16 @@ def _rollout(episode: Any, spaces: Spaces) -> Rollout:
         raise MisfitError("an action lies outside the action space.")
     if not masks.is_legal(spec.action, spaces.masks([leaf[:-1] for leaf in leaves]), action):
         raise MisfitError("an action is one that its mask forbids.")
-    return Rollout(
-        Observation(spec.names, leaves), action, reward, rows == 0, rows == length, terminal, {}
-    )
+    seen, signals = Observation(spec.names, leaves), {k: _signal(episode, k) for k in spec.signals}
+    return Rollout(seen, action, reward, rows == 0, rows == length, terminal, {}, signals=signals)
+
+
+def _signal(episode: Any, key: str) -> np.ndarray:
+    """Minari keeps the reset's info too, if that had the key."""
+    given = checks.as_numbers((episode.infos or {}).get(key))
+    if given is None or given.size - len(episode) not in (0, 1) or not np.isfinite(given).all():
+        raise MisfitError(f"it has no infos[{key!r}] with a number for each step, to learn from.")
+    return given.ravel()[-len(episode) :].astype(np.float32)
 
 
 def _masks(episode: Any, spaces: Spaces) -> np.ndarray:

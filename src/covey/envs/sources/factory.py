@@ -17,7 +17,15 @@ from covey.envs.sources.copies import Copy, InTurn, SideEffects, layers
 from covey.envs.sources.joint import Joint
 from covey.envs.sources.vector import AnyCopy, Batched, is_batched
 from covey.envs.spaces.checks import OLD_INTERFACE
-from covey.errors import UsageError, missing_extra, suggestion, user_code
+from covey.errors import (
+    BuildingError,
+    NotFoundError,
+    UnknownArgumentError,
+    UsageError,
+    missing_extra,
+    suggestion,
+    user_code,
+)
 from covey.system import imports
 from covey.system.imports import Reference
 
@@ -145,7 +153,7 @@ class EnvFactory:
         needs_seed = takes_seed and parameters["seed"].default is inspect.Parameter.empty
         if takes_seed and (seed is not None or "num_envs" in parameters or needs_seed):
             arguments["seed"] = index if seed is None else seed
-        with user_code(f"Building {self.name}"), chdir(directory):
+        with user_code(f"Building {self.name}", BuildingError), chdir(directory):
             env = self._build(found, arguments)
             for wrapper, name in wrappers:
                 env = _wrapped(env, wrapper, name)
@@ -239,7 +247,9 @@ class EnvFactory:
         for key in arguments:
             if f"unexpected keyword argument {key!r}" in str(error):
                 hint = suggestion(key, signature.parameters)
-                raise UsageError(f"{self.name} takes no argument {key}.{hint}") from None
+                refusal = UnknownArgumentError(f"{self.name} takes no argument {key}.{hint}")
+                refusal.key = key
+                raise refusal from None
         try:
             signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | arguments)
         except TypeError as mismatch:
@@ -295,7 +305,7 @@ def _registered(name: str) -> EnvSpec | zoo.Registration:
         known = [*gym.registry, *(spec.id for spec in zoo.specs())]
         # Newest first, so that an id without a version is offered its latest one.
         versions = sorted((id_ for id_ in known if id_.startswith(f"{name}-v")), reverse=True)
-        raise UsageError(
+        raise NotFoundError(
             f"There is no environment {name}.{suggestion(name, versions[:1] or known)}\n"
             "Name your own as file.py:MyEnv, module:function or module:MyEnv-v0."
         )

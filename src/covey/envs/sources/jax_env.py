@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import covey
 from covey.envs.spaces import checks
 from covey.errors import UsageError, suggestion
 
@@ -234,7 +235,7 @@ def _wider(one: Any, other: Any) -> Any:
 def _where(error: Exception) -> str:
     """The user's own line."""
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = tuple(str(Path(file).parent) for file in (jax.__file__, np.__file__, __file__))
+    libraries = tuple(str(Path(str(each.__file__)).parent) for each in (jax, np, covey))
     return "".join(
         traceback.format_list([f for f in frames if not f.filename.startswith(libraries)][-1:])
     )

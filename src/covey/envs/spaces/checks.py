@@ -186,6 +186,18 @@ def logged(key: str, value: Any) -> float | None:
     return number if np.isfinite(number) else None
 
 
+def signal(key: str, info: Mapping[Any, Any]) -> float:
+    """An info value to learn from. A step without it counts as 0."""
+    value = info.get(key, 0.0)
+    array = as_numbers(value)
+    if array is None or array.size != 1 or beyond(array, 1e19).any():
+        raise MisfitError(
+            f"The algorithm learns from info[{key!r}], which is {shown(value)}. It should be one"
+            " finite number."
+        )
+    return float(array.item())
+
+
 def returned(values: Any, count: int) -> Any:
     """What `reset` or `step` gave, which should be 2 or 5 values."""
     if not isinstance(values, tuple | list) or len(values) != count:

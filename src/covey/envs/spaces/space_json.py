@@ -28,6 +28,7 @@ def load(data: dict[str, Any]) -> Spaces:
     view = view._replace(opponents=tuple(view.opponents), frozen=tuple(view.frozen))
     view = view._replace(sides=tuple(map(tuple, view.sides)))
     view = view._replace(origins=origins_in(data))
+    view = view._replace(critic_only=tuple(view.critic_only), signals=tuple(view.signals))
     observation, action = _load(data["observation"]), _load(data["action"])
     if "team" not in data:
         return Spaces(observation, action, view)

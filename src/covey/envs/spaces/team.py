@@ -1,8 +1,11 @@
 """Translation between a team's dicts and joint rows, where homogeneous agents are an axis."""
 
+import copy
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -31,7 +34,7 @@ class TeamSpaces(Spaces):
         own_view = View(view.frames, view.channels, network=view.network, format=view.format)
         self.members: list[tuple[list[Any], Spaces]] = []
         for spaces, alike in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
-            masked = own_view._replace(action_mask=view.action_mask)
+            masked = own_view._replace(action_mask=view.action_mask, critic_only=view.critic_only)
             self.members.append((list(alike), _member(*spaces, masked)))
         self._state = None
         if state is not None:
@@ -48,10 +51,21 @@ class TeamSpaces(Spaces):
             sides=_complete(view.sides, names),
             self_play=view.self_play,
         )
-        self.spec = replace(spec, origins=view.origins)
+        self.spec = replace(spec, origins=view.origins, signals=view.signals)
         sources = (own.view.action_mask for _, own in self.members if own.spec.mask)
         self.view = view._replace(action_mask=next(sources, "none"))
-        self._fields, self._places, first = list[slice](), {}, 1
+        (self._status,) = self.spec.places("status")
+        self._lay_out()
+
+    @functools.cached_property
+    def for_actor(self) -> "TeamSpaces":
+        twin = copy.copy(self)
+        twin.members, twin._state = [(agents, own.for_actor) for agents, own in self.members], None
+        twin._lay_out()
+        return twin
+
+    def _lay_out(self) -> None:
+        self._fields, self._places, first = list[slice](), {}, self._status + 1
         for agents, own in self.members:
             for row, agent in enumerate(agents):  # its number, spaces, first field, and row there
                 self._places[agent] = self.agents.index(agent), own, first, row
@@ -69,7 +83,7 @@ class TeamSpaces(Spaces):
             if agent not in self._places:
                 raise UsageError(f"{agent!r} is not among the possible agents, {self.agents}.")
             number, own, first, row = self._places[agent]
-            arrays[0][number] = int(status)
+            arrays[self._status][number] = int(status)
             if status in _SHOWN:
                 try:
                     parts = own.split(observation.observations[agent])
@@ -92,7 +106,7 @@ class TeamSpaces(Spaces):
 
     def include_mask(self, arrays: list[Any], given: Any, live: bool, name: str = "") -> None:
         """What is `given` is a dict by agent."""
-        given, status = _by_agent(given), arrays[0].tolist()
+        given, status = _by_agent(given), arrays[self._status].tolist()
         for agent, (number, own, first, row) in self._places.items():
             if own.spec.mask and status[number] in _SHOWN:
                 parts = [array[row] for array in arrays[first : first + len(own.routes)]]
@@ -112,7 +126,7 @@ class TeamSpaces(Spaces):
         """A tuple by group, [..., agents, options]."""
         found = []
         for (_, own), fields in zip(self.members, self._fields, strict=True):
-            leaves, axis = observation[fields], observation[0].ndim - 1
+            leaves, axis = observation[fields], observation[self._status].ndim - 1
             if frames > 1:
                 leaves = [leaf.swapaxes(axis - 1, axis) for leaf in leaves]
             found.append(own.masks(leaves, frames))
@@ -122,7 +136,11 @@ class TeamSpaces(Spaces):
         given, found = _by_agent(keys.to_plain(self.as_dict(given))), []
         for agent in given.keys() - self._places.keys():
             refuse_unknown_agent(str(agent), self.spec.agents)
-        given = {a: m for a, m in given.items() if arrays[0][self._places[a][0]] == Status.ACTING}
+        given = {
+            a: m
+            for a, m in given.items()
+            if arrays[self._status][self._places[a][0]] == Status.ACTING
+        }
         for (agents, own), fields in zip(self.members, self._fields, strict=True):
             rows = [
                 own.narrowed([array[row] for array in arrays[fields]], given.get(agent))
@@ -160,7 +178,7 @@ class TeamSpaces(Spaces):
         for (agents, own), fields in zip(self.members, self._fields, strict=True):
             if fields.start <= index < fields.stop:
                 return f"{own.field_name(index - fields.start)} of an agent in {agents[0]}'s group"
-        return "global state" if index else "status"
+        return "status" if index == self._status else "global state"
 
     def to_env(self, actions: Action) -> Sequence[Any]:
         values: list[dict[Any, Any]] = [{} for _ in jax.tree.leaves(actions)[0]]
@@ -169,6 +187,21 @@ class TeamSpaces(Spaces):
             for row in values:
                 row.update(zip(agents, each, strict=False))
         return values
+
+    def checked_action(self, action: Any) -> Action:
+        """From a dict with the actions of any of the agents. The others' are zeros."""
+        given = keys.to_plain(self.as_dict(action))
+        if not isinstance(given, Mapping):
+            raise UsageError(
+                f"A team's actions are a dict by agent, not a {type(action).__name__}."
+            )
+        joint = self.spec.action.zeros()
+        for (agents, own), group in zip(self.members, joint, strict=True):
+            for row, agent in enumerate(agents):
+                if agent in given:
+                    seat = jax.tree.map(itemgetter(row), group)
+                    jax.tree.map(np.copyto, seat, own.checked_action(given[agent]))
+        return joint
 
     def by_choice(self, probabilities: Any) -> Any:
         return {

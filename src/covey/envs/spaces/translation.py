@@ -1,5 +1,6 @@
 """Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +18,11 @@ from covey.envs.spaces import checks, keys, masks
 from covey.envs.spaces.checks import FieldCheck, MisfitError
 from covey.envs.spaces.images import Channels, image_of
 from covey.envs.spaces.masks import Source
-from covey.errors import UsageError
+from covey.errors import UsageError, suggestion
 from covey.experience import Action, action_mask, join_action, split_action
 from covey.spec import (
     FORMAT,
+    GOALS,
     ActionSpec,
     Choices,
     Continuous,
@@ -29,6 +31,7 @@ from covey.spec import (
     Mixed,
     Network,
     Origins,
+    Role,
     Spec,
 )
 
@@ -51,10 +54,14 @@ class View(NamedTuple):
     convention: Convention = "parallel"  # in which a team's environment is written
     format: int = FORMAT  # in which the run began
     origins: Origins = ()
+    critic_only: tuple[str, ...] = ()  # parts of the observation, by their paths
+    signals: tuple[str, ...] = ()  # keys of `info`
 
 
 class Spaces:
     """An environment's two spaces, with their `Spec` and the conversions for both."""
+
+    _unread: Sequence[Route] = ()
 
     def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
         observation, action = keys.plain_space(observation), keys.plain_space(action)
@@ -75,17 +82,52 @@ class Spaces:
             )
             for index, (route, leaf) in enumerate(zip(self.routes, self.leaves, strict=True))
         )
+        fields = tuple(replace(f, role=_role(f.name, view.critic_only)) for f in fields)
         fields = _with_statistics(fields, self.leaves, is_own_network=bool(view.network))
-        self._checks = [
+        self._checks: list[tuple[Route, Any]] = [
             (self.routes[index], FieldCheck(self.leaves[index], field, self.field_name(index)))
             for index, field in enumerate(fields)
         ]
-        nesting = _assemble(observation, iter(range(len(fields))))
+        numbers = itertools.count()
+        nesting = _assemble(observation, (next(numbers) if f.is_input else None for f in fields))
+        nesting = _pruned(nesting) if view.critic_only else nesting
         network = Network(view.network, nesting) if view.network else None
         spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
-        spec = replace(spec, format=view.format, origins=view.origins)
+        spec = replace(spec, format=view.format, origins=view.origins, signals=view.signals)
         self.spec, source = self._masked(spec, view.action_mask)
         self.view = view._replace(action_mask=source)  # "none" if the wish cannot be met
+
+    @functools.cached_property
+    def for_actor(self) -> "Spaces":
+        """These, with zeros for what only critics see, whether an observation has that or not."""
+        if not (hidden := self.spec.places("critic")):
+            return self
+        twin, fields = copy.copy(self), self.spec.observation
+        twin._checks = [
+            ((), _Unread(fields[index])) if index in hidden else each
+            for index, each in enumerate(self._checks)
+        ]
+        twin._unread = [self.routes[index] for index in hidden]
+        return twin
+
+    def refuse_unfit_critic_only(self) -> None:
+        everyone = [own.spec.observation for _, own in self.agent_spaces()]
+        names = [field.name for fields in everyone for field in fields if field.role != "mask"]
+        for key in self.view.critic_only:
+            if not any(isinstance(own.observation, Dict) for _, own in self.agent_spaces()):
+                raise UsageError(
+                    f"--critic-only {key} names a part of a Dict observation, and this is none."
+                    " Put what the policy may see and the rest under two keys."
+                )
+            if all(_role(name, [key]) != "critic" for name in names):
+                raise UsageError(
+                    f"The observation has no part {key}.{suggestion(key, names)} --critic-only"
+                    f" takes any of: {', '.join(dict.fromkeys(names))}."
+                )
+            if key.split("/")[0] == masks.KEY:
+                raise UsageError(f"A policy needs its {masks.KEY}, so that is not --critic-only.")
+        if not all(any(field.is_input for field in fields) for fields in everyone):
+            raise UsageError("--critic-only names every part, so the policy would see nothing.")
 
     def split(self, observation: Any, terminal: bool = False) -> list[Any]:
         """An observation's arrays, checked, in the space's order. They may not be copies."""
@@ -224,6 +266,29 @@ class Spaces:
             np.concatenate(continuous, -1).astype(np.float32) if continuous else None,
         )
 
+    def log_unit(self, action: Action) -> float:
+        """What the log-density of one action gains from the environment's units to the policy's."""
+        pairs = zip(
+            self._parts, self._columns(jax.tree.map(lambda x: x[None], action)), strict=True
+        )
+        scales = (part.scale[np.abs(x[0]) != 1] for part, x in pairs if not part.counts)
+        return sum(float(np.log(scale[scale > 0]).sum()) for scale in scales)
+
+    def checked_action(self, action: Any) -> Action:
+        """As `from_env`, for one that the user gives."""
+        spec, found = self.spec.action, None
+        with suppress(KeyError, IndexError, TypeError, ValueError):
+            found = self.from_env(keys.to_plain(action) if self.has_labels else action)
+        if found is not None and jax.tree.map(np.shape, found) == jax.tree.map(
+            np.shape, spec.zeros()
+        ):
+            choices, continuous = split_action(spec, found)
+            most = 1 + 1e-6 if spec.continuous and spec.continuous.bounded else np.inf
+            fits = not spec.choices or ((choices >= 0) & (choices < spec.choices.counts)).all()
+            if fits and (continuous is None or (np.abs(continuous) < most).all()):
+                return found
+        raise UsageError(f"The action {checks.shown(action)} is not in {self.action}.")
+
     def assembled(self, arrays: Sequence[Any]) -> Any:
         """The inverse of `split`."""
         return _assemble(self.observation, iter(arrays))
@@ -252,13 +317,13 @@ class Spaces:
             return "it has one agent, not several"
         if self.action != other.action or self.spec.action != other.spec.action:
             return f"its actions are {self.action}, not {other.action}"
-        if self._layout() != other._layout():
+        if self._layout(self._unread) != other._layout(self._unread):
             return f"its observations are {self.observation}, not {other.observation}"
         return None
 
-    def _layout(self) -> list[tuple[Any, ...]]:
+    def _layout(self, but: Sequence[Route]) -> list[tuple[Any, ...]]:
         fields = zip(self.routes, self.spec.observation, strict=False)  # without an added mask
-        return [(route, field.shape, field.choices, field.starts) for route, field in fields]
+        return [(route, f.shape, f.choices, f.starts) for route, f in fields if route not in but]
 
     def _columns(self, actions: Action) -> Iterator[Any]:
         """Each part's numbers, [B, size]."""
@@ -301,7 +366,7 @@ class Spaces:
             return spec, "none"
         counts, fields = spec.action.choices.counts, spec.observation
         if wish in masks.PASSED_IN:
-            fields += (Field((sum(counts),), "bool", name="mask", is_input=False),)
+            fields += (Field((sum(counts),), "bool", name="mask", role="mask"),)
             places = [len(fields) - 1]
         else:
             found = {r[1:]: i for i, r in enumerate(self.routes) if r[:1] == (masks.KEY,)}
@@ -364,6 +429,31 @@ class _ActionPart:
             low, high = self.low - origin, self.high - origin
             values = xp.minimum(xp.maximum(values, low[None]), high[None])
         return values.reshape(-1, *self.shape)
+
+
+class _Unread:
+    """Takes the place of a field's check."""
+
+    shape = None
+
+    def __init__(self, field: Field) -> None:
+        self._zeros = np.zeros(field.shape, field.dtype)
+
+    def __call__(self, observation: Any, terminal: bool) -> np.ndarray:
+        return self._zeros
+
+
+def _role(name: str, critic_only: Sequence[str]) -> Role:
+    if any(f"{name}/".startswith(f"{key}/") for key in critic_only):
+        return "critic"
+    return "goal" if name in GOALS else "input"
+
+
+def _pruned(tree: Any) -> Any:
+    """Without the keys that hold nothing but None."""
+    if not isinstance(tree, dict):
+        return tree
+    return {key: _pruned(part) for key, part in tree.items() if jax.tree.leaves(part)}
 
 
 def _part(observation: Any, route: Route, terminal: bool) -> Any:

@@ -34,10 +34,10 @@ class CheckedEnv:
         log_info: Sequence[str] = (),
         reward: RewardFunction | None = None,
         clip_rewards: bool = False,
-        episode_kind: str = "episode",
+        evaluates: bool = False,
     ) -> None:
         self.env: Any = env
-        self.spaces, self._name, self._kind = spaces, name, episode_kind
+        self.spaces, self._name, self._evaluates = spaces, name, evaluates
         self._log_info, self._reward, self._clip = log_info, reward, clip_rewards
         self._plain = keys.are_plain(env.observation_space, env.action_space)
         self._total: Any = 0.0
@@ -83,6 +83,16 @@ class CheckedEnv:
         except MisfitError as misfit:
             raise self._fault(misfit) from None
 
+    def signal(self, key: str) -> Any:
+        """That value of the latest step's info, in the shape of its reward."""
+        try:
+            return self._signal(key)
+        except MisfitError as misfit:
+            raise self._fault(misfit) from None
+
+    def has_signal(self, key: str) -> bool:
+        return key in self.info
+
     def offered_mask(self, source: masks.Source) -> Any:
         """What the environment now holds there as a mask. It is unchecked."""
         if source == "method":
@@ -117,6 +127,9 @@ class CheckedEnv:
         self.length, self._total, self._info = accounts
         if self._reward is not None:
             self._reward.observations = remembered or {}
+
+    def _signal(self, key: str) -> Any:
+        return checks.signal(key, self.info)
 
     def _summed(self, total: Any) -> Episode:
         return Episode(total, self.length, self._info)
@@ -181,7 +194,8 @@ class CheckedEnv:
         return keys.to_plain(self.observation, self.env.observation_space)
 
     def _place(self) -> str:
-        return f"at step {self.length} of the {self._kind} with seed {self.seed}"
+        kind = "evaluation episode" if self._evaluates else "episode"
+        return f"at step {self.length} of the {kind} with seed {self.seed}"
 
     def _fault(self, misfit: MisfitError) -> FaultError:
         return FaultError(f"{self._name} has a fault {self._place()}. {misfit}")
@@ -202,6 +216,15 @@ class CheckedTeam(CheckedEnv):
         returns = dict(zip(self.spaces.spec.agents, total.tolist(), strict=True))
         return Episode(float(total.mean()), self.length, self._info, agents=returns)
 
+    def has_signal(self, key: str) -> bool:
+        return bool(_holders(key, self.info))
+
+    def _signal(self, key: str) -> Any:
+        """Each agent's own. One that is no agent's, as under "common", is everyone's."""
+        holders = _holders(key, self.info)
+        shared = next((info for name, info in holders.items() if name not in self._agents), {})
+        return [checks.signal(key, holders.get(agent, shared)) for agent in self._agents]
+
     def ask(self, policy: Callable[[Any], Any]) -> Any:
         if self._joint.convention != "tuples":
             return super().ask(policy)
@@ -213,10 +236,11 @@ class CheckedTeam(CheckedEnv):
         but one, which changes.
         """
         arrays, team = super()._split(), self.spaces.spec.team
-        if team and team.self_play and team.sides and self._kind == "episode":
+        if team and team.self_play and team.sides and not self._evaluates:
             side, is_mirrored = divmod(self.seed % (2 * len(team.sides)), 2)
             if not is_mirrored:
-                arrays[-1][:] = [name not in team.sides[side] for name in team.names]
+                (seats,) = self.spaces.spec.places("seat")
+                arrays[seats][:] = [name not in team.sides[side] for name in team.names]
         return arrays
 
     def _shown(self) -> Any:
@@ -317,9 +341,15 @@ def episode_limit(env: gym.Env) -> int | None:
     return min(filter(None, [cycles, *(each._max_episode_steps for each in limits)]), default=None)
 
 
+def _holders(key: str, infos: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]:
+    """With that key: each agent's info, a shared one such as "common", or else the whole."""
+    found = {
+        name: each for name, each in infos.items() if isinstance(each, Mapping) and key in each
+    }
+    return found or ({None: infos} if key in infos else {})
+
+
 def _logged_values(key: str, infos: Mapping[Any, Any]) -> Iterator[float]:
-    """From each agent's info, from a shared one such as "common", or from beside them."""
-    holders = [info for info in infos.values() if isinstance(info, Mapping) and key in info]
-    for info in holders or [infos] * (key in infos):
+    for info in _holders(key, infos).values():
         if (value := checks.logged(key, info[key])) is not None:
             yield value

@@ -23,7 +23,7 @@ from covey.seeds import SEED_RANGE
 
 
 class Lockstep:
-    """It serves an actor as a `SeparateCopies` does. Its episodes cannot be restored."""
+    """It serves an actor as `SeparateCopies` do. Its episodes cannot be restored."""
 
     def __init__(
         self,
@@ -65,6 +65,13 @@ class Lockstep:
 
     def catch_up(self, seconds: float) -> None:
         """There is nothing to replay."""
+
+    def states(self) -> list[np.ndarray | None]:
+        return [None] * len(self._numbers)
+
+    @property
+    def notices(self) -> set[str]:
+        return set()
 
     def begin(self, length: int) -> Rollout:
         spec, old, at = self._spaces.spec, self._previous, (self._rows, self._columns)
@@ -114,6 +121,10 @@ class Lockstep:
         over = terminal | (given.truncated & ~resetting)
         jax.tree.map(lambda rows, row: rows.__setitem__(at, row), rollout.action, actions)
         rollout.reward[at] = reward.clip(-1, 1) if self._clip else reward
+        for key, rows in rollout.signals.items():
+            for index in (~resetting).nonzero()[0].tolist():
+                info = given.final_info if index in given.finals else given.info
+                rows[self._rows[index], index] = checks.signal(key, info_of(info, index))
         self._acted.append(self._rows)
         self._rows = self._rows + 1
         shows_ends = self._batched.resets_later

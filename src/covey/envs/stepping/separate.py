@@ -1,4 +1,4 @@
-"""A vector environment: it steps copies together, seeds each reset, and restores positions."""
+"""Rollouts from separate copies, which are stepped one by one, seeded, and brought back."""
 
 import re
 import time
@@ -14,7 +14,7 @@ from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.checked_env import NOT_FINITE, CheckedEnv
 from covey.envs.stepping.episodes import Episode
 from covey.envs.stepping.position import Position, Restore, Trace, checksum
-from covey.errors import RunError
+from covey.errors import RunError, UsageError
 from covey.experience import Action, Leaves, Rollout, blank
 from covey.seeds import SEED_RANGE
 
@@ -102,7 +102,7 @@ class SeparateCopies:
             jax.tree.map(lambda rows, row: np.copyto(rows[t], row), rollout.action, actions)
         row = [part[t + 1] for part in rollout.observation]
         ended, reward = rollout.last[t].tolist(), rollout.reward[t]
-        lone = row[0] if len(row) == 1 else None
+        lone, signals = row[0] if len(row) == 1 else None, rollout.signals.items()
         for index, action in enumerate(self._spaces.to_env(actions)):
             if ended[index]:
                 self._episodes[index] += 1
@@ -110,6 +110,8 @@ class SeparateCopies:
                 rollout.first[t + 1, index] = True
             else:
                 arrays, reward[index], terminal, last = envs[index].step(action)
+                for key, rows in signals:
+                    rows[t, index] = envs[index].signal(key)
                 if last:
                     rollout.last[t + 1, index] = True
                     rollout.terminal[t + 1, index] = terminal
@@ -135,6 +137,14 @@ class SeparateCopies:
         row, index, fault = found
         seed, step = self._place(row, index)
         return index, f"{fault}, at step {step} of the episode with seed {seed}"
+
+    def states(self) -> list[np.ndarray | None]:
+        """Each environment's own, if it is restored from that."""
+        return [_state_of(env) if self._mode == "state" else None for env in self.envs]
+
+    @property
+    def notices(self) -> set[str]:
+        return set().union(*(env.notices for env in self.envs))
 
     @property
     def copies(self) -> list[Copy]:
@@ -236,6 +246,17 @@ def traces_to_replay(position: Position, restore: Restore, column: int) -> dict[
     else:
         wanted = {position.episode - 1: position.earlier, position.episode: position.trace}
     return {episode: trace for episode, trace in wanted.items() if trace is not None}
+
+
+def _state_of(env: CheckedEnv) -> np.ndarray | None:
+    try:
+        return env.save()
+    except UsageError as error:
+        env.notices.add(
+            f"{error} Training goes on, but a resume will not be exact unless that is mended or"
+            " the run uses --restore replay."
+        )
+        return None
 
 
 def _within(array: np.ndarray, limit: float) -> bool:

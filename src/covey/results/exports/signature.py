@@ -1,6 +1,6 @@
 """A policy as one pure function from named arrays to named arrays, for a converter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
@@ -44,7 +44,7 @@ def signature(policy: Policy, agent: str | None) -> Signature:
     network, size = policy._network, policy._network.torso.memory_size
 
     def act(seen: Leaves, state: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        observation = Observation(spaces.spec.names, (x[None] for x in seen))
+        observation = Observation(spaces.spec.names, (x[None] for x in _whole(spaces, iter(seen))))
         action, _, after = network.act(observation, state[None] if size else None, None)
         return [
             x[0] for x in spaces.action_arrays(action, True)
@@ -83,7 +83,7 @@ def _of_agents(policy: Policy, agent: str | None) -> Signature:
         leaves: list[Any] = [np.full((1, *frames, len(names)), Status.ACTING, np.int8)]
         for agents, spaces in groups:
             rows = [
-                [next(given) if str(each) in chosen else _zeros(f) for f in spaces.spec.seen]
+                _whole(spaces, given if str(each) in chosen else map(_zeros, _asked(spaces)))
                 for each in agents
             ]
             leaves += [jnp.stack(parts, len(frames))[None] for parts in zip(*rows, strict=True)]
@@ -155,7 +155,7 @@ def _fault(agents: Sequence[Spaces]) -> Callable[..., jax.Array]:
     def fault(*row: jax.Array) -> jax.Array:
         sound, given = [jnp.isfinite(x).all() for x in row if x.dtype.kind == "f"], iter(row)
         for spaces in agents:
-            seen = [next(given) for _ in spaces.spec.observation]
+            seen = _whole(spaces, given)
             if mask := spaces.spec.mask:
                 flags = jnp.concatenate([seen[i].astype(jnp.float32).ravel() for i in mask.fields])
                 sound += [(each != 0).any() for each in by_choice(cast(Any, flags), mask.counts)]
@@ -170,13 +170,23 @@ def _observations(spaces: Spaces, prefix: str, origins: dict[str, tuple[float, .
         replace(f, dtype=str(leaf.dtype)) for f, leaf in zip(fields, spaces.leaves, strict=False)
     ]
     ports = _ports(f"{prefix}observation", spaces.routes, declared)
-    ports += [Port(f"{prefix}action_mask", f.shape, f.dtype) for f in fields if not f.is_input]
+    ports += [Port(f"{prefix}action_mask", f.shape, f.dtype) for f in fields if f.role == "mask"]
     return [
         port._replace(carrier="float64", origin=origins[field.name])
         if field.name in origins
         else port._replace(carrier=field.dtype)
         for port, field in zip(ports, fields, strict=True)
+        if field.role != "critic"
     ]
+
+
+def _asked(spaces: Spaces) -> list[Field]:
+    return [field for field in spaces.spec.seen if field.role != "critic"]
+
+
+def _whole(spaces: Spaces, given: Iterator[Any]) -> list[Any]:
+    """One agent's leaves, with zeros for those that only critics see."""
+    return [_zeros(f) if f.role == "critic" else next(given) for f in spaces.spec.seen]
 
 
 def _actions(spaces: Spaces, prefix: str = "") -> list[Port]:

@@ -226,15 +226,13 @@ def _play(
     with refusing_faults(f"Evaluating on {name}"):
         spaces = spaces_of(env, name, View(channels="none"))
         if isinstance(policy, Policy):
-            if difference := policy._spaces.mismatch(spaces):
+            if difference := policy._spaces.for_actor.mismatch(spaces):
                 raise UsageError(f"The policy does not fit {name}: {difference}.")
-            spaces = policy._spaces
+            spaces = policy._spaces.for_actor
         elif settings.stochastic:
             raise UsageError("stochastic applies to a trained policy, not to a plain function.")
         seeds = range(settings.seed, settings.seed + settings.episodes)
-        checked = checked_env(
-            env, spaces, name, settings.log_info, episode_kind="evaluation episode"
-        )
+        checked = checked_env(env, spaces, name, settings.log_info, evaluates=True)
         episodes = played(policy, checked, seeds, not settings.stochastic)
     for notice in sorted(checked.notices):
         log.warning("%s", notice)

@@ -64,19 +64,19 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         if settings.env_copies != 1 and settings.restore != "reset":
             with closing(factory()) as second:
                 # One with an index may pick from copies that exist already.
-                if not settings.env_index and found.form != "compiled":
+                if not settings.env_index and not found.form.is_compiled:
                     probe.refuse_same_object(second, found)
                 if not flaw and (
                     flaw := _difference(play.calls, checked_env(second, spaces, env.name))
                 ):
                     flaw += " in a new copy"
-            if found.form != "compiled" and (shared := faults.shared(factory, spaces)):
+            if not found.form.is_compiled and (shared := faults.shared(factory, spaces)):
                 warnings.append(shared)
                 settings = settings.model_copy(update={"env_copies": 1})
     if spaces.lacks_bounds:
         warnings.append(UNBOUNDED)
     warnings += [*found.warnings, *play.warnings()]
-    if flaw and found.form == "batched":
+    if flaw and not found.form.continues_episodes:
         warnings.append(
             f"The same seed and actions gave {flaw}. It will train, but no run can be repeated."
             " Take all randomness from reset(seed=...)."

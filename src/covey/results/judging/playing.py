@@ -14,7 +14,7 @@ import numpy as np
 
 from covey.acting.policy import Policy
 from covey.envs.sources.factory import EnvFactory
-from covey.errors import CoveyError, UsageError, missing_extra, user_code
+from covey.errors import CoveyError, UnknownArgumentError, UsageError, missing_extra, user_code
 from covey.processes.children import in_process
 from covey.results.judging.evaluation import Evaluation, Trial
 from covey.results.judging.screens import Gif, Mp4, Screen, Window
@@ -62,8 +62,8 @@ def play(
 def _drawing(factory: EnvFactory, mode: str) -> gym.Env:
     try:
         env = replace(factory, arguments={**factory.arguments, "render_mode": mode})()
-    except UsageError as error:
-        if "takes no argument render_mode" not in str(error):
+    except UnknownArgumentError as error:
+        if error.key != "render_mode":
             raise
         return factory()  # its `render` may need no mode
     renderer = getattr(env.unwrapped, "mujoco_renderer", None)

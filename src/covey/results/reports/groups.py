@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.options import Mark, marked
 from covey.results.reports.statistics import Series
 from covey.runs import metrics, migrations, yaml_text
 from covey.runs.folder import RunFolder
 from covey.runs.search_folder import Journal
+from covey.runs.settings import Config
 
-# Beside the seed, those that change neither the weights nor the evaluations.
-_IGNORED = {"seed", "log_every", "checkpoint_every", "keep_every", "ship", "env_timeout"}
-_IGNORED |= {"env_index", "env_copies", "restore"}
+_NEUTRAL = marked(Config, Mark.NEUTRAL)
 SCORE = "score"  # the column that ranks policies
 _IN_A_LABEL = 3  # settings
 
@@ -187,7 +187,7 @@ def _member(folder: RunFolder, label: str | None) -> Member:
 
 
 def _shared(member: Member) -> dict[str, Any]:
-    return {key: value for key, value in member.settings.items() if key not in _IGNORED}
+    return {key: value for key, value in member.settings.items() if key not in _NEUTRAL}
 
 
 def _label(given: str | None, own: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> str:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import UsageError
-from covey.results import groups as grouping
 from covey.results.judging.evaluation import evaluate
 from covey.results.output import whole
 from covey.results.reports import aggregate, statistics
+from covey.results.reports import groups as grouping
 from covey.results.reports.groups import Findings, Group, text
 from covey.results.settings import ReportSettings
 from covey.runs.folder import RunFolder

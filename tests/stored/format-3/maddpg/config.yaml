@@ -11,6 +11,7 @@ env_index: null
 env_copies: null
 restore: auto
 action_mask: observation
+critic_only: []
 wrapper: []
 reward: null
 network: null
