@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,report,minari
 BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
-	overheads masks third_party wine games scale tuning everyday blackjack
+	overheads masks third_party wine games scale tuning everyday blackjack \
+	privileged_critic ablations regression
 
-.PHONY: hopper install test quick lint installs $(BENCHMARKS)
+.PHONY: hopper install test quick lint parts installs $(BENCHMARKS)
 
 hopper: install  ## Teach Hopper to hop
 	$(BIN)/covey train ppo Hopper-v5 --target-return 2500 $(ARGS)
@@ -26,6 +27,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+parts: $(VENV)/installed  ## The page that lists covey.parts
+	$(BIN)/python docs/parts.py
+
 installs: $(VENV)/installed-dev  ## The wheel in a clean environment for each extra
 	$(BIN)/python benchmarks/installs.py $(ARGS)
 
@@ -44,5 +48,5 @@ $(VENV)/installed-dev: $(VENV)/installed
 
 $(VENV)/installed-benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable ".[all]" tensorboard uv \
-		"pettingzoo[classic,butterfly,sisl]" lbforaging
+		"pettingzoo[classic,butterfly,sisl]" lbforaging minigrid
 	touch $@

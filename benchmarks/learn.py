@@ -86,6 +86,12 @@ def fetch(task: str, flags: str, bar: float, seeds: int) -> Task:
     return Task(flags, bar, seeds, evaluation=FINAL, packages=packages)
 
 
+def door_key(flags: str) -> Task:
+    line = "restless.py:RestlessPPO minigrid:MiniGrid-DoorKey-8x8-v0 --steps 3e5 --eval-episodes 0"
+    line += f" --wrapper minigrid.wrappers:ImgObsWrapper {flags}"
+    return Task(line.strip(), 0.9, episodes=50, directory=EXAMPLES / "own_algorithm")
+
+
 TASKS = {
     "ppo-hopper": Task("ppo Hopper-v5 --steps 1e6", 3000),
     "ppo-halfcheetah": Task("ppo HalfCheetah-v5 --steps 1e6", 4000),
@@ -186,6 +192,8 @@ TASKS = {
         3000,
         evaluation=FINAL,
     ),
+    "restless-doorkey": door_key(""),
+    "ppo-doorkey": door_key("--novelty 0"),
     # No default was chosen on these. The bars are Gymnasium's, where it has one.
     "unseen-ppo-walker2d": unseen("ppo Walker2d-v5 --steps 5e5", 0),
     "unseen-ppo-pendulums": unseen("ppo InvertedDoublePendulum-v5 --steps 2e5", 9100),

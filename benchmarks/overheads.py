@@ -1,4 +1,4 @@
-"""Rates against the first release, resumes of long runs, and many calls in a process."""
+"""The preset's cost, resumes of long runs, and many calls in a process."""
 
 import gc
 import json
@@ -13,43 +13,6 @@ import psutil
 
 import compare
 import measuring
-
-FIRST_RELEASE = "590a5de"
-
-
-def against_first_release(works: dict[str, tuple[str, int, int]], turns: int) -> dict[str, Any]:
-    """Each work's steps a second then and now, from its flags, warm steps and timed steps."""
-    found = {}
-    with measuring.scratch_run() as old:
-        archive = ["git", "-C", measuring.HERE.parent, "archive", FIRST_RELEASE, "src"]
-        subprocess.run(["tar", "-xC", old], input=subprocess.check_output(archive), check=True)
-        # Compiled code is kept between the turns, since start-up is not what is timed.
-        kept = ["env", "JAX_ENABLE_COMPILATION_CACHE=true", f"XDG_CACHE_HOME={old}"]
-        prefixes = {"before": [*kept, f"PYTHONPATH={old / 'src'}"], "now": kept}
-        for label, work in works.items():
-            rates: dict[str, list[float]] = {name: [] for name in prefixes}
-            for turn in range(turns):
-                for name in sorted(prefixes, reverse=bool(turn % 2)):
-                    rates[name].append(round(measuring.throughput(*work, prefixes[name]), 1))
-            ratios = [new / old for old, new in zip(rates["before"], rates["now"], strict=True)]
-            found[label] = rates | {"median_ratio": round(statistics.median(ratios), 3)}
-            print(f"{label}: {found[label]}", flush=True)
-    return found
-
-
-def checks() -> dict[str, Any]:
-    """PPO with its defaults, against the first release, which checked nothing."""
-    steps = {"Hopper-v5": 60_000, "CartPole-v1": 200_000}
-    return against_first_release({env: (f"ppo {env}", 10_000, n) for env, n in steps.items()}, 5)
-
-
-def compared() -> dict[str, Any]:
-    """The works of `compare.py`, against the first release."""
-    works = {
-        name: (work.flags, work.job["warm_steps"], work.job["timed_steps"])
-        for name, work in compare.THROUGHPUTS.items()
-    }
-    return against_first_release(works, 3)
 
 
 def preset() -> dict[str, Any]:
@@ -133,5 +96,5 @@ def many_calls() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    measures = checks, compared, preset, endless, long_metrics, many_calls
+    measures = preset, endless, long_metrics, many_calls
     measuring.run_chosen(__doc__, {each.__name__: each for each in measures})

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import covey
 from covey.algorithms import registry
 from covey.cli.main import main
 from covey.runs import yaml_text
@@ -116,7 +117,7 @@ def test_a_page_can_be_followed_from_top_to_bottom(page, monkeypatch):
             for line in code.splitlines():
                 run_line(line.partition(" #")[0], SHORTER.get(page, {}), monkeypatch)
         else:
-            assert not language  # a diagram
+            assert language in ("", "py")  # a diagram, or signatures
 
 
 @pytest.mark.parametrize("page", PAGES, ids=NAMES)
@@ -140,3 +141,10 @@ def test_an_algorithms_pages_name_all_its_options(name):
     ]
     text = "".join((ROOT / f"docs/algorithms/{page}.md").read_text() for page in pages)
     assert [option for option in kind.model_fields if f"`{option}`" not in text] == []
+
+
+def test_the_page_of_parts_is_what_the_source_says_and_lists_them_all():
+    page = runpy.run_path(ROOT / "docs/parts.py")["page"]()
+    assert (ROOT / "docs/parts.md").read_text() == page, "run `make parts`"
+    named = set(re.findall(r"(?:^class |^def |`)(\w+)", page, re.MULTILINE))
+    assert set(covey.parts.__all__) - named == set()

@@ -170,7 +170,9 @@ def test_a_changed_loss_is_the_one_that_is_minimised():
         config = harness.parse_config({"algorithm": name, "env": probes.Aim} | options)
         setup = harness.set_up(config, harness.Call(workers=0))
         sac, state = setup.config.algorithm, harness.initial_state(setup)
-        data = jax.tree.map(lambda x: x[:4], state.buffer.example(None).data)
+        data = jax.tree.map(
+            lambda x: x[:4], state.buffer.example(setup.metadata.example(state.policies[0])).data
+        )
         rows = sac.prepare(state.algorithm, data._replace(reward=np.full(4, 500.0)), START)
         _, metrics = jax.jit(sac.step)(state.algorithm, rows, jax.random.key(0), START)
         losses.append((float(metrics["q_loss"]), float(metrics["td_error"].mean())))

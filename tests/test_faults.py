@@ -12,12 +12,15 @@ import covey
 from covey.acting.collector import WorkerCollector
 from covey.acting.scan import ScanCollector
 from covey.acting.worker import InlinePool
+from covey.envs.probing import faults
 from covey.envs.sources import datasets
+from covey.envs.sources.factory import EnvFactory
 from covey.envs.spaces.translation import Spaces
 from covey.experience import from_origins
 
 import forms
 import harness
+import probes
 
 # By the first words of its row: each fault's name in forms.py, and the words that refuse it.
 FAULTS = {
@@ -203,3 +206,20 @@ def test_noise_and_a_cycle_of_set_points_are_no_statistics():
 
     setup, _ = harness.started("CartPole-v1", wrapper=Sensor)
     assert setup.config.wrapper == (Sensor,)
+
+
+@pytest.mark.parametrize("odd", [{3}, {3, 5, 7, 9}, set(range(3, 99))])
+def test_a_copy_that_differs_by_itself_at_some_resets_is_not_taken_to_share(odd):
+    class Moody(probes.Match):
+        resets = 0
+
+        def reset(self, *, seed=None, options=None):
+            self.resets += 1
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward + (self.resets in odd), *rest
+
+    spaces = Spaces(Moody().observation_space, Moody().action_space)
+    assert faults.shared(EnvFactory(Moody), spaces) is None

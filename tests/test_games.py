@@ -32,6 +32,7 @@ def by_turns(length, value=0.0, **options):
         terminal=status == Status.TERMINATED,
     )
     values = np.full(status.shape, value, np.float32)
+    each = each._replace(first=each.first[..., None])
     advantage, valid = returns.gae_by_turns(each, status == Status.WAITING, values, 0.5, 0.0)
     return [(advantage + value)[:, 0, i][valid[:, 0, i]].tolist() for i in range(3)]
 
@@ -132,7 +133,7 @@ def test_pettingzoos_ids_name_environments(name):
 
 def test_opposing_sides_share_no_weights_and_a_side_does(caplog):
     def owners(env, **options):
-        return harness.started(env, "ippo", **options)[1].algorithm.model.actors[0].owners
+        return harness.started(env, "ippo", **options)[1].algorithm.model.actor[0].owners
 
     assert owners(teams.Pennies) == (0, 1)
     assert "matcher against hider, since their rewards sum to zero" in caplog.text
@@ -199,7 +200,7 @@ def test_a_mixer_leaves_out_the_steps_whose_turns_are_unfinished():
     state.buffer.add(rollout)
     qmix, own = setup.config.algorithm, state.algorithm
     rows = qmix.prepare(own, state.buffer.transitions(np.arange(4), 1, 0.5), None)
-    _, metrics = jax.jit(qmix.loss)(own.model.online, own.model, rows)
+    _, metrics = jax.jit(qmix.loss)(own.model.online, own, rows)
     assert (metrics["td_error"] > 0).tolist() == [True, True, False, False]
 
 

@@ -47,7 +47,9 @@ class AuditedIMPALA(Audit, covey.IMPALA):
 
 
 def train(kind, env, out="run", **options):
-    name = next(each for each in ("sac", "ippo", "impala", "ppo") if each in kind.family.split())
+    name = next(
+        each for each in ("sac", "ippo", "impala", "ppo") if each in kind.default_rules.split()
+    )
     options = {"workers": 0, "quiet": True} | harness.small(name, **options)
     return covey.train(kind, env, out=out, **options)
 

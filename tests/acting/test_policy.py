@@ -110,5 +110,7 @@ def test_a_teams_log_probabilities_are_by_agent():
     actions = policy.act(seen)
     found = policy.log_prob(seen, actions)
     assert found.keys() == seen.keys()
-    expected = policy.probabilities(seen)["chooser_1"][actions["chooser_1"]]
+    expected = policy.probabilities(seen)["chooser_1"][
+        actions["chooser_1"] - 1
+    ]  # its options start at 1
     assert np.exp(found["chooser_1"]) == pytest.approx(expected)

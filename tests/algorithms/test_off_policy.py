@@ -153,7 +153,10 @@ def test_with_choices_sac_sums_over_the_legal_options_and_keeps_their_entropy_ou
     spec = Spec(BOXED.observation, Mixed(Choices((3,)), BOXED.action))
     sac, state, rows = started(covey.SAC, spec)
     legal, model = np.arange(3) != np.arange(N)[:, None] % 4, state.model
-    batch = batch_of(rows, model.torso)._replace(mask=legal, next_mask=legal)
+    batch = batch_of(rows, model.torso)
+    batch = batch._replace(
+        now=batch.now._replace(mask=legal), later=batch.later._replace(mask=legal)
+    )
     alpha, choice_alpha = np.exp([model.log_alpha, model.choice_log_alpha])
     noise = NOISE, np.full((N, 3), 0.5)
 

@@ -27,7 +27,7 @@ def test_a_mask_of_another_shape_is_an_error_not_a_broadcast():
 def test_the_encoder_standardises_boxes_and_leaves_one_hots_alone():
     fields = (Field((2,), "int64", (2, 3), (0, -1)), Field((), "float32"))
     moments = Moments(np.float32(9), np.float32([10]), np.float32([4]))
-    encoder = Encoder(fields, moments)
+    encoder = Encoder(fields, (0, 1), moments)
     features = encoder((np.array([[1, -1], [0, 1]]), np.array([14.0, 1e6])))
     np.testing.assert_allclose(features.vector, [[2, 0, 1, 1, 0, 0], [10, 1, 0, 0, 0, 1]])
     assert encoder.size == 6

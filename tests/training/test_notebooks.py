@@ -125,7 +125,8 @@ def test_sacs_target_moves_with_each_gradient_step_unless_a_period_is_stored(tar
     setup, train_state = harness.started(Drift, "sac", **options)
     sac, state, moved = setup.config.algorithm, train_state.algorithm, 0
     progress = covey.parts.Progress(np.float32(0))
-    rows = sac.prepare(state, train_state.buffer.example(None).data, progress)
+    example = setup.metadata.example(train_state.policies[0])
+    rows = sac.prepare(state, train_state.buffer.example(example).data, progress)
     rows = rows._replace(reward=rows.reward + 1)
     for _ in range(3):
         state, _ = eqx.filter_jit(sac.step)(state, rows, jax.random.key(0), progress)

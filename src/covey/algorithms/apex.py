@@ -60,7 +60,7 @@ class PrioritizingPolicy(PolicyNetwork):
 class ApeX(QLearning):
     """Ape-X: one discrete action, with many actors that each explore at their own rate."""
 
-    family: ClassVar[str] = "apex dqn"
+    default_rules: ClassVar[str] = "apex dqn"
 
     envs: hp.Envs = 16
     lag: hp.Lag = 2

@@ -56,7 +56,7 @@ class BC(AlgorithmOptions):
     uses_critic_inputs: ClassVar[bool] = True  # by leaving them out
     offline: ClassVar[bool] = True
     is_clone: ClassVar[bool] = True
-    family: ClassVar[str] = "bc"
+    default_rules: ClassVar[str] = "bc"
 
     envs: Annotated[
         Whole,

@@ -14,7 +14,9 @@ SAMPLE_EFFICIENT = "sample-efficient"
 
 
 class Rule(NamedTuple):
-    algorithms: str  # by their `family`: Ape-X has DQN's rules too, DDPG TD3's, and MAPPO IPPO's
+    algorithms: (
+        str  # by their `default_rules`: Ape-X has DQN's rules too, DDPG TD3's, and MAPPO IPPO's
+    )
     when: str  # traits, all of which must hold
     values: dict[str, Any]
 
@@ -22,6 +24,16 @@ class Rule(NamedTuple):
 def _rule(algorithms: str, when: str, **values: Any) -> Rule:
     return Rule(algorithms, when, values)
 
+
+_DQN_PRESET: dict[str, Any] = {"updates_per_step": 1.0, "hidden": (256, 256), "learning_rate": 5e-4}
+_DQN_PRESET |= {"target_every": 200, "exploration_fraction": 0.02}
+_SAC_PRESET: dict[str, Any] = {"updates_per_step": 1.0, "atoms": 101, "normalize_returns": True}
+_SAC_PRESET |= {"batch_norm": True, "actor_batch_norm": True, "weight_norm": True}
+_SAC_PRESET |= {"layer_norm": False, "hidden": (128, 128), "critic_hidden": (256, 256)}
+_SAC_PRESET |= {"batch_size": 128, "policy_delay": 3, "tau": 0.01, "alpha": 0.01, "n_step": 1}
+_SAC_PRESET |= {"lag": 0, "learning_rate_floor": 0.1}
+_SAC_PRESET_CONTINUOUS: dict[str, Any] = {"entropy_steps": 0, "warmup_steps": 2000}
+_SAC_PRESET_CONTINUOUS |= {"alpha_learning_rate": 5e-3, "noise_color": 0.5}
 
 # Of the rules that apply, the first to name an option gives its value.
 RULES = (
@@ -78,16 +90,9 @@ RULES = (
     _rule("sac", "choices", batch_size=128, warmup_steps=1000),
     # A softmax that narrows before the critics know the best option does not widen again.
     _rule("sac", f"{SAMPLE_EFFICIENT} choices", alpha=0.2, alpha_learning_rate=5e-3),
-    _rule("sac dqn", SAMPLE_EFFICIENT, updates_per_step=1.0),
-    _rule("dqn", SAMPLE_EFFICIENT, hidden=(256, 256), learning_rate=5e-4, target_every=200),
-    _rule("dqn", SAMPLE_EFFICIENT, exploration_fraction=0.02),
-    _rule("sac", SAMPLE_EFFICIENT, atoms=101, batch_norm=True, actor_batch_norm=True),
-    _rule("sac", SAMPLE_EFFICIENT, layer_norm=False, weight_norm=True, normalize_returns=True),
-    _rule("sac", SAMPLE_EFFICIENT, hidden=(128, 128), critic_hidden=(256, 256), batch_size=128),
-    _rule("sac", SAMPLE_EFFICIENT, policy_delay=3, tau=0.01, alpha=0.01, n_step=1, lag=0),
-    _rule("sac", SAMPLE_EFFICIENT, learning_rate_floor=0.1),
-    _rule("sac", f"{SAMPLE_EFFICIENT} continuous", entropy_steps=0, warmup_steps=2000),
-    _rule("sac", f"{SAMPLE_EFFICIENT} continuous", alpha_learning_rate=5e-3, noise_color=0.5),
+    _rule("dqn", SAMPLE_EFFICIENT, **_DQN_PRESET),
+    _rule("sac", SAMPLE_EFFICIENT, **_SAC_PRESET),
+    _rule("sac", f"{SAMPLE_EFFICIENT} continuous", **_SAC_PRESET_CONTINUOUS),
     # Noise that is drawn anew at each step cancels out, and leaves a heavy system where it was.
     # Noise that lasts drives a process far from its set point, unless it narrows, as SAC's does.
     _rule("sac", "continuous", noise_color=1.0),
@@ -126,7 +131,7 @@ def preferred(spec: Spec, options: Any, cloned: bool = False) -> dict[str, Any]:
 
     If the policy is `cloned`, it gives only what is particular to that.
     """
-    names, declared = set(options.family.split()), set(options.model_fields_set)
+    names, declared = set(options.default_rules.split()), set(options.model_fields_set)
     for kind in filter(is_users, type(options).__mro__):  # the defaults that those declare hold
         declared |= inspect.get_annotations(kind).keys()
     seen = [field for each in spec.members for field in each.observation]

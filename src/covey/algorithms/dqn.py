@@ -50,7 +50,7 @@ class State(eqx.Module):
 class QLearning(SingleAgentOptions):
     """All of DQN but how it explores, which is where Ape-X differs."""
 
-    family: ClassVar[str] = "dqn"
+    default_rules: ClassVar[str] = "dqn"
 
     batch_size: hp.BatchSize = 128
     warmup_steps: off_policy.WarmupSteps = 1000

@@ -23,7 +23,7 @@ from covey.options import Fraction, Mark, Positive
 class IMPALA(OnPolicyOptions):
     """IMPALA: any action space, with actors that go on acting while the learner learns."""
 
-    family: ClassVar[str] = "impala"
+    default_rules: ClassVar[str] = "impala"
 
     envs: hp.Envs = 32
     rollout_length: hp.RolloutLength = 32

@@ -90,7 +90,7 @@ class ChoosingHead(eqx.Module):
 class MADDPG(CriticOptions):
     """Multi-agent DDPG: teams and games, with discrete or bounded continuous actions."""
 
-    family: ClassVar[str] = "maddpg"
+    default_rules: ClassVar[str] = "maddpg"
     multi_agent: ClassVar[bool] = True
     uses_critic_inputs: ClassVar[bool] = True
 

@@ -28,7 +28,7 @@ from covey.spec import Spec
 class IPPO(PPO):
     """Independent PPO: on-policy, for teams and games with any action spaces."""
 
-    family: ClassVar[str] = "ippo"
+    default_rules: ClassVar[str] = "ippo"
     multi_agent: ClassVar[bool] = True
 
     rollout_length: hp.RolloutLength = 64

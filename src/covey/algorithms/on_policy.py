@@ -84,7 +84,7 @@ class OnPolicyOptions(Hooks):
         return MLP.create([inputs, *self.hidden, outputs], self.activation, rng, output_gain=0.01)
 
     def make_critic(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
-        """Likewise."""
+        """As `make_actor`. An off-policy algorithm calls it for each of its critics."""
         assert self.critic_hidden is not None
         return MLP.create([inputs, *self.critic_hidden, outputs], self.activation, rng)
 

@@ -49,7 +49,7 @@ class Rows(NamedTuple):
 class PPO(OnPolicyOptions):
     """Proximal policy optimisation: on-policy, for any action space; best on a fast simulator."""
 
-    family: ClassVar[str] = "ppo"
+    default_rules: ClassVar[str] = "ppo"
 
     gae_lambda: GaeLambda = 0.95
     clip: Annotated[

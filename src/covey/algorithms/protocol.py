@@ -49,7 +49,7 @@ class AlgorithmOptions(Options):
 
     multi_agent: ClassVar[bool] = False  # it trains the agents of a PettingZoo environment
     uses_masks: ClassVar[bool] = False  # its head and its losses respect `Inputs.mask`
-    family: ClassVar[str] = ""  # the names under which `defaults.py` has rules for it
+    default_rules: ClassVar[str] = ""  # the names under which `defaults.py` has rules for it
     uses_critic_inputs: ClassVar[bool] = False  # it respects `--critic-only`
     offline: ClassVar[bool] = False  # its rollouts come from `--dataset`, and not from actors
     is_clone: ClassVar[bool] = False  # its model is what others' `with_clone` takes

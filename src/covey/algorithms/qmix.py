@@ -74,7 +74,7 @@ class Model(eqx.Module):
 class QMIX(EpsilonSchedule, OffPolicyOptions):
     """Q-learning for a team with one discrete action each, which is valued as a whole."""
 
-    family: ClassVar[str] = "qmix"
+    default_rules: ClassVar[str] = "qmix"
     multi_agent: ClassVar[bool] = True
 
     envs: hp.Envs = 8

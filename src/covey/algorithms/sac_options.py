@@ -20,7 +20,7 @@ _ENTROPY_STEPS = 500_000
 
 
 class SACOptions(ActorCriticOptions):
-    family: ClassVar[str] = "sac"
+    default_rules: ClassVar[str] = "sac"
 
     preset: off_policy.Preset = None
     atoms: Annotated[

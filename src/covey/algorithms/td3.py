@@ -48,7 +48,7 @@ class Model(eqx.Module):
 class TD3(ActorCriticOptions):
     """Twin delayed DDPG: off-policy, for bounded continuous actions."""
 
-    family: ClassVar[str] = "td3"
+    default_rules: ClassVar[str] = "td3"
 
     exploration_noise: off_policy.ExplorationNoise = 0.25
     target_noise: TargetNoise = 0.2

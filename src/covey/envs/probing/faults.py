@@ -65,12 +65,14 @@ def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
             def disturb() -> None:
                 other.step(trials.LegalPlay(other).action(other.reset(SEED + 1)))
 
-            with suppress(Exception):  # as it had not without the other
-                if repeats(disturb):
+            # One that only differs at times, as Box2D does after some resets, is not at fault. So
+            # it must differ whenever the other moves, and never otherwise, in no regular order.
+            for moves in (True, False, False, True, True, False):
+                is_same = False
+                with suppress(Exception):  # as it had not without the other
+                    is_same = repeats(disturb if moves else lambda: None)
+                if is_same == moves:
                     return None
-        with suppress(Exception):  # one whose episodes merely differ at times is not at fault
-            if not repeats(lambda: None):
-                return None
     return (
         f"A copy of {factory.name} gives other values while a second is in use, so they share a"
         " simulator or a random generator. Keep all state in the object, and draw from"
