@@ -222,14 +222,18 @@ def test_an_algorithm_that_knows_no_masks_trains_only_if_told_to_ignore_them(off
     class Unaware(runpy.run_path(harness.TESTS.parent / "examples/own_algorithm/a2c.py")["A2C"]):
         uses_masks: ClassVar[bool] = False
 
-    name = Unaware
-    given = {"algorithm": name, "env": Doors, "env_arg": {"offers": offers}}
+    class Unlocked(Doors):
+        def step(self, action):
+            self.legal = [np.ones(4, bool)]
+            return super().step(action)
+
+    given = {"algorithm": Unaware, "env": Unlocked, "env_arg": {"offers": offers}}
     with pytest.raises(covey.UsageError, match="does not declare uses_masks"):
         harness.set_up(harness.parse_config(given), harness.Call(workers=0))
     config = harness.parse_config(given | {"action_mask": "none"})
     assert harness.set_up(config, harness.Call(workers=0)).metadata.spaces.spec.mask is None
     with pytest.raises(covey.UsageError, match="uses_masks"):
-        covey.train(name, Doors, action_mask="info")
+        covey.train(Unaware, Doors, action_mask="info")
 
 
 def test_a_replay_stops_short_of_an_action_that_has_become_illegal(caplog):

@@ -125,10 +125,8 @@ class Actor:
         if self._lent:
             assert self._position is not None
             assert isinstance(self._vector, SeparateCopies)
-            self._vector.envs[0], self._lent = (
-                self._share.checked(env or self._config.train_env(0)),
-                False,
-            )
+            self._vector.envs[0] = self._share.checked(env or self._config.train_env(0))
+            self._lent = False
             self._vector.restore(0, self._position)
             self._vector.exact &= self._config.restores_exactly
 

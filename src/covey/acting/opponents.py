@@ -79,10 +79,8 @@ class OpponentPolicies:
         if not self._seats:
             return action, None
         spaces, rows, after = self._spaces, len(seen[0]), list[Any]()
-        action, mask = (
-            jax.tree.map(np.array, action),
-            mask or spaces.masks(seen, spaces.view.frames),
-        )
+        action = jax.tree.map(np.array, action)
+        mask = mask or spaces.masks(seen, spaces.view.frames)
         for group, row, policy, samples in self._seats:
             seat = operator.itemgetter(np.s_[:, row])
             if policy is None:

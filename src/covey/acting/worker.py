@@ -261,10 +261,8 @@ class InlinePool:
     node = ""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self._worker, self._requests = (
-            RolloutWorker(config, functools.partial(in_process, building=True)),
-            deque[tuple[Task, Parcel | None]](),
-        )
+        self._worker = RolloutWorker(config, functools.partial(in_process, building=True))
+        self._requests = deque[tuple[Task, Parcel | None]]()
         self.workers: list[Worker] = [self]
 
     def send(self, request: Task, parcel: Parcel | None = None) -> None:

@@ -105,10 +105,8 @@ class BC(AlgorithmOptions):
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
         valid, length = rollout.valid, self.data().sequence
-        inputs, action = (
-            state.model.encoder.of_rollout(rollout),
-            without(rollout.action, ~valid),
-        )
+        inputs = state.model.encoder.of_rollout(rollout)
+        action = without(rollout.action, ~valid)
         rows = jax.tree.map(
             lambda x: on_policy.as_sequences(x[: len(valid)], length),
             Rows(inputs, rollout.first, action, valid, None),
@@ -124,10 +122,8 @@ class BC(AlgorithmOptions):
     def step(
         self, state: State, rows: Rows, key: jax.Array, progress: Progress
     ) -> tuple[State, Metrics]:
-        model, rate = (
-            state.model,
-            progress.decayed(1.0, self.learning_rate_floor) * self.learning_rate,
-        )
+        model = state.model
+        rate = progress.decayed(1.0, self.learning_rate_floor) * self.learning_rate
         loss, gradient = jax.value_and_grad(self.loss)(model, rows)
         (torso, actor), adam = Optimizer(self.make_optimizer()).apply_gradients(
             (model.torso, model.actor), (gradient.torso, gradient.actor), state.adam, rate, 1.0

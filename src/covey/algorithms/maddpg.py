@@ -254,10 +254,8 @@ class MADDPG(CriticOptions):
             )
             losses.append(self.logit_penalty * (output**2).mean(-1) - q)
             if (choices := model.actions[group].choices) and not is_zero(self.diversity_bonus):
-                mask, there = (
-                    agents_first(rows.masks[group], 1),
-                    layout.split(rows.weight > 0)[group],
-                )
+                mask = agents_first(rows.masks[group], 1)
+                there = layout.split(rows.weight > 0)[group]
                 policy = distributions.categorical(output, choices.counts, mask)
                 losses[-1] -= self.diversity_bonus * _diversity(policy.probabilities(), there)
             start += count * width

@@ -292,10 +292,8 @@ class Replay:
         wanted = self._wanted
         fitting = _MAX_BYTES // (2 * self._spec.frames * self._row_bytes * wanted.batch_size)
         due = round(wanted.updates_per_step * self._round_steps)
-        updates, rows = (
-            max(min(due, fitting, _MAX_UPDATES), 1),
-            wanted.batch_size // wanted.sequence,
-        )
+        updates = max(min(due, fitting, _MAX_UPDATES), 1)
+        rows = wanted.batch_size // wanted.sequence
         return np.arange(updates * rows, dtype=np.int32).reshape(updates, rows)
 
     def _mixed(

@@ -277,10 +277,8 @@ def _report(values: dict[str, Any]) -> Result:
 def _runs(values: dict[str, Any]) -> Result:
     from covey.results.reports.groups import brief, text
 
-    runs, rows = (
-        covey.list_runs(**values),
-        [["run", "state", "steps", "score", "algorithm", "environment", ""]],
-    )
+    runs = covey.list_runs(**values)
+    rows = [["run", "state", "steps", "score", "algorithm", "environment", ""]]
     for run in runs:
         steps = "" if run["steps"] is None else "{steps:,} of {total:,}".format(**run)
         score = "" if run["score"] is None else f"{run['score']:.5g}"

@@ -120,10 +120,8 @@ def resume_numbered(
             *noted(Config, Replaceable),
             *Call.model_fields.keys() - marked(Call, Mark.NEW_RUN),
         ]
-        replaced, call = (
-            _replacements(options),
-            pick(Call, {k: options[k] for k in known if k in options}),
-        )
+        replaced = _replacements(options)
+        call = pick(Call, {k: options[k] for k in known if k in options})
         new = {k: value for k, value in options.items() if k not in known and value is not None}
         session = Session(call, callback, clock, interruptions)
         if RunFolder(run).seeds.is_file():

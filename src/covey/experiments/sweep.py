@@ -84,11 +84,9 @@ class SweepRunner:
     ) -> None:
         """It has at `most` so many runs to train. The user has `given` those settings again."""
         self._given, self._setup, self._cluster = set(given), setup, setup.cluster
-        self._call, self._clock, self._interruptions = (
-            session.call,
-            session.clock,
-            session.interruptions,
-        )
+        self._call = session.call
+        self._clock = session.clock
+        self._interruptions = session.interruptions
         self._code = code_in(setup.config)
         self._busy: dict[Worker, RunFolder] = {}
         self._again, self._losses = deque[RunFolder](), Counter[Path]()

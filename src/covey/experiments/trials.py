@@ -126,20 +126,16 @@ class Trials:
         if seed is not None:
             trial.repeats[str(seed)], name = final, f"Trial {trial.number} on seed {seed}"
         else:
-            name, trial.seconds = (
-                f"Trial {trial.number} ({_listed(trial.params)})",
-                run.seconds if run else 0,
-            )
+            name = f"Trial {trial.number} ({_listed(trial.params)})"
+            trial.seconds = run.seconds if run else 0
             if trial.state == "pruned":
                 outcome = (
                     f"was pruned at step {trial.curve[-1][0]:,}, with {score(trial.curve[-1][1])}"
                 )
             else:
-                trial.state, trial.score, trial.failure = (
-                    "failed" if failure else "complete",
-                    final,
-                    failure,
-                )
+                trial.state = "failed" if failure else "complete"
+                trial.score = final
+                trial.failure = failure
         self._journal.write(self._folder)
         self._say(f"{name} {outcome}")
 

@@ -64,10 +64,8 @@ class Critics(eqx.Module):
         if self.action.choices is None:
             x = self._inputs(features, action)
             return jnp.stack([member(x) for member in self.members])
-        each, (choices, _) = (
-            self.logits_of_options(features, action),
-            split_action(self.action, action),
-        )
+        each = self.logits_of_options(features, action)
+        (choices, _) = split_action(self.action, action)
         chosen = (each * jax.nn.one_hot(choices, each.shape[-2])[None, ..., None]).sum(-2)
         return jax.lax.collapse(chosen.swapaxes(1, 2), 0, 2)
 

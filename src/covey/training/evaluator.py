@@ -118,10 +118,8 @@ class Evaluator:
 
     def settled(self, state: TrainState) -> TrainState:
         """At a run's end: with the best policy chosen among the leaders on new episodes."""
-        counters, first = (
-            state.counters,
-            seeds.first_episode_seed(self._config.seed, Purpose.PLAY_OFF),
-        )
+        counters = state.counters
+        first = seeds.first_episode_seed(self._config.seed, Purpose.PLAY_OFF)
         if counters.is_settled or not counters.entries or self.is_out_of_time:
             return state
 
@@ -205,10 +203,8 @@ class Evaluator:
             k: Player(each, {STOCHASTIC: True}) for k, each in self._opponents(state).items()
         }
         numbers = covering(numbers, self._setup.worker_config.tasks)
-        seconds, length = (
-            self._monitor.seconds_to_evaluate,
-            0 if is_awaited else self._length or 1000,
-        )
+        seconds = self._monitor.seconds_to_evaluate
+        length = 0 if is_awaited else self._length or 1000
         tasks = [
             Evaluate(
                 numbers, dict.fromkeys(others, players.get(opponent)), samples, seconds, length

@@ -115,12 +115,10 @@ class Loop:
         return replace(state, positions=self._collector.state())
 
     def _learned(self, state: TrainState, rollout: Rollout) -> TrainState:
-        learner, buffer, own, counters = (
-            self._learner,
-            state.buffer,
-            state.algorithm,
-            state.counters,
-        )
+        learner = self._learner
+        buffer = state.buffer
+        own = state.algorithm
+        counters = state.counters
         rng = seeds.generator(self._config.seed, Purpose.LEARNING, counters.rounds)
         buffer.add(rollout := learner.with_signals(own, rollout))
         progress, outcome, steps = self._progress(state), None, counters.learned_steps

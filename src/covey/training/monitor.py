@@ -54,11 +54,9 @@ class Monitor:
         metrics: MetricsLog,
         first: Counters,
     ) -> None:
-        self._config, self._metadata, self._code = (
-            setup.config,
-            setup.metadata,
-            code_in(setup.config),
-        )
+        self._config = setup.config
+        self._metadata = setup.metadata
+        self._code = code_in(setup.config)
         self._call, self._callback, self.clock, interruptions, _ = session
         self.folder, self._metrics, self._first = folder, metrics, first
         self.waiting, self._time_limit = interruptions.allowed, self._call.time_limit or math.inf
@@ -84,11 +82,9 @@ class Monitor:
         return max(self._time_limit - self.clock.elapsed, 0) + max(self._time_limit / 10, 5)
 
     def run(self, state: TrainState, in_callback: bool = False) -> Run:
-        counters, spaces, opponents = (
-            state.counters,
-            self._metadata.spaces,
-            self._metadata.opponents,
-        )
+        counters = state.counters
+        spaces = self._metadata.spaces
+        opponents = self._metadata.opponents
         current = functools.partial(Policy, state.policies[-1], spaces, counters.steps, opponents)
         run = Run(self.folder.path, counters.steps, counters.seconds, counters.eval_return)
         return equipped(run, self._code, current if in_callback else None)

@@ -40,11 +40,9 @@ class Stages:
         setup, *later = self._setups
         while True:
             while loop.is_change_due(setup.config, state.counters):
-                change, before, setup = (
-                    setup.config.changes[state.counters.changes],
-                    setup,
-                    later.pop(0),
-                )
+                change = setup.config.changes[state.counters.changes]
+                before = setup
+                setup = later.pop(0)
                 state = _changed(state, before, setup, change)
                 checkpoints.write(folder, state, setup.metadata)
                 checkpoints.roll_back(folder, state, setup.metadata)

@@ -60,12 +60,10 @@ class Turns(Parallel):
         if owed:
             self._audit(owed)
         # Copied now, as an agent's parting step clears the rewards and removes its entries.
-        rewards, infos, stops, cuts = (
-            dict(env.rewards),
-            dict(env.infos),
-            env.terminations,
-            env.truncations,
-        )
+        rewards = dict(env.rewards)
+        infos = dict(env.infos)
+        stops = env.terminations
+        cuts = env.truncations
         terminated = {agent: stops.get(agent, True) for agent in before}
         truncated = {agent: cuts.get(agent, False) for agent in before}
         shown = {a: env.observe(a) for a in before if truncated[a] and not terminated[a]}

@@ -177,10 +177,8 @@ class EnvFactory:
         """ALE's vector environment keeps its limit to itself."""
         given = {name: each.default for name, each in self._parameters().items()} | dict(arguments)
         if type(env.batched.core).__module__.startswith("ale_py"):
-            frames, skip = (
-                given.get("max_num_frames_per_episode", 108_000),
-                given.get("frameskip", 4),
-            )
+            frames = given.get("max_num_frames_per_episode", 108_000)
+            skip = given.get("frameskip", 4)
             env.max_episode_steps = -(-frames // skip)
 
     def _copies_in(self, vector: Any) -> list[gym.Env]:

@@ -89,10 +89,8 @@ def to_plain(value: Any, space: Space | None = None) -> Any:
     """A value with plain keys. The environment's own space gives the keys their positions."""
     if isinstance(value, Mapping):
         children: Any = space.spaces if isinstance(space, Dict) else {}
-        places, unknown = (
-            {key: place for place, key in enumerate(children)},
-            -1 if children else None,
-        )
+        places = {key: place for place, key in enumerate(children)}
+        unknown = -1 if children else None
         return {
             plain(k, places.get(k, unknown)): to_plain(v, children.get(k)) for k, v in value.items()
         }

@@ -88,13 +88,11 @@ def _of_agents(policy: Policy, agent: str | None) -> Signature:
             ]
             leaves += [jnp.stack(parts, len(frames))[None] for parts in zip(*rows, strict=True)]
         observation = Observation(joint.spec.names[: len(leaves)], leaves)
-        mask, actions, results, after, start = (
-            joint.masks(observation, joint.view.frames),
-            {},
-            [],
-            [],
-            0,
-        )
+        mask = joint.masks(observation, joint.view.frames)
+        actions = {}
+        results = []
+        after = []
+        start = 0
         for (key, network), size in zip(networks.items(), sizes, strict=True):
             before = state[None, start : (start := start + size)] if size else None
             actions[key], _, hidden_state = network.act(observation, before, None, mask)

@@ -57,10 +57,12 @@ def render(findings: Findings) -> str:
     scored = "its last evaluation"
     if findings.episodes:
         scored = f"its policy's mean over {findings.episodes:,} episodes, the same for every run"
-    parts, groups = (
-        [_HEAD, f"<!-- {MARK} -->", _tag("p", _INTRODUCTION.format(few=charts.FEW, scored=scored))],
-        findings.groups,
-    )
+    parts = [
+        _HEAD,
+        f"<!-- {MARK} -->",
+        _tag("p", _INTRODUCTION.format(few=charts.FEW, scored=scored)),
+    ]
+    groups = findings.groups
     if findings.aggregate:
         parts += _across(findings, findings.aggregate)
     for name, journal in findings.searches.items():
