@@ -1,4 +1,4 @@
-"""The steps to a score where the policy has poor sensors, with and without --critic-only."""
+"""The steps to a score where the policy feels only its joints, with and without --critic-only."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -12,50 +12,39 @@ import covey
 
 import measuring
 
-# Each one's algorithm, its environment, the sensors' noise, the score and the most steps.
+# Each one's algorithm, its environment, the numbers of the observation that are its joints' angles
+# and speeds, the score and the most steps.
 WORKS = {
-    "ppo-pendulum": ("ppo", "Pendulum-v1", [0.3, 0.3, 3.0], -400, 400_000),
-    "sac-pendulum": ("sac", "Pendulum-v1", [0.3, 0.3, 3.0], -400, 40_000),
+    "ppo-halfcheetah": ("ppo", "HalfCheetah-v5", [*range(2, 8), *range(11, 17)], 2500, 400_000),
+    "ppo-hopper": ("ppo", "Hopper-v5", [2, 3, 4, 8, 9, 10], 1000, 400_000),
 }
 
 
-class Noisy(gym.Wrapper):
-    """The observation with noise, and if the critic is `told` also as it is."""
-
-    def __init__(self, name: str, noise: list[float], told: bool) -> None:
-        super().__init__(gym.make(name))
-        space = gym.spaces.Box(-np.inf, np.inf, self.env.observation_space.shape)
-        self._noise, self._keys = np.array(noise), ["sensors", "truth"][: 1 + told]
-        self.observation_space = gym.spaces.Dict(dict.fromkeys(self._keys, space))
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        observation, info = self.env.reset(seed=seed)
-        self._rng = np.random.default_rng([seed or 0, 1])
-        return self._seen(observation), info
-
-    def step(self, action: Any) -> tuple[Any, ...]:
-        observation, *rest = self.env.step(action)
-        return self._seen(observation), *rest
-
-    def _seen(self, truth: np.ndarray) -> dict[str, np.ndarray]:
-        both = self._rng.normal(truth, self._noise).astype(np.float32), truth.astype(np.float32)
-        return dict(zip(self._keys, both, strict=False))
+def robot(name: str, joints: list[int], told: bool) -> gym.Env:
+    """Its sensors are in its joints. If the critic is `told`, it also sees the trunk's motion."""
+    env = gym.make(name)
+    trunk = np.setdiff1d(range(env.observation_space.shape[0]), joints)
+    keys = {"joints": joints, "trunk": trunk} if told else {"joints": joints}
+    space = gym.spaces.Dict(
+        {k: gym.spaces.Box(-np.inf, np.inf, (len(x),)) for k, x in keys.items()}
+    )
+    return gym.wrappers.TransformObservation(env, lambda x: {k: x[keys[k]] for k in keys}, space)
 
 
 def steps_to_score(work: str, told: bool, seed: int) -> int | None:
-    """To the first of 40 evaluations, of 20 episodes each, that reaches it."""
-    algorithm, name, noise, score, steps = WORKS[work]
+    """To the first of 40 evaluations, of 3 episodes each, that reaches it."""
+    algorithm, name, joints, score, steps = WORKS[work]
     with measuring.scratch_run() as out:
         run = covey.train(
             algorithm,
-            Noisy,
-            env_arg={"name": name, "noise": noise, "told": told},
-            critic_only=["truth"] * told,
+            robot,
+            env_arg={"name": name, "joints": joints, "told": told},
+            critic_only=["trunk"] * told,
             seed=seed,
             steps=steps,
             target_return=score,
             eval_every=steps // 40,
-            eval_episodes=20,
+            eval_episodes=3,
             out=out,
             **{"workers": 0, "actors": 1, "learner_threads": 1, "quiet": True},
         )

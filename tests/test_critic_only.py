@@ -4,12 +4,15 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.wrappers import FlattenObservation
 
 import covey
 from covey.algorithms.protocol import Progress
-from covey.experience import Observation
-from covey.networks.perception import features_of
+from covey.envs.spaces.team import TeamSpaces
+from covey.envs.spaces.translation import Spaces, View
+from covey.experience import Observation, blank
+from covey.networks.perception import features_of, perception
 
 import harness
 from privileged import Blind, Secret, Secrets
@@ -129,3 +132,21 @@ def test_a_clone_and_the_run_that_it_starts_keep_the_secret_from_the_policy():
 def test_what_cannot_be_kept_from_the_policy_is_refused(algorithm, options, message):
     with pytest.raises(covey.UsageError, match=message):
         harness.started(Secret, algorithm, **options)
+
+
+def test_a_picture_that_only_critics_see_leaves_the_actor_its_layers():
+    space = Dict(sensors=Box(0, 1, (2,)), camera=Box(0, 255, (64, 64, 3), np.uint8))
+    specs = (Spaces(space, Discrete(2), View(critic_only=keys)).spec for keys in [("camera",), ()])
+    assert [covey.PPO().fitted(spec).hidden for spec in specs] == [(64, 64), ()]
+
+
+def test_the_statistics_of_a_teams_secrets_leave_out_the_agents_that_are_not_there():
+    own, actions = Dict(cue=Box(0, 1, (1,)), heat=Box(0, 400, (1,))), Discrete(2)
+    view = View(critic_only=("heat",))
+    spec = TeamSpaces(Dict(a=own, b=own), Dict(a=actions, b=actions), None, view).spec
+    rollout, acts = blank(spec.seen, spec, 4, [0]), np.eye(2)[[0, 1, 0, 1, 0]]
+    rollout.observation["status"][:, 0] = acts
+    rollout.observation["group0/heat"][:, 0, :, 0] = acts * np.c_[[299, 299, 301, 301, 300]]
+    encoder, _ = perception(spec, True, np.random.default_rng(0))
+    found = encoder.of_rollout(rollout, np.ones(2, bool)).critic.vector[:, 0]
+    np.testing.assert_allclose(found, acts * np.c_[[-1, -1, 1, 1, 0]], atol=1e-4)

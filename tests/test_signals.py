@@ -1,6 +1,7 @@
 """Values of `info` on their way to a loss, and what a subclass can build on them."""
 
 import runpy
+from pathlib import Path
 from typing import ClassVar
 
 import jax
@@ -47,9 +48,7 @@ class AuditedIMPALA(Audit, covey.IMPALA):
 
 
 def train(kind, env, out="run", **options):
-    name = next(
-        each for each in ("sac", "ippo", "impala", "ppo") if each in kind.default_rules.split()
-    )
+    name = next(each for each in harness.SMALL if each in kind.default_rules.split())
     options = {"workers": 0, "quiet": True} | harness.small(name, **options)
     return covey.train(kind, env, out=out, **options)
 
@@ -228,3 +227,54 @@ def test_replay_keeps_the_episodic_bonus_that_a_step_was_paid():
     options = {"normalize_rewards": False, "n_step": 3, "log_every": 32, "decay_steps": 256}
     run = harness.resume(train(CountingSAC, Endless, steps=128, **options), steps=256, env=Endless)
     assert_beside_its_transition(run)  # the bonus is all of the reward, and equals the count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parent", [covey.PPO, covey.SAC, covey.TD3])
+def test_an_auxiliary_loss_that_calls_the_actor_trains_it(parent):
+    class Pulled(parent):
+        def auxiliary_loss(self, model, batch):
+            output = model.actor(batch.now.actor)
+            first = output.greedy() if parent is covey.PPO else jnp.tanh(output)
+            return 1e3 * batch.mean((first[:, 0] + 0.6) ** 2), {}
+
+    run = train(Pulled, Metered, steps=2000, learning_rate=0.02)
+    assert covey.load(run, "latest").act([1])[0] == pytest.approx(-0.6, abs=0.05)
+
+
+@pytest.mark.slow
+def test_a_run_with_an_intrinsic_reward_can_change_its_task():
+    class CountingPPO(Counting, covey.PPO):
+        pass
+
+    run = harness.resume(train(CountingPPO, Metered), steps=400, env_arg={"key": "other"})
+    assert harness.state(run).model.reward_moments.rewards.count < 200  # it began anew
+
+
+def test_a_turn_based_games_signals_are_refused():
+    class Costed(covey.IPPO):
+        info_keys: ClassVar = ("cost",)
+
+    pytest.importorskip("mpe2")
+    with pytest.raises(covey.UsageError, match="take turns"):
+        train(Costed, "mpe2.simple_spread_v4:env")
+
+
+@pytest.mark.parametrize(
+    ("parents", "members", "message"),
+    [
+        ([covey.DQN], {"auxiliary_loss": None}, "Nothing would call Own.auxiliary_loss. It is a"),
+        ([covey.PPO], {"episodic_bonus": None}, "IntrinsicReward first"),
+        ([covey.PPO, Counting], {}, "IntrinsicReward first"),
+        ([covey.PPO], {"auxilary_loss": None}, "Did you mean auxiliary_loss"),
+        ([covey.PPO], {"auxiliary_loss": (np.ones(3), {})}, "should give one number and a dict"),
+        ([covey.PPO], {"init_variables": np.ones(1), "update_variables": None}, "must keep those"),
+        ([Counting, covey.PPO], {"episodic_bonus": (1.0, np.ones(2))}, "those of init_episode"),
+        ([covey.PPO], {"make_targets": None}, "(?s)Own raised an exception.*NoneType"),
+    ],
+)
+def test_a_mistake_in_a_hook_is_named_and_leaves_no_run(parents, members, message):
+    methods = {name: lambda *_, value=value: value for name, value in members.items()}
+    with pytest.raises(covey.UsageError, match=message):
+        train(type("Own", tuple(parents), methods | {"__module__": __name__}), Toll)
+    assert not Path("run/config.yaml").exists()

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from covey.results.reports.reporting import report
     from covey.runs.multi_seed import Runs
     from covey.runs.run import Run, load
-    from covey.runs.values import QFunction, load_q
+    from covey.runs.values import QFunction, load_q, load_values
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,6 +62,7 @@ __all__ = [
     "list_runs",
     "load",
     "load_q",
+    "load_values",
     "parts",
     "play",
     "record",
@@ -98,6 +99,7 @@ _MODULES = {
     "list_runs": "results.reports.listing",
     "load": "runs.run",
     "load_q": "runs.values",
+    "load_values": "runs.values",
     "play": "results.judging.playing",
     "record": "results.judging.recording",
     "report": "results.reports.reporting",

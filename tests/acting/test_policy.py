@@ -102,6 +102,8 @@ def test_the_log_probability_of_a_choice_obeys_a_mask(algorithm):
     found = [policy.log_prob(seen, action, mask=[1, 0, 1]) for action in range(3)]
     np.testing.assert_allclose(np.exp(found), policy.probabilities(seen, mask=[1, 0, 1]), rtol=1e-5)
     assert found[1] == -np.inf
+    with pytest.raises(covey.UsageError, match="is not in Discrete"):
+        policy.log_prob(seen, 1.5)
 
 
 def test_a_teams_log_probabilities_are_by_agent():

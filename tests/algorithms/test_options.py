@@ -6,9 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+import covey
 from covey.algorithms import registry
 from covey.algorithms.protocol import Progress
 from covey.experience import OffPolicy
+from covey.options import Mark, marked
 from covey.training.update import Work, _compiled
 
 import harness
@@ -196,3 +198,8 @@ def test_each_option_of_the_buffer_and_the_loop_changes_the_weights(name, option
     for option in options:
         prioritized = option.endswith("_exponent")
         assert weights(option, prioritized) != weights(None, prioritized), option
+
+
+def test_a_start_from_another_run_takes_all_that_shapes_its_networks():
+    assert {"mixer", "mixer_size", "hidden"} <= {*marked(covey.QMIX, Mark.SHAPING)}
+    assert not {"gamma", "learning_rate"} & {*marked(covey.QMIX, Mark.SHAPING)}

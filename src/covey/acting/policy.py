@@ -191,8 +191,8 @@ class Policy:
             with suppress(UsageError):
                 self._spaces.for_actor.checked(given[0], live=False)
                 return (
-                    f"The policy was given a batch of {len(given)} observations, and act takes one"
-                    " at a time. Use policy.act_batch(observations)."
+                    f"The policy was given a batch of {len(given)} observations, and takes one"
+                    " at a time. For actions, use policy.act_batch(observations)."
                 )
         return None
 

@@ -11,6 +11,7 @@ import optax
 from covey.algorithms.batches import Batch
 from covey.algorithms.protocol import AlgorithmOptions, Metrics
 from covey.algorithms.rewards import Paid
+from covey.algorithms.subclasses import number_and, same_shapes
 from covey.experience import Array, Rollout
 from covey.networks.optimizer import ADAM, Optimizer, OptimizerState
 from covey.networks.statistics import reciprocal
@@ -73,7 +74,7 @@ class Hooks(AgentOptions):
         return None
 
     def auxiliary_loss(self, model: Any, batch: Batch) -> tuple[jax.Array, Metrics]:
-        """A loss that joins the critics', with its metrics. It also trains the torso."""
+        """One more loss, with its metrics. It trains whichever of the model's networks it calls."""
         raise NotImplementedError
 
     def init_variables(self, spec: Spec) -> Any:
@@ -86,12 +87,16 @@ class Hooks(AgentOptions):
 
     def observe(self, state: Any, rollout: Rollout) -> Any:
         variables = self.update_variables(state.model, rollout)
+        same_shapes(state.model.variables, variables, "update_variables", "init_variables")
         state = super().observe(state, rollout)
         return replace(state, model=replace(state.model, variables=variables))
 
     @property
     def _has_auxiliary_loss(self) -> bool:
         return type(self).auxiliary_loss is not Hooks.auxiliary_loss
+
+    def _auxiliary_loss(self, model: Any, batch: Batch) -> tuple[jax.Array, Metrics]:
+        return number_and(self.auxiliary_loss(model, batch), "auxiliary_loss", "a dict of metrics")
 
     def _extended(self, state: State, spec: Spec, rng: np.random.Generator) -> State:
         networks = self.make_auxiliary(spec, state.model.torso, rng)

@@ -54,7 +54,7 @@ RULES = (
     _rule("ippo", "self-play", gamma=0.99, entropy_bonus=0.25, hidden=(128, 128)),
     _rule("ippo", "self-play vectors", envs=64, rollout_length=32, epochs=4),
     # Convolutions take most of an update, and their features need no more layers.
-    _rule("ppo ippo impala bc", "pixels", hidden=()),
+    _rule("ppo ippo impala bc", "convolved", hidden=()),
     _rule("ppo ippo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
     _rule("ppo", "pixels", batch_size=256, epochs=4, learning_rate=4e-4),
     _rule("impala", "pixels", epochs=1, learning_rate=6e-4),
@@ -146,6 +146,7 @@ def preferred(spec: Spec, options: Any, cloned: bool = False) -> dict[str, Any]:
         "uniform": not dict(options).get("prioritized"),
         "self-play": spec.team and spec.team.self_play,
         "pixels": spec.has_pixels,
+        "convolved": any(f.image and f.image.is_large for f in seen if f.is_input),  # in the policy
         "vectors": not spec.has_pixels,
         "choices": spec.action.choices,
         "continuous": spec.action.continuous,

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.algorithms.agents import AgentOptions
 from covey.algorithms.protocol import AlgorithmOptions, Metrics, Progress
+from covey.algorithms.subclasses import number_and, same_shapes
 from covey.errors import UsageError
 from covey.experience import Observation, OffPolicy, Rollout, Signals, Transitions
 from covey.networks.policies import PolicyNetwork
@@ -38,6 +40,13 @@ class IntrinsicReward(AlgorithmOptions):
     List it before the algorithm, as in `class Curious(IntrinsicReward, covey.PPO)`. Write `bonus`
     for novelty over the whole run, `episodic_bonus` for novelty within an episode, or both.
     """
+
+    def model_post_init(self, context: Any) -> None:
+        parents = type(self).__mro__
+        if AgentOptions in parents[: parents.index(IntrinsicReward)]:
+            raise UsageError(
+                f"List IntrinsicReward first among the parents of {parents[0].__name__}."
+            )
 
     def init_bonus(self, spec: Spec, rng: np.random.Generator) -> Any:
         """The first state: any pytree of arrays, such as counts or a predictor. It is saved."""
@@ -107,6 +116,7 @@ class IntrinsicReward(AlgorithmOptions):
         inner = self._algorithm.observe(state.inner, self._rewarded(state, rollout))
         reached, counted = _reached(rollout)
         bonus = self.update_bonus(state.bonus, reached, (counted & rollout.valid).ravel())
+        same_shapes(state.bonus, bonus, "update_bonus", "init_bonus")
         episodes = self._visits(state, rollout)[1] if self._writes(_EPISODIC) else None
         return replace(state.around(inner), bonus=bonus, episodes=episodes)
 
@@ -127,11 +137,15 @@ class IntrinsicReward(AlgorithmOptions):
         def either(flag: jax.Array, one: Any, other: Any) -> Any:
             return jax.tree.map(lambda a, b: jnp.where(flag, a, b), one, other)
 
+        def visit(memory: Any, seen: Observation) -> tuple[jax.Array, Any]:
+            given = self.episodic_bonus(state.bonus, jax.tree.map(jnp.asarray, memory), seen)
+            bonus, after = number_and(given, "episodic_bonus", "the memory")
+            return bonus, same_shapes(memory, after, "episodic_bonus", "init_episode")
+
         def later(memory: Any, row: Any) -> tuple[Any, jax.Array]:
             before, reached, first, counts = row
-            begun = self.episodic_bonus(state.bonus, state.empty, before)[1]
-            memory = either(first, begun, memory)
-            bonus, after = self.episodic_bonus(state.bonus, memory, reached)
+            memory = either(first, visit(state.empty, before)[1], memory)
+            bonus, after = visit(memory, reached)
             return either(counts, after, memory), jnp.where(counts, bonus, 0).astype(jnp.float32)
 
         seen, env = rollout.observation, rollout.env

@@ -265,6 +265,13 @@ class ActorCriticOptions(Hooks, SingleAgentOptions, CriticOptions):
         features = features_of(model.torso, model.encoder(observation))
         return self.in_own_units(model, model.critics(features.critic, action).min(0))
 
+    def _auxiliary_of(self, actor: Network, model: Any, batch: Batch) -> Array:
+        """For the actor's step: the auxiliary loss may call it."""
+        if not self._has_auxiliary_loss:
+            return 0.0
+        value, _ = self._auxiliary_loss(replace(model, actor=actor), batch)
+        return value - jax.lax.stop_gradient(value)  # it is reported with the critics' step
+
     def _critic_step(
         self, state: State, rows: Any, loss: Callable[[Any, Batch], Any], progress: Progress
     ) -> tuple[State, Batch, Metrics, Any]:
@@ -279,7 +286,7 @@ class ActorCriticOptions(Hooks, SingleAgentOptions, CriticOptions):
             metrics = {"q_loss": value, "q_mean": batch.mean(q.mean(0)), TD_ERROR: error}
             if self._has_auxiliary_loss:
                 whole = replace(model, critics=critics, torso=torso, auxiliary=auxiliary)
-                more, found = self.auxiliary_loss(whole, batch)
+                more, found = self._auxiliary_loss(whole, batch)
                 value, metrics = value + more, metrics | found
             return value, (batch, metrics, kept)
 

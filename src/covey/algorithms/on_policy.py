@@ -201,7 +201,7 @@ class OnPolicyOptions(Hooks):
             value, metrics = loss(trained := replace(trained, variables=model.variables))
             if windows is None:
                 return value, metrics
-            more, found = self.auxiliary_loss(trained, batch_of(windows, trained.torso))
+            more, found = self._auxiliary_loss(trained, batch_of(windows, trained.torso))
             return value + more, metrics | found
 
         gradient, metrics = jax.grad(total, has_aux=True)(replace(model, variables=None))

@@ -61,7 +61,7 @@ class Mixer(eqx.Module):
 class Networks(eqx.Module):
     torso: TeamTorso
     q: Groups
-    mixer: Annotated[Mixer | None, Mark.SHAPING]
+    mixer: Mixer | None
 
 
 class Model(eqx.Module):
@@ -87,6 +87,7 @@ class QMIX(EpsilonSchedule, OffPolicyOptions):
     mixer: Annotated[
         Literal["qmix", "vdn", "none"],
         Field(description="the team's value is a monotonic network's, a sum, or not learned"),
+        Mark.SHAPING,
     ] = "qmix"
     mixer_size: Annotated[
         Whole, Field(ge=1, le=1024, description="its hidden units"), Mark.SHAPING | Mark.FIXED

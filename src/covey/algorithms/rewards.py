@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import GetAttrKey
 
 from covey.algorithms.returns import discounted_while
 from covey.errors import UsageError
@@ -249,5 +250,8 @@ def forgotten(state: Any, first: Any) -> Any:
 
     if not any(map(is_scale, jax.tree.leaves(state, is_scale))):
         return state
-    state = jax.tree.map(lambda x, y: y if is_scale(x) else x, state, first, is_leaf=is_scale)
-    return replace(state, running_return=first.running_return)
+
+    def kept(path: tuple[Any, ...], now: Any, then: Any) -> Any:
+        return then if is_scale(now) or path[-1:] == (GetAttrKey("running_return"),) else now
+
+    return jax.tree.map_with_path(kept, state, first, is_leaf=is_scale)

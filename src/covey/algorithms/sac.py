@@ -226,7 +226,7 @@ class SAC(SACOptions):
         def actor_loss(actor: Network) -> tuple[jax.Array, tuple[Sample, Network]]:
             actor = calibrated(actor, batch.features)
             drawn = sample(actor(batch.features), spec, batch.mask, noise)
-            loss = self.actor_loss(model, batch, drawn)
+            loss = self.actor_loss(model, batch, drawn) + self._auxiliary_of(actor, model, batch)
             if self.demonstration_share and self.imitation_weight:
                 weight = self.imitation_weight * jnp.maximum(1 - 2 * progress.fraction, 0)
                 loss += weight * self.imitation_loss(actor, spec, batch)

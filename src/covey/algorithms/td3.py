@@ -118,9 +118,12 @@ class TD3(ActorCriticOptions):
     def _actor_step(self, state: State, batch: Batch, decay: jax.Array) -> tuple[State, Metrics]:
         """The delayed part: the actor, then both kinds of target."""
         model = state.model
-        loss, gradient = jax.value_and_grad(
-            lambda actor: self.actor_loss(model, batch, actor(batch.features))
-        )(model.actor)
+
+        def total(actor: Network) -> jax.Array:
+            loss = self.actor_loss(model, batch, actor(batch.features))
+            return loss + self._auxiliary_of(actor, model, batch)
+
+        loss, gradient = jax.value_and_grad(total)(model.actor)
         actor, adam = self._optimizer.apply_gradients(
             model.actor, gradient, state.actor_adam, decay * self.learning_rate
         )

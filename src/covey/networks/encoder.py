@@ -96,12 +96,13 @@ class Encoder(eqx.Module):
     def __call__(self, observation: Leaves) -> Inputs:
         """From [..., *shape] for each field."""
         numbers, one_hots, images = self._split(observation)
+        real, real_pixels = self._real(observation)
         if self.moments is not None:
             x = jnp.concatenate(numbers, axis=-1)
             standard = self.moments.standardized(x).clip(-CLIP, CLIP)
             if self.flags is not None:
                 standard = jnp.where(jnp.broadcast_to(self.flags, x.shape) > 0, x, standard)
-            numbers = [standard]
+            numbers = [standard if real is None else jnp.where(real, standard, 0)]
         for index, (field, moments) in enumerate(
             zip(self.images, self.pixel_moments, strict=False)
         ):
@@ -111,6 +112,7 @@ class Encoder(eqx.Module):
             if isinstance(moments, Spread) and field.image and not field.image.is_large:
                 # A grid's few marked cells lie far out, and would saturate so small a network.
                 x = jnp.sign(x) * jnp.log(1 + jnp.abs(x))
+            x = jnp.where(real_pixels[index], x, 0) if real_pixels else x
             images[index] = x.clip(-CLIP, CLIP).reshape(shape)
         leaf = observation[self.places[0]]
         rows = leaf.shape[: leaf.ndim - len(self.fields[0].shape)]
@@ -134,17 +136,24 @@ class Encoder(eqx.Module):
 
     def including(self, rollout: Rollout) -> "Encoder":
         """Move the statistics by the observations that were acted on."""
-        numbers, _, images = self._split(tuple(part[:-1] for part in rollout.observation))
+        seen = tuple(part[:-1] for part in rollout.observation)
+        (numbers, _, images), (real, real_pixels) = self._split(seen), self._real(seen)
         valid, moments, flags = rollout.valid, self.moments, self.flags
+
+        def counted(elements: Array) -> jax.Array:
+            return valid[..., None] if elements is None else valid[..., None] & elements
+
         pixels = tuple(
-            each.including(image.reshape(*valid.shape, -1).astype(jnp.float32), valid)
-            for each, image in zip(self.pixel_moments, images, strict=False)
+            each.including(image.reshape(*valid.shape, -1).astype(jnp.float32), counted(there))
+            for each, image, there in zip(
+                self.pixel_moments, images, real_pixels or [None] * len(images), strict=False
+            )
         )
         if isinstance(moments, Spread):
             x, kinds = jnp.concatenate(numbers, -1), self._kinds
-            moments = moments.including(x, valid, kinds)
+            moments = moments.including(x, counted(real), kinds)
             if flags is not None:
-                others = (valid[..., None] & (x != 0) & (x != 1)).reshape(-1, len(flags)).any(0)
+                others = (counted(real) & (x != 0) & (x != 1)).reshape(-1, len(flags)).any(0)
                 if kinds is not None:
                     others = jax.ops.segment_max(others, kinds, len(kinds))[kinds]
                 flags = jnp.where(others, 0, flags)
@@ -171,6 +180,10 @@ class Encoder(eqx.Module):
             start, columns = starts.setdefault(kind, len(kinds)), field.columns or field.size
             kinds += [start + index % columns for index in range(field.size)]
         return np.array(kinds) if len(set(kinds)) < len(kinds) else None
+
+    def _real(self, observation: Leaves) -> tuple[Array, list[Array]]:
+        """Which of its numbers, and of each image's flat pixels, are no filler; if any can be."""
+        return None, []
 
     def _split(self, observation: Leaves) -> tuple[list[jax.Array], ...]:
         numbers, one_hots, images = [], [], []

@@ -9,7 +9,7 @@ import numpy as np
 
 from covey.experience import Array, Observation
 from covey.networks.encoder import Encoder, Inputs
-from covey.networks.team import TeamEncoder, TeamTorso
+from covey.networks.team import TeamCriticEncoder, TeamEncoder, TeamTorso
 from covey.networks.torso import HiddenState, Torso
 from covey.spec import Spec
 
@@ -50,7 +50,7 @@ def perception(
         encoder = TeamEncoder.create(spec, normalize)
         owners = [spec.team.owners(group, share_weights) for group in spec.team.groups]
         torso = TeamTorso.create(encoder, owners, rng, memory_size)
-    critic = Encoder.of_critic(spec, normalize)
+    critic = (TeamCriticEncoder if spec.team else Encoder).of_critic(spec, normalize)
     of_critic = critic and Torso.create(critic, rng)
     return replace(encoder, critic=critic), replace(torso, critic=of_critic)
 
@@ -69,5 +69,5 @@ def unrolled(
 
 
 def _beside(features: jax.Array, torso: Any, inputs: Inputs) -> Features:
-    privileged = torso.critic and torso.critic(inputs.critic)
+    privileged = torso.critic(inputs.critic) if getattr(torso, "critic", None) else None
     return Features(features, privileged, inputs.mask, inputs.observation)

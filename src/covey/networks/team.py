@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.experience import Array, Observation, Rollout
+from covey.experience import Array, Leaves, Observation, Rollout
 from covey.networks.encoder import Encoder, Inputs, primed, without
 from covey.networks.optimizer import clipped
 from covey.networks.own import OwnNetwork
@@ -120,6 +120,39 @@ def joined(blocks: Iterable[jax.Array]) -> jax.Array:
     return jnp.concatenate(
         [jax.lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2) for x in blocks], -1
     )
+
+
+class TeamCriticEncoder(Encoder):
+    """Of the global state, and of agents' own leaves, which are zeros while those are not there."""
+
+    status: int = eqx.field(static=True, default=0)  # the place of that leaf
+    seats: tuple[range | None, ...] = eqx.field(static=True, default=())  # of each field's agents
+
+    @classmethod
+    def of_critic(cls, spec: Spec, normalize: bool) -> Self | None:
+        assert spec.team is not None
+        if (self := super().of_critic(spec, normalize)) is None:
+            return None
+        seats, start = list[range | None](), 0
+        for group in spec.team.groups:
+            agents = range(start, start := start + len(group.names))
+            seats += [agents] * len(group.spec.places("critic"))
+        seats += [None] * (len(self.fields) - len(seats))
+        return replace(self, status=spec.places("status")[0], seats=tuple(seats))
+
+    def _real(self, observation: Leaves) -> tuple[Array, list[jax.Array]]:
+        if not any(self.seats):
+            return None, []
+        status, numbers, pixels = observation[self.status], [], []
+        shown = (status == Status.ACTING) | (status == Status.TRUNCATED)
+        for field, place, seats in zip(self.fields, self.places, self.seats, strict=True):
+            shape = observation[place].shape
+            there = shown[..., seats.start : seats.stop] if seats else jnp.ones((), bool)
+            there = jnp.broadcast_to(jnp.expand_dims(there, range(there.ndim, len(shape))), shape)
+            flat = there.reshape(*shape[: len(shape) - len(field.shape)], field.size)
+            numbers += [flat] * (not field.image and not field.choices)
+            pixels += [flat] * bool(field.image)
+        return jnp.concatenate(numbers, -1) if numbers else None, pixels
 
 
 class TeamEncoder(eqx.Module):

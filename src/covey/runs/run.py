@@ -45,13 +45,10 @@ class Run:
         return yaml_text.read_settings(RunFolder(self.path).config)
 
     def values(self, observations: Sequence[Any], steps_taken: Sequence[int] | None = None) -> Any:
-        """The discounted return that its latest critic expects from each, in the reward's units.
+        """The discounted return that its latest critic expects from each; see `load_values`."""
+        from covey.runs.values import load_values  # which builds on this module
 
-        An off-policy one values its greedy action. `steps_taken` is as for `covey.load_q`.
-        """
-        from covey.runs.values import state_values  # which builds on this module
-
-        return state_values(self, observations, steps_taken)
+        return load_values(self)(observations, steps_taken)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.algorithms.agents import AgentOptions
 from covey.algorithms.rewards import RewardScale
+from covey.envs.spaces.checks import MisfitError
 from covey.errors import UsageError
 from covey.experience import Observation, blank, from_origins
 from covey.runs.folder import RunFolder
@@ -29,7 +30,11 @@ class _Critic:
 
     def _seen(self, observations: Sequence[Any]) -> Observation:
         spec = self._spaces.spec
-        rows = [self._spaces.checked(seen, live=False) for seen in observations]
+        try:
+            rows = [self._spaces.checked(seen, live=False) for seen in observations]
+        except MisfitError as misfit:
+            whole = ", each with its --critic-only parts" * bool(spec.places("critic"))
+            raise UsageError(f"Values need a list of observations{whole}. {misfit}") from None
         leaves = (
             np.reshape([row[index] for row in rows], (-1, *field.shape)).astype(field.dtype)
             for index, field in enumerate(spec.observation)
@@ -71,18 +76,24 @@ class QFunction(_Critic):
         return self._left(self._q(self._state.model, self._seen(observations), chosen), steps_taken)
 
 
+class ValueFunction(_Critic):
+    """Get one from `covey.load_values`."""
+
+    def __call__(
+        self, observations: Sequence[Any], steps_taken: Sequence[int] | None = None
+    ) -> np.ndarray:
+        """The discounted return that the critic expects from each, as `QFunction` gives it."""
+        if self._spaces.spec.agents:
+            raise UsageError("Values are those of a single agent, and this run has several.")
+        values = self._algorithm.state_values(self._state, self._seen(observations))
+        return self._left(values, steps_taken)
+
+
 def load_q(run: str | os.PathLike[str]) -> QFunction:
     """The Q-function of a run's latest checkpoint. With several critics, it is the least."""
     return QFunction(latest_checkpoint(RunFolder.existing(run)))
 
 
-def state_values(
-    run: str | os.PathLike[str], observations: Sequence[Any], steps_taken: Sequence[int] | None
-) -> np.ndarray:
-    if isinstance(observations, dict):
-        raise UsageError("values takes a list of observations, and not a dict of arrays.")
-    critic = _Critic(latest_checkpoint(RunFolder.existing(run)))
-    if critic._spaces.spec.agents:
-        raise UsageError("Values are those of a single agent, and this run has several.")
-    values = critic._algorithm.state_values(critic._state, critic._seen(observations))
-    return critic._left(values, steps_taken)
+def load_values(run: str | os.PathLike[str]) -> ValueFunction:
+    """The state values of a run's latest checkpoint. Off-policy, those of the greedy action."""
+    return ValueFunction(latest_checkpoint(RunFolder.existing(run)))

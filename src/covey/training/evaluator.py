@@ -149,7 +149,8 @@ class Evaluator:
             return None
         found, sampled = scores.of_each_episode(rivals, played), None
         # An exploring policy that earns more than the greedy one may be the better to deploy.
-        if not rivals and (self._monitor.display.train_return or -math.inf) > np.median(found):
+        exploring = self._monitor.display.train_return or -math.inf
+        if not rivals and len(found) > 1 and exploring > np.median(found):
             drawn = self._judged(state, state.best, numbers, samples=True)
             if drawn and leaders.lead(_scores(rivals, drawn), _scores(rivals, played)) > 4:
                 sampled = float(scores.of_each_episode(rivals, drawn).mean())

@@ -90,14 +90,17 @@ class Learner:
         """With those that the algorithm adds."""
         if type(self._algorithm).signals_of is AlgorithmOptions.signals_of:
             return rollout
-        own = self._functions.signals_of(state, from_origins(self._origins, rollout), self._numbers)
+        seen = from_origins(self._origins, rollout)
+        own = jax.device_get(self._functions.signals_of(state, seen, self._numbers))
         for name, values in own.items():
             if values.shape != rollout.reward.shape:
                 raise UsageError(
                     f"The signal {name} has the shape {values.shape}, and needs the rewards', which"
                     f" is {rollout.reward.shape}."
                 )
-        return rollout._replace(signals=rollout.signals | jax.device_get(own))
+            if not np.isfinite(values).all():
+                raise RunError(f"The algorithm's own {name} is NaN or infinite. Keep it finite.")
+        return rollout._replace(signals=rollout.signals | own)
 
     def observe(self, state: Any, rollout: Rollout) -> Any:
         if not self._has_statistics:

@@ -1,7 +1,7 @@
 """The one training loop, for every algorithm and wherever its actors run."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from covey.acting.scan import ScanCollector
 from covey.acting.weight_sync import sharing
 from covey.algorithms.protocol import Progress
 from covey.envs.stepping.episodes import added
-from covey.errors import UsageError
+from covey.errors import RaisedError, UsageError, user_code
 from covey.experience import TD_ERROR, OffPolicy, Rollout
 from covey.processes.pool import LocalPool, WorkerPool
 from covey.runs.folder import RunFolder
@@ -22,6 +22,7 @@ from covey.runs.run import Run
 from covey.runs.settings import Config
 from covey.runs.train_state import Counters, TrainState
 from covey.seeds import Purpose
+from covey.system.imports import is_users
 from covey.training import self_play
 from covey.training.evaluator import Evaluator
 from covey.training.learner import Learner
@@ -186,12 +187,18 @@ class Loop:
         self.state = monitor.checkpointed(self.state)
 
     def _compile_once(self) -> None:
-        if not self._learner.is_compiled:
-            state = self.state
-            rollout = self._setup.metadata.example(state.policies[0])
-            rollout = self._learner.with_signals(state.algorithm, rollout)
-            batches = state.buffer.example(rollout)
-            self._learner.compile(state.algorithm, batches, rollout, self._progress(state))
+        """A mistake in the user's algorithm shows here, before anything has been learned."""
+        if self._learner.is_compiled:
+            return
+        state, kind = self.state, type(self._config.algorithm)
+        try:
+            with user_code(kind.__name__) if is_users(kind) else nullcontext():
+                rollout = self._setup.metadata.example(state.policies[0])
+                rollout = self._learner.with_signals(state.algorithm, rollout)
+                batches = state.buffer.example(rollout)
+                self._learner.compile(state.algorithm, batches, rollout, self._progress(state))
+        except RaisedError as error:
+            raise UsageError(str(error)) from error
 
     def _progress(self, state: TrainState) -> Progress:
         assert self._config.decay_steps is not None

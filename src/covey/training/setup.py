@@ -11,6 +11,7 @@ from covey.acting.actor import WorkerConfig
 from covey.acting.opponents import Opponents
 from covey.algorithms import registry
 from covey.algorithms.protocol import AnAlgorithm
+from covey.algorithms.subclasses import refuse_unused_hooks
 from covey.cluster.pool import Cluster
 from covey.cluster.shipping import within_project
 from covey.envs.sources import datasets, watchdog
@@ -170,6 +171,7 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
 
 
 def _fitted(given: AnAlgorithm, examined: Environments, cluster_cpus: int) -> AnAlgorithm:
+    refuse_unused_hooks(type(given))
     spaces, form = examined.description.spaces, examined.description.form
     algorithm = _with_defaults(given, spaces.spec)
     if not given.offline and (

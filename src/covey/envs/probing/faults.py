@@ -190,6 +190,11 @@ def _no_signal(factory: EnvFactory, env: CheckedEnv) -> None:
     """A misspelt key would otherwise count as 0 for good."""
     if isinstance(env.env.unwrapped, jax_env.OneCopy):  # its form refuses signals, and says why
         return
+    if env.spaces.spec.signals and env.spaces.view.convention == "turns":
+        raise UsageError(
+            f"The agents of {factory.name} take turns, and their infos last from one move to the"
+            " next, so info_keys cannot tell what one step gave. Put the value into the rewards."
+        )
     missing, deadline = set(env.spaces.spec.signals), time.monotonic() + _SECONDS
     play, arrays, last = trials.LegalPlay(env), list[Any](), True
     for count in range(_STEPS):

@@ -278,7 +278,9 @@ class Spaces:
         """As `from_env`, for one that the user gives."""
         spec, found = self.spec.action, None
         with suppress(KeyError, IndexError, TypeError, ValueError):
-            found = self.from_env(keys.to_plain(action) if self.has_labels else action)
+            plain = keys.to_plain(action) if self.has_labels else action
+            if not any(np.any(np.mod(masks.at(plain, route), 1)) for route in self._choice_routes):
+                found = self.from_env(plain)
         if found is not None and jax.tree.map(np.shape, found) == jax.tree.map(
             np.shape, spec.zeros()
         ):
