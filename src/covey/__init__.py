@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from covey.experiments.search import Search, tune
     from covey.results.exports.onnx import export
     from covey.results.judging.evaluation import Evaluation, evaluate
+    from covey.results.judging.matches import match
     from covey.results.judging.playing import play
     from covey.results.judging.recording import record
     from covey.results.reports.listing import list_runs
@@ -63,6 +64,7 @@ __all__ = [
     "load",
     "load_q",
     "load_values",
+    "match",
     "parts",
     "play",
     "record",
@@ -100,6 +102,7 @@ _MODULES = {
     "load": "runs.run",
     "load_q": "runs.values",
     "load_values": "runs.values",
+    "match": "results.judging.matches",
     "play": "results.judging.playing",
     "record": "results.judging.recording",
     "report": "results.reports.reporting",

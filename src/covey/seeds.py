@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     VERDICT = 9
     SEARCH = 10
     PLAY_OFF = 11
+    DEMONSTRATIONS = 12
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

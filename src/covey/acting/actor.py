@@ -49,7 +49,7 @@ class WorkerConfig:
     limits: tuple[float, float] = (math.inf, math.inf)  # on observations' and rewards' sizes
     noise_color: float = 0.0
     form: Form = Form()  # noqa: RUF009
-    tasks: int = 1  # copies of a vector environment that evaluation takes in turn
+    tasks: int = 1  # scenarios, or copies of a vector environment, that evaluation takes in turn
 
     @property
     def frames(self) -> int:
@@ -59,9 +59,6 @@ class WorkerConfig:
     def eval_copies(self) -> float:
         """How many evaluation may have of its own. With none, it borrows environment 0."""
         return (self.train_env.copies or math.inf) - self.envs
-
-    def evaluation_copy(self, index: int) -> Copy:
-        return self.eval_env.with_every_task(index)[0] if self.tasks > 1 else self.eval_env(index)
 
     def envs_of(self, actor: int) -> range:
         return range(actor * self.envs // self.actors, (actor + 1) * self.envs // self.actors)

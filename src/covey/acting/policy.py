@@ -12,7 +12,7 @@ from gymnasium import Space
 from covey.acting.compiled import CompiledPolicy
 from covey.acting.opponents import OpponentPolicies, Opponents
 from covey.envs.sources import atari
-from covey.envs.spaces import frames, keys, masks
+from covey.envs.spaces import frames, keys, masks, space_json
 from covey.envs.spaces.checks import MisfitError
 from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
@@ -137,6 +137,15 @@ class Policy:
             # Not default_rng(seed) itself: an environment reset with that seed draws from it.
             self._rng = np.random.default_rng(seed).spawn(1)[0]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its compiled code, or its episode so far."""
+        return _unpickled, (
+            self._network,
+            space_json.dump(self._spaces),
+            self.step,
+            self._opponents,
+        )
+
     def __repr__(self) -> str:
         return f"<Policy at step {self.step}: {self.observation_space} -> {self.action_space}>"
 
@@ -242,3 +251,7 @@ class Policy:
             action, seen, theirs, self._rng, mask
         )
         return self._spaces.to_env(action)
+
+
+def _unpickled(network: PolicyNetwork, spaces: dict[str, Any], *rest: Any) -> Policy:
+    return Policy(network, space_json.load(spaces), *rest)

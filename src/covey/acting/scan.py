@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from covey import seeds
 from covey.acting.actor import WorkerConfig
 from covey.acting.collector import Round, Scoring
 from covey.acting.noise import ColoredNoise
-from covey.acting.worker import Evaluate
+from covey.acting.worker import Evaluate, RolloutWorker
 from covey.envs.sources.jax_env import Functions, key_of
 from covey.envs.spaces import masks, space_json
 from covey.envs.stepping.checked_env import NOT_FINITE, episode_limit
@@ -96,6 +97,9 @@ class ScanCollector:
 
     def evaluate(self, network: PolicyNetwork, tasks: Sequence[Evaluate]) -> Scoring:
         def episodes(task: Evaluate) -> list[Episode]:
+            if task.controller:  # which is Python's, and steps one copy at a time
+                with closing(RolloutWorker(self._config)) as worker:
+                    return worker.evaluate(task)
             count = len(task.seeds)  # each size is compiled anew
             numbers = np.resize(np.array(task.seeds, np.uint32), 1 << (count - 1).bit_length())
             with user_code(self._config.eval_env.name), jax.default_device(self._device):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from covey import shutdown
 from covey.acting.actor import Actor, Experience, WorkerConfig
 from covey.acting.compiled import CompiledPolicy
+from covey.acting.controllers import Controller
 from covey.acting.evaluation import played
 from covey.acting.opponents import Matchup, Opponents
 from covey.acting.policy import Policy
@@ -34,6 +35,7 @@ from covey.processes.starting import note_origin
 from covey.system.compilation import keep_compiled, work_in_calling_thread
 
 _SECONDS_TO_DELEGATE = 2  # about what a process takes to start
+_SCENARIOS_KEPT = 8  # with more, each one's copy is closed before the next is built
 _SECONDS_FOR_A_STEP = 2  # after a hang-up; a longer one is interrupted
 
 
@@ -51,6 +53,9 @@ class Evaluate(NamedTuple):
     seconds: float = math.inf  # after which it gives the episodes that it has
     length: float = 0  # that an episode is expected to have, if training goes on meanwhile
     copy: int = 0  # the number of the one to play in
+    controller: Controller | None = None  # plays in place of the policy
+    records: bool = False  # as a demonstration, in the environment of training
+    most_steps: int | None = None  # of an episode
 
 
 class Await(NamedTuple):
@@ -129,7 +134,7 @@ class RolloutWorker:
         self._config, self._receiver, self._building = config, WeightReceiver(), building
         self._spaces = space_json.load(config.spaces)
         self._actors: dict[int, Actor] = {}
-        self._eval_env: Copy | None = None
+        self._eval_envs: dict[tuple[bool, int], Copy] = {}  # by `_scenario`'s last two arguments
         # Where evaluation borrows environment 0, one copy serves both if it is built alike.
         self._borrows, self._alike = not config.eval_copies, config.eval_env is config.train_env
 
@@ -173,7 +178,7 @@ class RolloutWorker:
                 if isinstance(task, Collect):
                     return self._collect(task)
                 if isinstance(task, Evaluate):
-                    return self._evaluate(task)
+                    return self.evaluate(task)
         except RaisedError as error:
             self._discard(task)
             return Failed(str(error), isinstance(error, BuildingError))
@@ -208,15 +213,14 @@ class RolloutWorker:
             actor.close()
 
     def _close_eval_env(self) -> None:
-        env, self._eval_env = self._eval_env, None
-        if env is not None:
-            env.close()
+        while self._eval_envs:
+            self._eval_envs.popitem()[1].close()
 
     def _collect(self, task: Collect) -> Experience | Replaying | None:
         returned = None
         if self._borrows and task.actor == 0:
             if self._alike and 0 in self._actors:
-                returned, self._eval_env = self._eval_env, None
+                returned = self._eval_envs.pop((False, 0), None)
             self._close_eval_env()
         if task.positions is not None:
             with self._building():
@@ -233,26 +237,47 @@ class RolloutWorker:
         self._has_acted = True
         return experience
 
-    def _evaluate(self, task: Evaluate) -> list[Episode]:
-        config = self._config
+    def evaluate(self, task: Evaluate) -> list[Episode]:
+        """An episode's seed says in which scenario it is played."""
+        config, began = self._config, time.monotonic()
         if self._borrows and 0 in self._actors and (lent := self._actors[0].lend()):
-            self._eval_env = lent
+            self._eval_envs[False, 0] = lent
             if not self._alike:
                 self._close_eval_env()
-        if self._eval_env is None:
-            with self._building():
-                self._eval_env = config.evaluation_copy(task.copy)
-        env, spaces = self._eval_env, self._spaces
-        opponents, began = {**config.opponents, **task.opponents}, time.monotonic()
-        policy = Policy(self._receiver.network, spaces, opponents=opponents)
-        reward = (
-            RewardFunction(config.reward) if config.reward and spaces.view.format >= 3 else None
+        opponents = {**config.opponents, **task.opponents}
+        player = task.controller or Controller(
+            Policy(self._receiver.network, self._spaces, opponents=opponents),
+            samples=task.stochastic,
         )
-        checked = checked_env(env, spaces, env.name, config.log_info, reward, evaluates=True)
-        episodes = played(policy, checked, task.seeds, not task.stochastic, task.seconds)
-        steps, seconds = sum(episode.length for episode in episodes), time.monotonic() - began
+        has_reward = config.reward and (task.records or self._spaces.view.format >= 3)
+        reward = RewardFunction(config.reward) if config.reward and has_reward else None
+        options = config.log_info, reward, config.clip_rewards and task.records
+        is_training, found = task.records and not self._alike, dict[int, Episode]()
+        count = len((config.train_env if is_training else config.eval_env).scenarios)
+        for number in sorted({seed % count for seed in task.seeds}):
+            env = self._scenario(task.copy, is_training, number)
+            spaces = self._spaces if task.records else player.spaces(self._spaces)
+            checked = checked_env(env, spaces, env.name, *options, evaluates=not task.records)
+            own = [seed for seed in task.seeds if seed % count == number]
+            left = task.seconds - (time.monotonic() - began)
+            episodes = played(player, checked, own, left, task.most_steps, task.records)
+            found |= zip(own, episodes, strict=False)
+        steps, seconds = sum(each.length for each in found.values()), time.monotonic() - began
         self._step_seconds[Evaluate] = seconds / max(steps, 1) * (seconds > _SECONDS_TO_DELEGATE)
-        return episodes
+        return [found[seed] for seed in task.seeds if seed in found]
+
+    def _scenario(self, index: int, is_training: bool, number: int) -> Copy:
+        config, key = self._config, (is_training, number)
+        if key not in self._eval_envs:
+            every = (config.train_env if is_training else config.eval_env).scenarios
+            is_crowded = config.train_env.is_scarce or len(every) > _SCENARIOS_KEPT
+            if is_crowded or any(kind != is_training for kind, _ in self._eval_envs):
+                self._close_eval_env()
+            factory, has_tasks = every[number], config.form.is_vector and config.tasks > 1
+            with self._building():
+                env = factory.with_every_task(index)[0] if has_tasks else factory(index)
+            self._eval_envs[key] = env
+        return self._eval_envs[key]
 
 
 class InlinePool:

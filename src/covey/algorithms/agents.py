@@ -59,6 +59,7 @@ class State(eqx.Module):
     roles: Roles | None = None  # of a team's agents
     alpha_adam: OptimizerState = None
     auxiliary_adam: OptimizerState = None
+    anchor: Any = None  # the first actor, if later ones are held to it
 
 
 class Hooks(AgentOptions):

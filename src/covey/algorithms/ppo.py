@@ -50,6 +50,7 @@ class PPO(OnPolicyOptions):
     """Proximal policy optimisation: on-policy, for any action space; best on a fast simulator."""
 
     default_rules: ClassVar[str] = "ppo"
+    takes_limits: ClassVar[bool] = True
 
     gae_lambda: GaeLambda = 0.95
     clip: Annotated[

@@ -51,6 +51,7 @@ class AlgorithmOptions(Options):
     uses_masks: ClassVar[bool] = False  # its head and its losses respect `Inputs.mask`
     default_rules: ClassVar[str] = ""  # the names under which `defaults.py` has rules for it
     uses_critic_inputs: ClassVar[bool] = False  # it respects `--critic-only`
+    takes_limits: ClassVar[bool] = False  # it learns well from a reward that `--limit` keeps moving
     offline: ClassVar[bool] = False  # its rollouts come from `--dataset`, and not from actors
     is_clone: ClassVar[bool] = False  # its model is what others' `with_clone` takes
 
@@ -82,8 +83,14 @@ class AlgorithmOptions(Options):
         raise UsageError("Values come from PPO, IMPALA, SAC, TD3, DDPG, DQN or Ape-X.")
 
     def with_clone(self, model: Any, clone: Any) -> Any:
-        """For `init_from` a run of behaviour cloning: a model that acts as that one does."""
-        raise UsageError("A run of bc starts the policy of PPO, IMPALA or SAC.")
+        """For `init_from` a controller or a run of bc: a model that acts as that clone does."""
+        raise UsageError(
+            "Only PPO, IMPALA and SAC start from a clone, such as a run of bc or a controller's."
+        )
+
+    def warm_started(self, state: Any) -> Any:
+        """Once `init_from` has given it its model."""
+        return state
 
     def following(self, algorithm: Any, spec: Spec) -> Any:
         """That algorithm, with the defaults for a start from this one's policy."""

@@ -22,7 +22,7 @@ from covey.algorithms.protocol import Metrics, Progress
 from covey.algorithms.rewards import Scale
 from covey.algorithms.sac_options import SACOptions
 from covey.errors import UsageError
-from covey.experience import Action, Array, split_action
+from covey.experience import TD_ERROR, Action, Array, split_action
 from covey.networks.critics import Critics, Network
 from covey.networks.distributions import Categorical, categorical
 from covey.networks.encoder import Encoder
@@ -37,6 +37,7 @@ from covey.networks.torso import Torso
 from covey.spec import ActionSpec, Spec
 
 _CLONE_LOG_STD = -1.5
+_ANCHOR_STIFFNESS = 10.0  # 1 / 2σ², which makes a squared distance a divergence, as a choice's is
 
 
 class Model(eqx.Module):
@@ -82,7 +83,10 @@ class SAC(SACOptions):
         model = Model(encoder, moments, torso, actor, critics, critics, *log_alphas)
         acting, judging = map(self._optimizer.init, (actor, (critics, torso)))
         state = State(model, acting, judging, running, None, Optimizer().init(_log_alphas(model)))
-        return self._extended(state, spec, rng)
+        return self.warm_started(self._extended(state, spec, rng))
+
+    def warm_started(self, state: State) -> State:
+        return replace(state, anchor=state.model.actor if self.anchor_weight else None)
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
         model = state.model
@@ -129,6 +133,19 @@ class SAC(SACOptions):
             )
         return shown.mean(loss)
 
+    def anchor_loss(self, output: Array, first: Array, spec: ActionSpec, batch: Batch) -> jax.Array:
+        """How far an actor's outputs lie from the first actor's (Fujimoto and Gu 2021)."""
+        size, _ = noise_sizes(spec)
+        means = jnp.tanh(output[:, :size]) - jnp.tanh(first[:, :size])
+        loss = _ANCHOR_STIFFNESS * (means**2).sum(-1) / max(size, 1)
+        if spec.choices:
+            then, now = (
+                categorical(x[:, 2 * size :], spec.choices.counts, batch.mask)
+                for x in (first, output)
+            )
+            loss += (then.probabilities() * (then.log_p - now.log_p)).sum(-1).mean(-1)
+        return batch.mean(loss)
+
     def wanted_entropy(self, progress: Progress) -> float | jax.Array:
         """The continuous part's target, after a start at 0. A short run reaches it by its end.
 
@@ -173,7 +190,7 @@ class SAC(SACOptions):
         state, more = every(
             self.policy_delay,
             count,
-            lambda state: self._actor_step(state, batch, noise, progress),
+            lambda state: self._actor_step(state, batch, noise, progress, metrics[TD_ERROR]),
             replace(state, model=model),
         )
         return state, metrics | more
@@ -215,7 +232,7 @@ class SAC(SACOptions):
         return with_unit_weights(networks) if self.weight_norm else networks
 
     def _actor_step(
-        self, state: State, batch: Batch, noise: Any, progress: Progress
+        self, state: State, batch: Batch, noise: Any, progress: Progress, errors: jax.Array
     ) -> tuple[State, Metrics]:
         """The delayed part: the actor, and then the temperatures."""
         model, spec = state.model, state.model.critics.action
@@ -225,11 +242,15 @@ class SAC(SACOptions):
 
         def actor_loss(actor: Network) -> tuple[jax.Array, tuple[Sample, Network]]:
             actor = calibrated(actor, batch.features)
-            drawn = sample(actor(batch.features), spec, batch.mask, noise)
+            drawn = sample(output := actor(batch.features), spec, batch.mask, noise)
             loss = self.actor_loss(model, batch, drawn) + self._auxiliary_of(actor, model, batch)
             if self.demonstration_share and self.imitation_weight:
                 weight = self.imitation_weight * jnp.maximum(1 - 2 * progress.fraction, 0)
                 loss += weight * self.imitation_loss(actor, spec, batch)
+            if state.anchor is not None:  # as firmly as the values' standard error is large
+                doubt = batch.mean(errors) * jax.lax.rsqrt(1 + progress.steps / 1000)
+                distance = self.anchor_loss(output, state.anchor(batch.features), spec, batch)
+                loss += self.anchor_weight * doubt * distance
             return loss, (drawn, actor)
 
         (loss, (drawn, of_batch)), gradient = jax.value_and_grad(actor_loss, has_aux=True)(

@@ -21,6 +21,7 @@ _ENTROPY_STEPS = 500_000
 
 class SACOptions(ActorCriticOptions):
     default_rules: ClassVar[str] = "sac"
+    takes_limits: ClassVar[bool] = True
 
     preset: off_policy.Preset = None
     atoms: Annotated[
@@ -44,6 +45,11 @@ class SACOptions(ActorCriticOptions):
             description="of copying the actions of --demonstration-share; it falls to 0 by mid-run"
         ),
     ] = 10.0
+    anchor_weight: Annotated[
+        NonNegative,
+        Field(description="holds the actor to the policy of --init-from, by the critics' errors"),
+        Mark.TRACED,
+    ] = 0.0
     actor_objective: Annotated[
         Literal["min", "mean"], Field(description="which of the critics' values the actor raises")
     ] = "min"

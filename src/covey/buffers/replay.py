@@ -127,6 +127,13 @@ class Replay:
         self._counters.imported += sum(map((self._demonstrations or self)._append, experience))
         return self._counters.imported
 
+    def add_episodes(self, rollout: Rollout) -> None:
+        """Whole ones of this run, in single frames, before any of the actors'."""
+        rows, capacity = rows_of(rollout, rollout.last, None), self._wanted.capacity
+        for start in range(0, len(rollout.last), capacity):
+            part = {key: column[start : start + capacity] for key, column in rows.items()}
+            self._counters.steps += self._append(part)
+
     def as_rollouts(self) -> Iterator[Rollout]:
         """What was preloaded, episode after episode, in rollouts of one column and one length."""
         ring = (self._demonstrations or self).ring

@@ -12,15 +12,17 @@ from typing import Any
 
 import covey
 from covey.algorithms import registry
+from covey.cli import judging
 from covey.cli.defaults import by_spaces
 from covey.cli.flags import Parser
-from covey.cli.output import Result, table
+from covey.cli.output import Result, columns, table
 from covey.options import Mark, Replaceable, marked, noted
 from covey.processes.starting import importing_much
 from covey.results.settings import (
     EvalSettings,
     ExportSettings,
     InspectSettings,
+    MatchSettings,
     PlaySettings,
     RecordSettings,
     ReportSettings,
@@ -157,8 +159,15 @@ def _parse_runs(summary: str, arguments: list[str]) -> dict[str, Any]:
 
 def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
-    parser.add_argument("policy", metavar="RUN", help="a run, or a folder of seeds")
+    parser.add_argument("policy", metavar="RUN", help="a run, a folder of seeds, or a controller")
     parser.add_options("evaluation", EvalSettings)
+    return parser.values(arguments)
+
+
+def _parse_match(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("match", "covey match RUN RUN... [options]", summary, _ENV_FORMS)
+    parser.add_argument("players", nargs="+", metavar="RUN", help="a run, random, or module:name")
+    parser.add_options("the games", MatchSettings)
     return parser.values(arguments)
 
 
@@ -206,39 +215,10 @@ def _trained(run: "covey.Run | covey.Runs | covey.Search") -> Result:
     if isinstance(run, covey.Runs):
         data["runs"] = [_trained(each).data for each in run]
         return Result(data | {"mean": run.mean, "interval": run.interval})
-    return Result(data | {"steps": run.steps, "seconds": run.seconds, "return": run.eval_return})
-
-
-def _evaluated(result: "covey.Evaluation", **paths: str | None) -> Result:
-    returns = result.returns
-    rows = {
-        "episodes": str(len(returns)),
-        "return": f"{result.mean:.6g} ± {result.std:.4g}",
-        "range": f"{min(returns):.6g} to {max(returns):.6g}",
-        "length": f"{sum(result.lengths) / len(returns):.6g}",
-    } | {f"info/{key}": f"{value:.6g}" for key, value in result.info.items()}
-    if result.is_one_repeated:
-        cure = "; --stochastic and --stochastic-opponents vary a game" * bool(result.agents)
-        rows["episodes"] = f"1, which all {len(returns)} seeds repeat{cure}"
-        rows["return"], _ = f"{result.mean:.6g}", rows.pop("range")
-    rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
-    against = ", ".join(f"{name} played by {who}" for name, who in result.opponents.items())
-    if result.runs or abs(result.score - result.mean) > 1e-9 * abs(result.mean):
-        spread = result.interval and ", 95% interval {:.6g} to {:.6g}".format(*result.interval)
-        rows |= {f"score of {path}": f"{run.score:.6g}" for path, run in result.runs.items()}
-        whose = f", the learners' return with {against or 'any rivals acting at random'}"
-        rows = {"score": f"{result.score:.6g}{spread or ''}{whose * (not result.runs)}"} | rows
-    rows = ({"opponents": against} if against else {}) | rows
-    if result.step is not None:
-        rows = {"policy": f"from step {result.step:,}" + ", untrained" * (not result.step)} | rows
-    optional = ("agents", "runs", "interval", "opponents", "is_one_repeated")
-    data = {key: value for key, value in vars(result).items() if key not in optional or value}
-    if not (result.agents or result.runs):
-        del data["score"]
-    if result.runs:
-        data["runs"] = [{"run": path} | _evaluated(run).data for path, run in result.runs.items()]
-    written = {name: path for name, path in paths.items() if path}
-    return Result(data | written, table((rows | written).items()))
+    data |= {"steps": run.steps, "seconds": run.seconds, "return": run.eval_return}
+    if verdict := run.verdict:
+        data |= {key: verdict[key] for key in ("limits", "against") if verdict[key]}
+    return Result(data | ({"verdict": verdict} if verdict else {}))
 
 
 def _export(values: dict[str, Any]) -> Result:
@@ -260,9 +240,9 @@ def _report(values: dict[str, Any]) -> Result:
         count, (low, high) = len(group["runs"]), group["interval"] or (None, None)
         line = f"{group['label']} on {group['env']}, {count} run{'s' * (count > 1)}"
         line += "" if group["iqm"] is None else f": interquartile mean {group['iqm']:.5g}"
-        lines.append(
-            line + ("" if low is None else f", 95% bootstrap interval {low:.5g} to {high:.5g}")
-        )
+        line += "" if low is None else f", 95% bootstrap interval {low:.5g} to {high:.5g}"
+        theirs = group["against"]
+        lines.append(line + (f"; {theirs['name']} has {theirs['mean']:.5g}" if theirs else ""))
     for method in (groups.aggregate or {}).get("methods", ()):
         form = "{} across environments: interquartile mean {:.3g}, 95% interval {:.3g} to {:.3g}"
         lines.append(form.format(method["label"], method["iqm"], *method["interval"]))
@@ -294,11 +274,9 @@ def _runs(values: dict[str, Any]) -> Result:
                 differing,
             ]
         )
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
     return Result(
         {"runs": json.loads(text(runs))},
-        "\n".join(lines) if runs else "There is no run in that folder.",
+        columns(rows) if runs else "There is no run in that folder.",
     )
 
 
@@ -346,12 +324,22 @@ _COMMANDS: dict[str, tuple[_Parse, _Execute]] = {
         lambda values: _trained(covey.tune(**values)),
     ),
     "runs": (_parse_runs, _runs),
-    "eval": (_parse_eval, lambda values: _evaluated(covey.evaluate(**values))),
+    "eval": (
+        _parse_eval,
+        lambda values: judging.evaluated(covey.evaluate(**values), out=values.get("out")),
+    ),
+    "match": (
+        _parse_match,
+        lambda values: judging.matched(covey.match(*values.pop("players"), **values)),
+    ),
     "play": (
         _parse_play,
-        lambda values: _evaluated(covey.play(**values), video=values.get("video")),
+        lambda values: judging.evaluated(covey.play(**values), video=values.get("video")),
     ),
-    "record": (_parse_record, lambda values: _evaluated(covey.record(**values), out=values["out"])),
+    "record": (
+        _parse_record,
+        lambda values: judging.evaluated(covey.record(**values), out=values["out"]),
+    ),
     "export": (_parse_export, _export),
     "report": (_parse_report, _report),
     "inspect": (_parse_inspect, _inspect),

@@ -19,7 +19,7 @@ from covey.runs.config import parse_config, pick
 from covey.runs.folder import RunFolder, versions
 from covey.runs.metadata import Metadata, opponents_from
 from covey.runs.multi_seed import Runs, read_members, standing
-from covey.runs.run import Run, given_again
+from covey.runs.run import Run, controller_named, given_again
 from covey.runs.settings import Call, Config
 from covey.runs.train_state import TrainState
 from covey.system import imports, storage
@@ -65,7 +65,9 @@ def train(
                 setup.config,
                 setup,
                 0,
-                lambda then: set_up(then, call, setup.metadata.opponents, cluster, call.seeds),
+                lambda then: set_up(
+                    then, call, setup.metadata.opponents, cluster, call.seeds, 0, False
+                ),
             )
         session = Session(call, callback, clock, interruptions)
         label = f"{imports.name_of(env).rpartition(':')[2]}-{registry.name_of(config.algorithm)}"
@@ -139,6 +141,8 @@ def resume_numbered(
             )
             setup, state = _latest_state(folder, config, set_up_again)
             _refuse_fewer_steps(folder, before, config, state.counters.steps)
+            if state.counters.to_record and setup.teacher is None:
+                controller_named(config.init_from)  # which says why it cannot be found
             if new:
                 _refuse_change_at_end(folder, config, state.counters.steps)
                 config = changes.with_change(config, state.counters.steps, before.steps, new)
@@ -218,7 +222,7 @@ def _set_up_again(
 ) -> Setup:
     opponents = checkpoints.latest(folder, opponents_from) if config.opponent else None
     with folder.finding_user_code():
-        return set_up(config, call, opponents, cluster, seeds, first_index)
+        return set_up(config, call, opponents, cluster, seeds, first_index, is_new=False)
 
 
 def _refuse_fewer_steps(folder: RunFolder, before: Config, config: Config, taken: int) -> None:

@@ -23,7 +23,8 @@ from covey.training.setup import cluster_for
 from covey.training.signals import Interruptions
 
 CALL = ("workers", "cluster", "device", "time_limit", "quiet")  # the options of `Call` that apply
-_CODE = ("env", "wrapper", "reward", "network", "algorithm")  # which may have no import path
+# These may have no import path.
+_CODE = ("env", "wrapper", "reward", "network", "algorithm", "against", "init_from")
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from covey.training.setup import Setup, for_workers
 from covey.training.warm_start import initial_state
 
 _PROGRAM = "covey.experiments.sweep_worker"
-_CODE = ("env", "wrapper", "reward")
+_CODE = ("env", "wrapper", "reward", "against", "init_from")
 _SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 log = logging.getLogger("covey")

@@ -11,8 +11,9 @@ from covey.runs.metrics import Record
 from covey.runs.multi_seed import Runs
 from covey.runs.run import Run
 from covey.training.clock import Clock
-from covey.training.display import LINE_SECONDS, console, score
+from covey.training.display import LINE_SECONDS, console
 from covey.training.setup import Setup
+from covey.training.verdict import Verdict, score
 
 
 class SweepDisplay:
@@ -56,8 +57,10 @@ class SweepDisplay:
             self._say(self._line(seed))
 
     def conclude(self, runs: Runs, parent: RunFolder) -> None:
-        for seed in self._runs:
+        for seed, run in self._runs.items():
             self._say(self._line(seed))
+            for line in Verdict(**run.verdict).lines if run.verdict else ():
+                self._say(f"  {line}")
         if runs.mean is not None:
             count = sum(run.eval_return is not None for run in runs)
             spread = runs.interval and ", 95% interval {} to {}".format(*map(score, runs.interval))

@@ -24,14 +24,15 @@ from covey.runs.config import flattened, parse_config
 from covey.runs.folder import RunFolder, step_files
 from covey.runs.metrics import LEARNED, Record, score_key
 from covey.runs.multi_seed import interval_of
-from covey.runs.run import Run
+from covey.runs.run import Run, unmet_limits
 from covey.runs.search_folder import Journal, Trial
 from covey.runs.settings import SearchOptions
 from covey.seeds import Purpose
 from covey.system import storage
-from covey.training.display import console, score
+from covey.training.display import console
 from covey.training.monitor import Session
 from covey.training.setup import Setup, set_up
+from covey.training.verdict import score
 from covey.training.warm_start import initial_state, with_source_defaults
 
 _EVALUATIONS, _LEAST_EPISODES = 5, 10  # of a trial, by default
@@ -56,15 +57,18 @@ class Trials:
         ranges = self._options.search
         space = search_space.Space(ranges, base) if ranges else None  # before any slower check
         self._evaluation: dict[str, Any] = {
-            "eval_every": config.eval_every or max(config.steps // _EVALUATIONS, 1)
+            "eval_every": config.eval_every or max(config.steps // _EVALUATIONS, 1),
+            "against": None,  # the run that is trained with the best settings gets the verdict
         }
+        if config.limit:  # evaluations steer its training, so they stay as they will be
+            del self._evaluation["eval_every"]
         self._defaults = self._set_up({})
         initial_state(self._defaults)
         usual = self._defaults.config
         self.stated["format"] = usual.format
-        self._evaluation["eval_episodes"] = config.eval_episodes or max(
-            self._defaults.eval_episodes, _LEAST_EPISODES
-        )
+        journal.sign, least = self._defaults.criteria.sign, self._defaults.eval_episodes
+        if not (config.eval_episodes or config.limit):
+            self._evaluation["eval_episodes"] = max(least, _LEAST_EPISODES)
         journal.options["search"] = ranges or search_space.usual(usual.algorithm, self.stated)
         self._space = space or search_space.Space(journal.options["search"], base)
         self._seeds = range(config.seed + 1, config.seed + 1 + self._options.seeds)
@@ -103,7 +107,11 @@ class Trials:
 
     def watch(self, folder: RunFolder, record: Record, run: Run) -> bool:
         trial, seed = self._running[folder.root]
-        if seed is not None or (key := _key(record)) not in record:
+        if (
+            seed is not None
+            or self._defaults.config.limit
+            or (key := self._key(record)) not in record
+        ):
             return True
         step = record["step"]
         trial.curve = [*(point for point in trial.curve if point[0] < step), [step, record[key]]]
@@ -117,7 +125,9 @@ class Trials:
         trial, seed = self._running.pop(folder.root)
         is_whole = run is not None and run.steps >= self._defaults.config.steps
         last = run.metrics[-1] if run and is_whole and run.eval_return is not None else {}
-        final = last.get(_key(last))
+        final = last.get(self._key(last))
+        if run and final is not None and self._defaults.config.limit:
+            final, failure = _within_limits(run)
         if not (failure or final is not None or (seed is None and trial.state == "pruned")):
             return  # the time limit came
         outcome = (
@@ -168,9 +178,12 @@ class Trials:
     @property
     def _leaders(self) -> list[Trial]:
         """After the defaults."""
-        first, *others = self._journal.trials
+        (first, *others), sign = self._journal.trials, self._journal.sign
         complete = (trial for trial in others if trial.state == "complete")
-        return [first, *sorted(complete, key=lambda t: -(t.score or 0))[: self._options.leaders]]
+        return [
+            first,
+            *sorted(complete, key=lambda t: -sign * (t.score or 0))[: self._options.leaders],
+        ]
 
     def _study(self, scores_only: bool = False) -> optuna.Study:
         """Made anew from the journal, so that a kill loses nothing of it."""
@@ -182,7 +195,8 @@ class Trials:
         pruner = optuna.pruners.MedianPruner(
             n_startup_trials=4, n_warmup_steps=round(0.35 * config.steps / self._period)
         )
-        study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+        direction: Any = "maximize" if self._journal.sign > 0 else "minimize"
+        study = optuna.create_study(direction=direction, sampler=sampler, pruner=pruner)
         for trial in trials:
             drawn = self._space.drawn(trial.params or config.algorithm.model_dump())
             is_complete = trial.state == "complete" or (scores_only and trial.score is not None)
@@ -199,7 +213,12 @@ class Trials:
 
     @property
     def _period(self) -> int:
-        return self._evaluation["eval_every"]
+        return self._evaluation.get("eval_every", 1)
+
+    def _key(self, record: Record) -> str:
+        """A trial that ignores a penalty of the reward function must not win by that."""
+        is_learned = LEARNED in record and not self._defaults.criteria.measure
+        return LEARNED if is_learned else score_key(record)
 
     def _reports(self, trial: Trial) -> dict[int, float]:
         return {int(step // self._period): value for step, value in trial.curve}
@@ -234,7 +253,7 @@ class Trials:
             )
             self._say_how_to_resume()
             return
-        if (best := judged(self._leaders)) is None:
+        if (best := judged(self._leaders, journal.sign)) is None:
             failure = next((trial.failure for trial in journal.trials if trial.failure), "")
             raise RunError(f"No trial could be trained on all the new seeds. {failure}".strip())
         journal.best, path = best, search_folder.best_file(self._folder)
@@ -258,15 +277,15 @@ class Trials:
         self._console.print(line, soft_wrap=True, emoji=False)
 
 
-def judged(leaders: list[Trial]) -> dict[str, Any] | None:
-    """The one with the highest mean on the new seeds, of those that never failed there.
+def judged(leaders: list[Trial], sign: int = 1) -> dict[str, Any] | None:
+    """The one with the best mean on the new seeds, of those that never failed there.
 
     It beats the defaults, which come first, by Welch's test at 5% shared among the others.
     """
     scores = {t.number: [x for x in t.repeats.values() if x is not None] for t in leaders}
     if not (sound := [t for t in leaders if len(scores[t.number]) == len(t.repeats)]):
         return None
-    best, usual = max(sound, key=lambda trial: float(np.mean(scores[trial.number]))), scores[0]
+    best, usual = max(sound, key=lambda t: sign * float(np.mean(scores[t.number]))), scores[0]
     own, beats = scores[best.number], bool(best.number)
     if beats and leaders[0] in sound and (np.ptp(own) or np.ptp(usual)):
         with warnings.catch_warnings(action="ignore"):  # of scores that are all equal
@@ -297,9 +316,11 @@ def _verdict(best: dict[str, Any], count: int) -> str:
     )
 
 
-def _key(record: Record) -> str:
-    """A trial that ignores a penalty of the reward function must not win by that."""
-    return LEARNED if LEARNED in record else score_key(record)
+def _within_limits(run: Run) -> tuple[float | None, str | None]:
+    """The score of the policy that it delivers, or else why it has failed."""
+    if unmet := unmet_limits(run):
+        return None, f"no policy was shown to meet the limit on {' and '.join(unmet)}"
+    return run.verdict["mean"] if run.verdict else None, None
 
 
 def _listed(params: dict[str, Any]) -> str:

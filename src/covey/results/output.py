@@ -1,15 +1,17 @@
 """Output files that are either whole or absent."""
 
+import csv
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from covey.errors import UsageError
 
 MARK = "Written by Covey"  # in a file's metadata, by which it may be replaced
-_TABLE = b"label,env,run,"  # a report's table has no metadata, and begins so
+_TABLES = (b"label,env,run,", b"episode,seed,")  # a table has no metadata, and begins so
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def whole(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Pat
     partial = path.absolute().with_name(f".covey-{os.getpid()}{path.suffix.lower()}")
     try:
         content = path.read_bytes() if path.exists() else b""
-        if content and MARK.encode() not in content and not content.startswith(_TABLE):
+        if content and MARK.encode() not in content and not content.startswith(_TABLES):
             raise UsageError(
                 f"{path} exists, and Covey did not write it. Name another, or delete it."
             )
@@ -36,6 +38,20 @@ def whole(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Pat
         partial.replace(partial.with_name(path.name))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """As CSV, with a column for every key that some row has."""
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_as_text, header))
+        writer.writerows([_as_text(row.get(key)) for key in header] for row in rows)
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
 
 @contextmanager

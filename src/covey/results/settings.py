@@ -1,4 +1,4 @@
-"""The options of evaluating, playing, exporting and inspecting."""
+"""The options of the commands that use a trained policy, and of inspecting."""
 
 from typing import Annotated
 
@@ -7,18 +7,23 @@ from pydantic import Field
 from covey.options import Metavar, OneOrMore, Options, Whole
 from covey.runs.settings import (
     ActionMask,
+    Against,
     Env,
     EnvArg,
     EnvCopies,
     EnvIndex,
     ImageChannels,
+    Limit,
     LogInfo,
     MaxEpisodeSteps,
+    Maximize,
+    Minimize,
     Opponent,
     PathText,
     Restore,
     Seed,
     StochasticOpponents,
+    Vary,
     Wrapper,
 )
 
@@ -30,7 +35,7 @@ Checkpoint = Annotated[
 ]
 
 
-class EvalSettings(Options):
+class TrialSettings(Options):
     episodes: Episodes = 10
     seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
     checkpoint: Checkpoint = None
@@ -45,7 +50,41 @@ class EvalSettings(Options):
     stochastic_opponents: StochasticOpponents = False
 
 
-class PlaySettings(EvalSettings):
+Workers = Annotated[
+    Annotated[Whole, Field(ge=0, le=10_000)] | None,
+    Field(description="processes that play; by default one per CPU, if a run's episodes take long"),
+]
+
+
+class EvalSettings(TrialSettings):
+    against: Against = None
+    limit: Limit = {}
+    maximize: Maximize = None
+    minimize: Minimize = None
+    vary: Vary = {}
+    workers: Workers = None
+    out: Annotated[
+        PathText | None, Field(description="write a row for each episode"), Metavar("FILE.csv")
+    ] = None
+
+
+class MatchSettings(Options):
+    episodes: Annotated[
+        Episodes, Field(description="games for each pair, shared among the seats")
+    ] = 100
+    seed: Annotated[Seed, Field(description="of each seat's first game")] = 0
+    checkpoint: Checkpoint = None
+    stochastic: Annotated[bool, Field(description="sample actions, so that games differ")] = True
+    env: Annotated[Env | None, Field(description="by default the first run's"), Metavar("ENV")] = (
+        None
+    )
+    env_arg: EnvArg = {}
+    max_episode_steps: MaxEpisodeSteps = None
+    wrapper: Wrapper = ()
+    workers: Workers = None
+
+
+class PlaySettings(TrialSettings):
     video: Annotated[
         PathText | None,
         Field(description="write this .mp4 or .gif, and open no window"),
@@ -54,7 +93,7 @@ class PlaySettings(EvalSettings):
     episodes: Episodes = 1
 
 
-class RecordSettings(EvalSettings):
+class RecordSettings(TrialSettings):
     out: Annotated[PathText, Field(description="the dataset's new folder"), Metavar("DIR")]
 
 
@@ -76,6 +115,9 @@ class ReportSettings(Options):
         Episodes | None, Field(description="score every run afresh, on the same so many episodes")
     ] = None
     checkpoint: Checkpoint = None
+    against: Against = None
+    maximize: Maximize = None
+    minimize: Minimize = None
     label: Annotated[
         tuple[str, ...],
         OneOrMore,

@@ -12,6 +12,7 @@ from covey.runs.folder import RunFolder
 from covey.runs.settings import Config
 
 CURE = "Start a new run from this one's networks with --init-from."
+_MERGED = {"env_arg", "eval_env_arg", "limit"}  # a change gives only some of their keys
 
 
 def after(config: Config, count: int) -> Config:
@@ -44,7 +45,7 @@ def with_change(config: Config, taken: int, total: int, given: Mapping[str, Any]
     given = {name: x for name, x in given.items() if name not in old or old[name] != x}
     new = _values(_changed(before, given))
     change = {name: new[name] for name in given if new[name] != old[name]}
-    for name in change.keys() & {"env_arg", "eval_env_arg"}:
+    for name in change.keys() & _MERGED:
         change[name] = {key: new[name][key] for key in given[name]}
     entries = list(config.changes)
     entries[count:count] = [{"step": step} | change] if change else []
@@ -78,7 +79,7 @@ def _changed(config: Config, change: Mapping[str, Any]) -> Config:
     rest = {name: value for name, value in change.items() if name not in own}
     checked = dict(pick(Config, {"algorithm": None, "env": ""} | rest))
     settings = {
-        name: getattr(config, name) | checked[name] if name.endswith("env_arg") else checked[name]
+        name: getattr(config, name) | checked[name] if name in _MERGED else checked[name]
         for name in rest
     }
     return config.model_copy(update=settings | {"algorithm": kind(**new)})

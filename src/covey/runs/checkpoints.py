@@ -73,20 +73,20 @@ def roll_back(folder: RunFolder, train_state: TrainState, metadata: Metadata) ->
                 for path in storage.listed(directory, name + storage.PARTIAL):
                     path.unlink()
         rows = segments.after(folder.replay, train_state.stored_rows) if checkpoints else []
-        keeps_best = (
-            train_state.best is not None and _step_of_best(folder) == train_state.counters.best_step
-        )
+        marks = train_state.counters.best_step, train_state.counters.unmet
+        keeps_best = train_state.best is not None and _marks_of_best(folder) == marks
         best = [folder.best] if folder.best.exists() and not keeps_best else []
         for path in [*rows, *policies, *best, *checkpoints]:
             path.rename(folder.place_aside(path))
     if checkpoints:
         log.warning("What came after step %s is now in %s.", f"{step:,}", folder.aside)
     if train_state.best is not None and not keeps_best:
-        metadata.write_policy(folder.best, train_state.best, train_state.counters.best_step)
+        metadata.write_policy(folder.best, train_state.best, *marks)
 
 
-def _step_of_best(folder: RunFolder) -> int | None:
+def _marks_of_best(folder: RunFolder) -> tuple[int, list[str]] | None:
     try:
-        return storage.read(folder.best).header["step"]
+        header = storage.read(folder.best).header
+        return header["step"], header.get("unmet", [])
     except storage.DamagedError:
         return None

@@ -29,12 +29,13 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 def flattened(config: Config) -> dict[str, Any]:
     """The inverse of `parse_config`, with each callable as its import path."""
-    named = {
+    named: dict[str, Any] = {
         "algorithm": registry.name_of(config.algorithm),
         "env": imports.name_of(config.env),
         "wrapper": [imports.name_of(wrapper) for wrapper in config.wrapper],
-        "reward": config.reward and imports.name_of(config.reward),
     }
+    for name in ("reward", "against", "init_from"):
+        named[name] = (given := getattr(config, name)) and imports.name_of(given)
     return dict(config) | named | config.algorithm.model_dump()
 
 
@@ -46,6 +47,7 @@ def code_in(config: Config) -> dict[str, Any]:
         "network": imports.resolve(network) if network and imports.is_unnamed(network) else None,
         "env": config.env,
         "wrapper": config.wrapper,
+        "against": config.against,
     }
 
 

@@ -101,8 +101,12 @@ class Metadata(NamedTuple):
         others = {name: each and each.network for name, each in self.opponents.items()}
         return storage.named("policy", network) | storage.named("opponents", others)
 
-    def write_policy(self, path: Path, network: PolicyNetwork, step: int) -> None:
-        storage.write(path, self.policy_arrays(network), self.header(step, network))
+    def write_policy(
+        self, path: Path, network: PolicyNetwork, step: int, unmet: Sequence[str] = ()
+    ) -> None:
+        """`unmet` are the limits that a run's best policy is not known to keep."""
+        header = self.header(step, network) | ({"unmet": list(unmet)} if unmet else {})
+        storage.write(path, self.policy_arrays(network), header)
 
 
 def policy_from(stored: storage.Stored) -> Policy:

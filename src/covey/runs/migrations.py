@@ -23,6 +23,7 @@ _SETTINGS_AFTER_1 |= {"action_mask": "none", "dataset": None, "changes": []}
 _SETTINGS_AFTER_1 |= {"team": {}, "self_play": False, "pool_size": None, "pool_every": None}
 _SETTINGS_AFTER_1 |= {"stochastic_opponents": False}
 _SETTINGS_AFTER_2: dict[str, Any] = {"format": 2, "origins": {}, "critic_only": []}
+_SETTINGS_AFTER_2 |= {"vary": {}, "against": None, "limit": {}, "maximize": None, "minimize": None}
 _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "recurrent": False,
     "memory_size": None,
@@ -44,6 +45,7 @@ _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "imitation_weight": 0.0,
     "early_entropy_bonus": 0.0,
     "early_entropy_steps": 400_000,
+    "anchor_weight": 0.0,
 }
 
 

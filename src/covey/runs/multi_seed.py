@@ -96,4 +96,4 @@ def standing(folder: RunFolder) -> Run:
     counters = checkpoints.latest(folder, lambda stored: stored.header["ledger"])
     if counters is None:
         return Run(folder.path, 0, 0.0, None)
-    return Run(folder.path, counters["steps"], counters["seconds"], counters["eval_return"])
+    return Run(folder.path, *map(counters.get, ("steps", "seconds", "eval_return", "verdict")))

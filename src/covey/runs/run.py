@@ -1,12 +1,15 @@
 """A run as its user sees it, and loading its policies."""
 
 import functools
+import logging
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from covey.acting.controllers import RANDOM, Controller
 from covey.acting.opponents import Opponents, Player, sampling
 from covey.acting.policy import Policy
 from covey.envs.spaces import masks
@@ -19,6 +22,8 @@ from covey.runs.folder import RunFolder, step_files
 from covey.runs.metadata import Metadata, player_from, policy_from
 from covey.system import imports, storage
 
+log = logging.getLogger("covey")
+
 
 @dataclass(frozen=True)
 class Run:
@@ -28,6 +33,7 @@ class Run:
     steps: int
     seconds: float  # over all calls
     eval_return: float | None  # the last evaluation's mean; for several agents, its score
+    verdict: dict[str, Any] | None = None  # with `against` or `limit`: what its best is worth
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -82,7 +88,53 @@ def load(
     """
     imports.forget_edited_files()
     given_again(run, algorithm, network)
-    return policy_from(stored_policy(run, checkpoint))
+    stored = stored_policy(run, checkpoint)
+    if checkpoint == "best" and (unmet := _unmet(stored)):
+        log.warning("%s", breach(run, unmet))
+    return policy_from(stored)
+
+
+def unmet_limits(run: str | os.PathLike[str]) -> list[str]:
+    """Those that its best policy is not known to keep."""
+    return _unmet(stored_policy(run, "best"))
+
+
+def breach(run: str | os.PathLike[str], unmet: Sequence[str]) -> str:
+    return f"No policy of {os.fspath(run)} was shown to meet the limit on {' and '.join(unmet)}."
+
+
+def _unmet(stored: storage.Stored) -> list[str]:
+    return stored.header.get("ledger", stored.header).get("unmet", [])
+
+
+def is_run(controller: Any) -> bool:
+    """Otherwise it is a policy, random play, or the user's own code."""
+    if not isinstance(controller, str | os.PathLike):
+        return False
+    name = os.fspath(controller)
+    is_code = name == RANDOM or re.fullmatch(r"(.*\.py|[\w.]+):[\w.]+", name)
+    return not imports.is_unnamed(name) and (not is_code or Path(name).exists())
+
+
+def controller_named(given: Any) -> Controller:
+    """A run stands for its best policy."""
+    if is_run(given):
+        if Path(given).suffix == ".py":
+            raise UsageError(f"Name the function or class in the file too, as in {given}:rule.")
+        return Controller(load(given), os.fspath(given))
+    if isinstance(given, Policy):
+        return Controller(given, f"the policy of step {given.step:,}")
+    if isinstance(given, str) and given == RANDOM:
+        return Controller(RANDOM, "random play")
+    if imports.is_unnamed(given):
+        raise UsageError(
+            f"The controller {given[len(imports.UNNAMED) : -1]} has no import path, so it was not"
+            " stored. Pass it again."
+        )
+    if not (isinstance(given, str) or callable(given)):
+        raise UsageError(f"A {type(given).__name__} cannot be called. Pass its method that acts.")
+    found = imports.resolve(given)
+    return Controller(given, getattr(found, "__name__", type(found).__name__))
 
 
 def loaded(policy: Any, checkpoint: str | int | None) -> Any:

@@ -31,6 +31,7 @@ class Journal:
     trials: list[Trial] = field(default_factory=list)
     best: dict[str, Any] | None = None
     importances: dict[str, float] = field(default_factory=dict)
+    sign: int = 1  # -1 if a lower score is better
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Journal":

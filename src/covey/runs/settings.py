@@ -2,7 +2,9 @@
 
 import datetime
 import itertools
+import math
 import os
+import re
 from collections.abc import Mapping
 from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -21,6 +23,7 @@ from covey.options import (
     count,
     unwrapped,
 )
+from covey.runs import yaml_text
 from covey.spec import FORMAT
 from covey.system.imports import Reference, keep
 
@@ -30,6 +33,8 @@ else:
     AnAlgorithm = Any
 
 _MAX_VALUES, _MAX_DEPTH = 100_000, 20
+_MAX_SCENARIOS = 1000
+_NUMBER = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
 
 
 def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,6 +90,34 @@ def _environment(value: Any) -> Any:
     if not (isinstance(value, str) or callable(value) or hasattr(value, "step")):
         raise ValueError("it should be an id, a class, a function or an environment")
     return value
+
+
+def _controller(value: Any) -> Any:
+    if not (isinstance(value, str) or callable(value) or hasattr(value, "act")):
+        raise ValueError('it should be a run, a policy, "random", a function or a class')
+    return value
+
+
+def _varied(given: dict[str, Any]) -> dict[str, Any]:
+    """For each argument a list of values, or a range as the text "LOW:HIGH"."""
+    found: dict[str, Any] = {}
+    for key, values in _plain(
+        {k: x.tolist() if hasattr(x, "tolist") else x for k, x in given.items()}
+    ).items():
+        if isinstance(values, str) and (ends := re.fullmatch(f"{_NUMBER}:{_NUMBER}", values)):
+            if not -math.inf < float(ends[1]) < float(ends[2]) < math.inf:
+                raise ValueError(f"the range of {key} should rise, as LOW:HIGH")
+            found[key] = ":".join(ends.groups())
+            continue
+        if isinstance(text := values, str):
+            values = yaml_text.parse(f"[{text}]", f"--vary {key}")
+            yaml_text.refuse_ambiguous(f"[{text}]", f"--vary {key}", is_argument=True)
+        found[key] = values if isinstance(values, list) else [values]
+        if not found[key]:
+            raise ValueError(f"{key} needs some values, as A,B,C, or a range, as LOW:HIGH")
+    if math.prod(len(x) for x in found.values() if isinstance(x, list)) > _MAX_SCENARIOS:
+        raise ValueError(f"its lists have over {_MAX_SCENARIOS:,} combinations")
+    return found
 
 
 PathText = Annotated[str, BeforeValidator(_path_text)]
@@ -171,8 +204,32 @@ ActionMask = Annotated[
 LogInfo = Annotated[
     tuple[str, ...],
     OneOrMore,
-    Field(description="report this info value, as it is at each episode's end; repeatable"),
-    Metavar("KEY"),
+    Field(description="report its sum, mean, max, min or last in each episode's infos; repeatable"),
+    Metavar("KEY[:HOW]"),
+]
+_Measure = Annotated[str, Field(min_length=1)] | None
+Maximize = Annotated[
+    _Measure,
+    Field(description="judge by this: return, length, or an info KEY:sum|mean|max|min|last"),
+    Metavar("MEASURE"),
+]
+Minimize = Annotated[_Measure, Field(description="likewise, if less is better"), Metavar("MEASURE")]
+Limit = Annotated[
+    dict[str, float],
+    Field(description="the most that info[KEY] may sum to in the mean episode; repeatable"),
+    Metavar("KEY=N"),
+]
+_Controller = Annotated[Any, BeforeValidator(_path_text), AfterValidator(_controller)] | None
+Against = Annotated[
+    _Controller,
+    Field(description="compare with a run, random, or a function or class as module:name"),
+    Metavar("CONTROLLER"),
+]
+Vary = Annotated[
+    dict[str, Any],
+    AfterValidator(_varied),
+    Field(description="an argument of the environment that takes several values; repeatable"),
+    Metavar("KEY=A,B,C|LOW:HIGH"),
 ]
 
 
@@ -208,6 +265,11 @@ class Config(Options):
         Field(description="overrides --env-arg in evaluation; repeatable"),
         Mark.CHANGES | Mark.SCORED,
     ] = {}
+    vary: Annotated[Vary, Mark.FIXED] = {}
+    against: Annotated[Against, Mark.COMMON | Mark.NEUTRAL, Replaceable()] = None
+    limit: Annotated[Limit, Mark.COMMON | Mark.CHANGES | Mark.SCORED] = {}
+    maximize: Annotated[Maximize, Mark.SCORED] = None
+    minimize: Annotated[Minimize, Mark.SCORED] = None
     max_episode_steps: Annotated[MaxEpisodeSteps, Mark.CHANGES | Mark.SCORED] = None
     env_timeout: EnvTimeout = None
     env_index: EnvIndex = None
@@ -275,9 +337,10 @@ class Config(Options):
     ] = None
     log_info: LogInfo = ()
     init_from: Annotated[
-        PathText | None,
-        Field(description="start from the networks of this run, or of this policy file"),
-        Metavar("RUN"),
+        _Controller,
+        Field(description="start from a run's networks, or from a clone of your module:name"),
+        Metavar("CONTROLLER"),
+        Replaceable("the same controller, if it has yet to be recorded and cannot be found"),
     ] = None
     replay_from: Annotated[
         PathText | None,

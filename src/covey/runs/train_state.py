@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from covey.acting.demonstration import ASKED
 from covey.buffers.protocol import Buffer
 from covey.envs.stepping.episodes import Totals
 from covey.envs.stepping.position import Position, Positions, Trace
 from covey.errors import RunError
+from covey.experience import Rollout, blank
 from covey.networks.policies import PolicyNetwork
 from covey.runs import migrations
 from covey.runs.metadata import Metadata
@@ -39,8 +41,12 @@ class Counters:
     rivals: dict[str, list[str]] = field(default_factory=dict)  # as when the best was chosen
     best_score: float | None = None
     best_step: int = 0
-    # The step and the scores of each of `TrainState.leaders`, and then of the latest evaluation.
-    entries: list[tuple[int, list[float]]] = field(default_factory=list)
+    unmet: list[str] = field(default_factory=list)  # limits that the best is not known to keep
+    verdict: dict[str, Any] | None = None  # on the best, if there are limits or a controller
+    multipliers: dict[str, dict[str, float]] = field(default_factory=dict)  # of each limit
+    to_record: int = 0  # steps of the controller that is to be cloned
+    # The step, the scores and any costs of each of `TrainState.leaders`. The last is the latest.
+    entries: list[tuple[Any, ...]] = field(default_factory=list)
     is_settled: bool = False  # those have played each other on new episodes
     eval_episodes: int = 0  # of the next evaluation, where their number is left open
     eval_steps: float = 0.0  # that one episode of the latest took, against all its opponents
@@ -71,6 +77,7 @@ class TrainState:
     pool: list[PolicyNetwork] = field(default_factory=list)  # self-play's earlier policies
     past: list[PolicyNetwork] = field(default_factory=list)  # the one that meets each of `policies`
     reward_products: np.ndarray | None = None  # which tell the agents that compete
+    shown: Rollout | None = None  # a controller's episodes, until it has been cloned
     counters: Counters = field(default_factory=Counters)
     settings: dict[str, str] = field(default_factory=dict)  # as `edits` records them
     stored_rows: int = 0  # the end of replay in the checkpoint that it came from
@@ -98,6 +105,7 @@ class TrainState:
             | storage.named("leaders", self.leaders)
             | storage.named("pool", self.pool)
             | storage.named("past", self.past)
+            | storage.named("shown", self.shown)
             | storage.named("carry", together)
             | storage.named("buffer", buffer.arrays)
         )
@@ -142,6 +150,7 @@ class TrainState:
             pool=storage.filled("pool", [policy] * len(counters.pool), arrays),
             past=storage.filled("past", [*lagging, policy] if counters.pool else [], arrays),
             reward_products=arrays.get("rewards/products"),
+            shown=_shown(arrays, metadata),
             counters=counters,
             settings=migrations.recorded(stored.header),
             stored_rows=stored.header["buffer"].get("end", 0),
@@ -153,6 +162,12 @@ def _not_finite(state: storage.Arrays, metadata: Metadata) -> str | None:
     names = [name for name, array in state.items() if not np.isfinite(array).all()]
     first = storage.named("state", metadata.templates()[0]) if names else {}
     return next((name for name in names if np.isfinite(first[name]).all()), None)
+
+
+def _shown(arrays: storage.Arrays, metadata: Metadata) -> Rollout | None:
+    spec = metadata.spaces.spec
+    like = blank(spec.observation, spec, 1, [0])
+    return storage.gathered("shown", like._replace(env=None, extras={ASKED: like.action}), arrays)
 
 
 def _arrays_of(position: Position, env: int) -> storage.Arrays:

@@ -1,13 +1,11 @@
 """Progress on standard error: live on a terminal, plain lines elsewhere."""
 
 import shlex
-import statistics
 import sys
 from collections import deque
 from datetime import timedelta
-from typing import NamedTuple, Self
+from typing import Self
 
-import numpy as np
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -18,32 +16,14 @@ from covey.envs.spaces.masks import PASSED_IN, PLACES
 from covey.envs.stepping.separate import Replaying
 from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
-from covey.runs.multi_seed import half_width
 from covey.runs.train_state import Counters
 from covey.system.streams import lenient
 from covey.training.clock import Clock
 from covey.training.setup import Setup
+from covey.training.verdict import Verdict, score
 
 LINE_SECONDS = 10  # between plain lines; an evaluation always gets one
 RATE_SECONDS = 20  # the window of the rate and of the time left
-
-
-class Verdict(NamedTuple):
-    """The best policy's scores in episodes that had no part in choosing it."""
-
-    scores: np.ndarray
-    opponents: list[str]
-    is_one_repeated: bool  # every seed gave the same episode
-    sampled: float | None  # the mean with sampled actions, if that is clearly higher
-
-    def __str__(self) -> str:
-        count, mean = len(self.scores), score(self.scores.mean())
-        against = f" against {' and '.join(self.opponents)}" * bool(self.opponents)
-        if self.is_one_repeated:
-            return f"{mean}{against} in the one episode that every seed gives"
-        half = count > 1 and float(f"{half_width(statistics.stdev(self.scores), count):.3g}")
-        spread = f" ± {score(half)} (95%)" if count > 1 else ""
-        return f"{mean}{spread}{against} in {count} new episode{'s' * (count > 1)}"
 
 
 class Display:
@@ -54,6 +34,8 @@ class Display:
         self._marks: deque[tuple[float, int]] = deque()  # recent pairs of seconds and steps
         self._first_step = counters.steps
         self.train_return: float | None = None
+        self._costs: dict[str, str] = {}  # at the latest evaluation
+        self._limits: dict[str, float] = {}
         self._printed = 0.0
         self._replay: Replaying | None = None
         self._arguments = "observation"  # that the policy will need
@@ -77,6 +59,7 @@ class Display:
         self._console.print(line, soft_wrap=True, emoji=False)
 
     def open(self, setup: Setup, folder: RunFolder, is_under_way: bool) -> None:
+        self._limits = setup.config.limit
         if is_under_way:
             return
         envs, workers, cluster = setup.worker_config.envs, setup.workers, setup.cluster
@@ -98,6 +81,14 @@ class Display:
         if (mask := setup.metadata.spaces.view.action_mask) != "none":
             self._arguments += ", mask=mask" if mask in PASSED_IN else ""
             self.say(f"Only the actions that {PLACES[mask]} allows are taken.")
+        if setup.teacher and self._counters.to_record:
+            self.say(
+                f"The first {setup.steps_to_record:,} steps or so record {setup.teacher.name}, and"
+                " training starts from its clone."
+            )
+        if setup.criteria.measure:
+            better = "less" if setup.criteria.sign < 0 else "more"
+            self.say(f"An evaluation is the mean {setup.criteria.measure}, and {better} is better.")
         if setup.config.self_play:
             self.say("An evaluation is a rating on Elo's scale, on which random play is 0.")
         if cluster:
@@ -114,6 +105,9 @@ class Display:
     def show(self, record: Record, counters: Counters) -> None:
         self._counters = counters
         self.train_return = record.get("train/return", self.train_return)
+        for key, limit in self._limits.items():
+            if (cost := record.get(f"eval/info/{key}:sum")) is not None:
+                self._costs[key] = f"{score(cost)} (limit {score(limit)})"
         due = "eval/return" in record or self._clock.elapsed - self._printed > LINE_SECONDS
         if self._live is None and due:
             self._printed = self._clock.elapsed
@@ -136,10 +130,17 @@ class Display:
                 f"The policy, not yet evaluated, is in {folder.path / folder.checkpoints.name}"
             )
         else:
-            worth = f"scores {verdict}, and " if verdict else ""
+            worth = f"{verdict.worth}, and " if verdict else ""
             self.say(
                 f"The best policy, from step {counters.best_step:,}, {worth}is in"
                 f" {folder.path / folder.best.name}"
+            )
+        for line in verdict.lines if verdict else ():
+            self.say(line)
+        if counters.unmet:
+            self.say(
+                f"NO POLICY was shown to meet the limit on {' and '.join(counters.unmet)}. That one"
+                " came nearest. Train on, or loosen the limit."
             )
         doubled = 2 * (self._total if counters.steps < 2 * self._total else counters.steps)
         more = f" --steps {doubled}" if counters.steps >= self._total else ""
@@ -176,6 +177,7 @@ class Display:
             facts["evaluation"] = (
                 f"{score(counters.eval_score)} (best {score(counters.best_score)})"
             )
+        facts |= self._costs
         if total := sum(self._clock.spent.values()):
             shares = (f"{spent / total:.0%} {name}" for name, spent in self._clock.spent.items())
             facts["time"] = ", ".join(shares)
@@ -196,10 +198,6 @@ def console(quiet: bool) -> Console:
     return Console(
         file=lenient(sys.stderr), stderr=True, quiet=quiet, highlight=False, markup=False
     )
-
-
-def score(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _duration(seconds: float) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from covey.algorithms.protocol import AnAlgorithm
 from covey.envs.probing import faults, probe, sides
+from covey.envs.sources import variation
 from covey.envs.sources.copies import SideEffects
 from covey.envs.sources.factory import EnvFactory, is_instance
 from covey.envs.sources.vector import is_batched
@@ -21,8 +22,10 @@ from covey.processes.children import in_process
 from covey.runs.config import env_factory
 from covey.runs.settings import Call, Config
 from covey.system import imports
+from covey.training.criteria import Criteria
 
 _LEAST_LENGTH = 32  # of a rollout that is shortened for many environments
+_POINTS = 8  # of a range of --vary, at least, that the default environments take
 
 log = logging.getLogger("covey")
 
@@ -51,6 +54,7 @@ def for_one_object(config: Config, call: Call, seeds: int | None) -> Config:
         "seeds",
         "env_arg",
         "eval_env_arg",
+        "vary",
         "env_index",
         "env_copies",
     ):
@@ -78,10 +82,12 @@ def examined(config: Config, first_index: int) -> Environments:
         format=config.format,
         origins=tuple((config.origins or {}).items()),
         critic_only=config.critic_only,
-        signals=_info_keys(algorithm),
+        signals=tuple(dict.fromkeys([*_info_keys(algorithm), *config.limit])),
     )
-    if config.env_index in config.env_arg | config.eval_env_arg:
+    if config.env_index in config.env_arg | config.eval_env_arg | config.vary:
         raise UsageError(f"--env-index sets {config.env_index}, so drop that from --env-arg.")
+    for key in config.vary.keys() & config.env_arg.keys():
+        raise UsageError(f"--vary sets {key}, so drop that from --env-arg.")
     train, evaluation = (
         replace(
             env_factory(config, evaluation=each).portable(),
@@ -90,7 +96,10 @@ def examined(config: Config, first_index: int) -> Environments:
         )
         for each in (False, True)
     )
-    hindsight = algorithm.reads_goals
+    held = {key: x for key, x in config.vary.items() if key not in config.eval_env_arg}
+    train, evaluation = train.varying(config.vary), evaluation.varying(held)
+    criteria = Criteria.of(dict(config))
+    hindsight, logged = algorithm.reads_goals, criteria.logged(config.log_info)
     if hindsight and (config.reward or config.clip_rewards):
         raise UsageError(
             "--hindsight takes rewards from the environment's compute_reward, so --reward and"
@@ -99,14 +108,18 @@ def examined(config: Config, first_index: int) -> Environments:
     with in_process(building=True):
         is_open = config.origins is None and config.format >= 3
         found = probe.probe(
-            train, view, algorithm.reads_state, config.restore, config.log_info, hindsight, is_open
+            train, view, algorithm.reads_state, config.restore, logged, hindsight, is_open
         )
         if (source := found.spaces.view.action_mask) != "none" and not algorithm.uses_masks:
             raise UsageError(
                 f"{train.name} has an action mask in {masks.PLACES[source]}, and"
                 f" {_ignores_masks(algorithm)} To send illegal actions, use --action-mask none."
             )
-        found.form.refuse(dict(config) | dict(algorithm) | {"info_keys": view.signals}, train.name)
+        asked = dict(config) | dict(algorithm) | {"info_keys": view.signals}
+        asked |= {} if criteria.info_measure else {"maximize": None, "minimize": None}
+        found.form.refuse(asked, train.name)
+        _refuse_missing_keys(config, criteria, train, found)
+        _refuse_unlike_variants(train, found.spaces)
         named = _sides(config, train, found) if config.team is None else config.team
         if found.spaces.spec.agents:
             found = found._replace(spaces=found.spaces.with_sides(tuple(named.values())))  # type: ignore[attr-defined]
@@ -127,10 +140,30 @@ def examined(config: Config, first_index: int) -> Environments:
     for warning in found.warnings:
         log.warning("%s", warning)
     train = replace(train, side_effects=found.side_effects)
-    evaluation = (
-        replace(evaluation, side_effects=found.side_effects) if config.eval_env_arg else train
-    )
-    return Environments(train, evaluation, found, named)
+    evaluation = replace(evaluation, side_effects=found.side_effects)
+    return Environments(train, evaluation if config.eval_env_arg else train, found, named)
+
+
+def _refuse_missing_keys(
+    config: Config, criteria: Criteria, factory: EnvFactory, found: probe.Description
+) -> None:
+    needed = dict.fromkeys(_info_keys(config.algorithm), "The algorithm")
+    needed |= dict.fromkeys(config.limit, "--limit")
+    if measure := criteria.info_measure:
+        needed[measure.key] = "--maximize" if criteria.sign > 0 else "--minimize"
+    if needed and config.restore != "reset":
+        with closing(factory()) as env, probe.refusing_faults(factory.name):
+            checked = checked_env(env, found.spaces, factory.name, criteria.logged(()))
+            faults.refuse_missing(checked, needed)
+
+
+def _refuse_unlike_variants(factory: EnvFactory, spaces: Spaces) -> None:
+    for index, own in list(enumerate(factory.variants))[1:]:
+        with closing(factory.scenarios[index]()) as env:
+            theirs = probe.spaces_of(env, factory.name, spaces.view)
+        if difference := spaces.for_actor.mismatch(theirs):
+            values = ", ".join(f"{key}={value}" for key, value in own.items())
+            raise UsageError(f"--vary {values} changes the environment's spaces: {difference}.")
 
 
 def _sides(
@@ -188,7 +221,11 @@ def _ignores_masks(algorithm: AnAlgorithm) -> str:
 
 
 def with_fitting_count(
-    given: Any, fitted: AnAlgorithm, environments: Environments, cluster_cpus: int
+    given: Any,
+    fitted: AnAlgorithm,
+    environments: Environments,
+    vary: variation.Vary,
+    cluster_cpus: int,
 ) -> AnAlgorithm | None:
     """The algorithm with other than its default environments, if there is a reason for that."""
     factory, found, envs = environments.train, environments.description, fitted.envs
@@ -201,11 +238,17 @@ def with_fitting_count(
             )
         envs = found.form.copies if is_open else envs
     elif is_open:
-        envs = min(max(envs, cluster_cpus), limit or sys.maxsize)
+        envs = max(envs, cluster_cpus, variation.copies_for(vary, _POINTS))
+        envs = min(envs + -envs % variation.combinations(vary), limit or sys.maxsize)
     elif limit and envs > limit:
         raise UsageError(
             f"--envs {envs} needs as many copies of the environment, and there may be only"
             f" {limit}. Lower --envs, or raise --env-copies."
+        )
+    if envs < (least := variation.copies_for(vary, 2)):
+        raise UsageError(
+            f"--vary gives each copy of the environment one value, so it needs at least {least}"
+            f" copies, and there are {envs}. Raise --envs and any --env-copies."
         )
     if envs == fitted.envs:
         return None
@@ -234,7 +277,9 @@ def refuse_shared_copies(environments: Environments, config: Config, envs: int) 
 
 
 def tasks_of(factory: EnvFactory, found: probe.Description, config: Config) -> int:
-    """How many copies of a vector environment an evaluation must take in turn."""
+    """How many copies of a vector environment an evaluation must take in turn, or scenarios."""
+    if factory.variants:
+        return len(factory.variants)
     if not found.form.is_vector or config.restore == "reset" or config.format < 3:
         return 1
     with in_process(building=True), probe.refusing_faults(factory.name):

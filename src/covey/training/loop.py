@@ -1,5 +1,6 @@
 """The one training loop, for every algorithm and wherever its actors run."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -23,7 +24,9 @@ from covey.runs.settings import Config
 from covey.runs.train_state import Counters, TrainState
 from covey.seeds import Purpose
 from covey.system.imports import is_users
-from covey.training import self_play
+from covey.training import imitation, multipliers, self_play
+from covey.training.arena import Arena
+from covey.training.closing import Closing
 from covey.training.evaluator import Evaluator
 from covey.training.learner import Learner
 from covey.training.monitor import BY_CALLBACK, TIME_IS_UP, Monitor, OutOfTimeError, Session
@@ -61,7 +64,9 @@ class Loop:
         self._setup, self._config = setup, setup.config
         self._collector, self._monitor, self._clock = collector, monitor, monitor.clock
         self._learner = Learner(self._config.algorithm, setup.processor, setup.metadata.spaces.spec)
-        self._evaluator = Evaluator(setup, collector, monitor)
+        self._arena = Arena(collector, monitor, setup.worker_config.tasks)
+        self._evaluator = Evaluator(setup, self._arena, monitor)
+        self._closing = Closing(setup, self._evaluator, self._arena, monitor)
         self._first_step = state.counters.steps
         self._is_whole = True  # false while the buffer is ahead of the rest
         self.state = self._evaluator.started(state)
@@ -71,6 +76,8 @@ class Loop:
     def train(self) -> str:
         """Until there is a reason to stop, which it gives."""
         with self._checkpointing(), self._monitor.display:
+            if not self._imitated():
+                return TIME_IS_UP
             while (reason := self._review()) is None:
                 self._collector.request(self.state.counters.rounds, self_play.acting(self.state))
                 try:
@@ -85,7 +92,7 @@ class Loop:
                     self.state = self._learned(self._counted(round_), round_.rollout)
                 self._is_whole = True
             if reason not in (_CHANGE_IS_DUE, BY_CALLBACK):
-                self.state = self._evaluator.settled(self.state)
+                self.state = self._closing.settled(self.state)
             return reason
 
     def conclude(self, reason: str) -> None:
@@ -96,9 +103,28 @@ class Loop:
             steps = data.warmup_steps
             monitor.display.say(f"Nothing has been learned yet: --warmup-steps is {steps:,}.")
         try:
-            verdict = None if monitor.is_quiet else self._evaluator.verdict(self.state)
+            verdict = None if monitor.is_quiet else self._closing.verdict(self.state)
         finally:
             monitor.display.conclude(reason, monitor.folder, self.state.counters, verdict)
+
+    def _imitated(self) -> bool:
+        """Record and clone any controller that has yet to be. False if the time is up first."""
+        monitor = self._monitor
+        while self.state.counters.to_record:
+            if monitor.is_late and self.state.counters.steps > self._first_step:
+                return False
+            self.state = imitation.recorded(self._setup, self.state, self._arena)
+            monitor.display.advance(self.state.counters)
+            if monitor.is_checkpoint_due(self.state.counters):
+                self.state = monitor.checkpointed(self.state)
+        if self.state.shown is not None:
+            with monitor.waiting(), self._clock.spending("learning"):
+                clone = imitation.clone(self._setup, self.state)
+            self._is_whole = False
+            state = imitation.started_from(clone, self._setup, self.state)
+            self.state = replace(state, algorithm=self._learner.placed(state.algorithm))
+            self._is_whole = True
+        return True
 
     def _counted(self, round_: Round) -> TrainState:
         counters = self.state.counters
@@ -113,6 +139,8 @@ class Loop:
         self._monitor.display.advance(state.counters)
         self._monitor.notices.watch(round_, counters, state.counters)
         state = self._evaluator.having_seen(state, round_.rollout)
+        if self._config.limit:
+            state = state.with_counters(multipliers=multipliers.moved(self._config, state, round_))
         return replace(state, positions=self._collector.state())
 
     def _learned(self, state: TrainState, rollout: Rollout) -> TrainState:
@@ -123,12 +151,16 @@ class Loop:
         rng = seeds.generator(self._config.seed, Purpose.LEARNING, counters.rounds)
         buffer.add(rollout := learner.with_signals(own, rollout))
         progress, outcome, steps = self._progress(state), None, counters.learned_steps
+        penalized = functools.partial(
+            multipliers.penalized, counters.multipliers, self._config.algorithm.multi_agent
+        )
         for batches in buffer.batches(rng):
+            batches = batches._replace(data=penalized(batches.data))
             own, outcome = learner.update(own, batches, rng, progress)
             steps += batches.order.size * buffer.row_steps
             buffer.feedback(outcome.metrics.get(TD_ERROR))
         losses = learner.means(outcome) if outcome else counters.losses
-        own = learner.observe(own, rollout)
+        own = learner.observe(own, penalized(rollout))
         newest = sharing(learner.policy(own, progress), state.policies[-1])
         state = replace(state, algorithm=own, policies=[*state.policies[1:], newest])
         return self_play.advanced(
@@ -177,7 +209,7 @@ class Loop:
             if not self._is_whole:
                 raise
             counters = monitor.checkpointed(self.state).counters
-            if isinstance(error, UsageError) and not counters.rounds:
+            if isinstance(error, UsageError) and not counters.steps:
                 raise NothingLearnedError(str(error)) from error
             if isinstance(error, Exception):
                 monitor.display.say_saved(monitor.folder, counters)

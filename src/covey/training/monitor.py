@@ -86,7 +86,13 @@ class Monitor:
         spaces = self._metadata.spaces
         opponents = self._metadata.opponents
         current = functools.partial(Policy, state.policies[-1], spaces, counters.steps, opponents)
-        run = Run(self.folder.path, counters.steps, counters.seconds, counters.eval_return)
+        run = Run(
+            self.folder.path,
+            counters.steps,
+            counters.seconds,
+            counters.eval_return,
+            counters.verdict,
+        )
         return equipped(run, self._code, current if in_callback else None)
 
     def watch_replay(self, progress: Replaying) -> None:
@@ -129,6 +135,7 @@ class Monitor:
         counters, seconds = state.counters, self._seconds
         values = means(counters.episodes, "train/") | self._speed(counters.steps)
         values |= {f"learn/{name}": value for name, value in counters.losses.items()}
+        values |= {f"learn/multiplier_{k}": x["value"] for k, x in counters.multipliers.items()}
         values["data/policy_lag"] = counters.lag
         values["data/replay_ratio"] = counters.learned_steps / (
             counters.steps - counters.logged_step
@@ -153,8 +160,12 @@ class Monitor:
         answer = self._callback and self._callback(dict(record), self.run(state, in_callback=True))
         if answer is not None and not answer:
             return BY_CALLBACK
-        score = record.get(score_key(record), -math.inf)
-        return "Reached the target" if self.target is not None and score >= self.target else None
+        counters, config = state.counters, self._config
+        key = "eval/return" if config.maximize or config.minimize else score_key(record)
+        if self.target is None or record.get(key, -math.inf) < self.target:
+            return None
+        is_within = counters.best_step == record["step"] and not counters.unmet
+        return "Reached the target" if is_within or not config.limit else None
 
     @property
     def _seconds(self) -> float:

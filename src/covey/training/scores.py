@@ -9,6 +9,7 @@ from covey.envs.stepping.episodes import Episode, means, tally
 from covey.runs.metrics import LEARNED, Record
 from covey.spec import Team
 from covey.training import elo
+from covey.training.criteria import Criteria
 
 RIVALRY = -0.1  # two agents are taken to compete if the correlation of their rewards is below this
 Rivals = dict[str, list[str]]  # for each agent that learns, the others that learn and oppose it
@@ -19,6 +20,9 @@ class Fixture(NamedTuple):
 
     others: tuple[str, ...] = ()
     opponent: int = elo.RANDOM
+
+
+Played = dict[Fixture, list[Episode]]
 
 
 def rivals_in(team: Team | None, reward_products: np.ndarray | None = None) -> Rivals:
@@ -56,7 +60,20 @@ def learned(played: Mapping[Fixture, Sequence[Episode]]) -> dict[Fixture, list[E
     return {key: [each.learned or each for each in episodes] for key, episodes in played.items()}
 
 
-def record(rivals: Rivals, played: Mapping[Fixture, Sequence[Episode]]) -> Record:
+def reported(criteria: Criteria, rivals: Rivals, played: Played) -> np.ndarray:
+    """Each episode's measure, in its own units."""
+    if criteria.measure in (None, "return"):
+        return of_each_episode(rivals, played)
+    return criteria.values(played[Fixture()])
+
+
+def ranking(criteria: Criteria, rivals: Rivals, played: Played) -> list[float]:
+    """Higher is better. Unless a measure is named, it is the reward that is learned from."""
+    found = reported(criteria, rivals, played if criteria.measure else learned(played))
+    return (criteria.sign * found).tolist()
+
+
+def record(criteria: Criteria, rivals: Rivals, played: Played) -> Record:
     scores, episodes = of_each_episode(rivals, played), next(iter(played.values()))
     returns = [episode.total_reward for episode in episodes] if Fixture() in played else scores
     found = means(tally(episodes), "eval/") | {"eval/return_std": float(np.std(returns))}
@@ -70,7 +87,10 @@ def record(rivals: Rivals, played: Mapping[Fixture, Sequence[Episode]]) -> Recor
             found[f"eval/{name}/return_against_random"] = float(against.mean())
     if episodes[0].learned:
         found[LEARNED] = float(of_each_episode(rivals, learned(played)).mean())
-    return found | {"eval/score": float(scores.mean())} if rivals else found
+    if rivals or criteria.measure:
+        found["eval/score"] = float(reported(criteria, rivals, played).mean())
+    limits = criteria.standing(episodes).items()
+    return found | {f"eval/info/{key}:sum": own["mean"] for key, own in limits}
 
 
 def matches(step: int, played: Mapping[Fixture, Sequence[Episode]]) -> list[elo.Match]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.acting.actor import WorkerConfig
+from covey.acting.controllers import Controller
 from covey.acting.opponents import Opponents
 from covey.algorithms import registry
 from covey.algorithms.protocol import AnAlgorithm
@@ -27,11 +28,12 @@ from covey.processes.starting import cpus, end_head_start
 from covey.runs import edits
 from covey.runs.config import Call, Config
 from covey.runs.metadata import Metadata
-from covey.runs.run import opponents_named
+from covey.runs.run import is_run, opponents_named
 from covey.spec import Spec
 from covey.system import compilation, imports
 from covey.system.memory import refuse_beyond_memory
-from covey.training import environments, resources
+from covey.training import controllers, environments, resources
+from covey.training.criteria import Criteria
 from covey.training.environments import Environments
 from covey.training.offline import Dataset
 
@@ -57,6 +59,8 @@ class Setup(NamedTuple):
     goals: Goals | None  # for hindsight replay
     dataset: Dataset | None  # of an offline algorithm
     first_state: np.ndarray | None  # of the environment, after a reset
+    against: Controller | None = None
+    teacher: Controller | None = None  # that is cloned
     choices: str = ""  # for the user: what the hyperparameters that were left out became
 
     @property
@@ -81,6 +85,20 @@ class Setup(NamedTuple):
         return wanted.warmup_steps
 
     @property
+    def criteria(self) -> Criteria:
+        return Criteria.of(dict(self.config))
+
+    @property
+    def judges_as_one(self) -> bool:
+        """Whether several agents are allies by what was asked for, whatever their rewards say."""
+        return bool(self.config.against) or not self.criteria.is_usual
+
+    @property
+    def steps_to_record(self) -> int:
+        assert self.config.decay_steps is not None
+        return controllers.steps_to_record(self.config.decay_steps, self.metadata.spaces.spec)
+
+    @property
     def label(self) -> str:
         return f"{registry.name_of(self.config.algorithm)} on {self.worker_config.train_env.name}"
 
@@ -92,6 +110,7 @@ def set_up(
     cluster: Cluster | None = None,
     seeds: int | None = None,
     first_index: int = 0,
+    is_new: bool = True,
 ) -> Setup:
     """A resumed run gives its `opponents`, as their own runs may have changed or gone.
 
@@ -113,7 +132,11 @@ def set_up(
     if config.reward is not None:
         RewardFunction(config.reward)
     spread_over = cluster.connected.cpus if cluster and not seeds else 0
-    algorithm = _fitted(config.algorithm, examined, spread_over)
+    controllers.refuse_unfit(config, spaces)
+    given = config.algorithm
+    if is_new and config.init_from and not is_run(config.init_from):
+        given = controllers.following_clone(given, spaces.spec, config.decay_steps or config.steps)
+    algorithm = _fitted(given, examined, config.vary, spread_over)
     dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
     envs = 0 if dataset else algorithm.envs  # that are stepped in training
     environments.refuse_shared_copies(examined, config, envs)
@@ -132,8 +155,9 @@ def set_up(
     chosen["learner_threads"] = config.learner_threads or threads
     config = _resolved(config, examined).model_copy(update=chosen)
     worker_config = _for_actors(config, travelling, examined, envs, opponents, cluster)
+    against, teacher = controllers.of_run(travelling, examined, is_new)
     if workers:
-        pack(worker_config)
+        pack((worker_config, against, teacher))
     return Setup(
         config=config,
         metadata=Metadata(algorithm, spaces, opponents).signed(),
@@ -145,6 +169,8 @@ def set_up(
         goals=found.goals,
         dataset=dataset,
         first_state=found.first_state,
+        against=against,
+        teacher=teacher,
     )
 
 
@@ -154,6 +180,16 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
         imports.refuse_unnamed(name, getattr(config, name))
     if call.target_return is not None and config.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
+    for name in ("against", "limit", "maximize", "minimize"):
+        if getattr(config, name) and config.eval_episodes == 0:
+            raise UsageError(f"--{name} needs evaluations, but --eval-episodes is 0.")
+    if config.limit and not given.takes_limits:
+        raise UsageError(
+            f"{type(given).__name__} cannot train within a --limit. Use ppo or sac, or for a team"
+            " ippo or mappo. `covey eval --limit` checks any policy."
+        )
+    if config.vary and config.dataset:
+        raise UsageError("--vary cannot apply to a dataset. Give it to `covey eval`.")
     if (config.pool_size or config.pool_every) and not config.self_play:
         raise UsageError("--pool-size and --pool-every apply only with --self-play.")
     if config.stochastic_opponents and not config.opponent:
@@ -170,12 +206,14 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
         )
 
 
-def _fitted(given: AnAlgorithm, examined: Environments, cluster_cpus: int) -> AnAlgorithm:
+def _fitted(
+    given: AnAlgorithm, examined: Environments, vary: Any, cluster_cpus: int
+) -> AnAlgorithm:
     refuse_unused_hooks(type(given))
     spaces, form = examined.description.spaces, examined.description.form
     algorithm = _with_defaults(given, spaces.spec)
     if not given.offline and (
-        other := environments.with_fitting_count(given, algorithm, examined, cluster_cpus)
+        other := environments.with_fitting_count(given, algorithm, examined, vary, cluster_cpus)
     ):
         algorithm = _with_defaults(other, spaces.spec)
     if algorithm.rollout_length < (least := form.least_rollout_length):
@@ -244,13 +282,15 @@ def _for_actors(
     if found.form.is_vector:
         share = -(-envs // actors) or 1
         train_env, eval_env = (replace(x, share=share) for x in (train_env, eval_env))
+    if config.vary:
+        train_env = train_env.varying(config.vary, envs)
     return WorkerConfig(
         train_env=train_env,
         eval_env=eval_env,
         spaces=space_json.dump(found.spaces),
         reward=travelling.reward,
         clip_rewards=bool(config.clip_rewards),
-        log_info=config.log_info,
+        log_info=Criteria.of(dict(config)).logged(config.log_info),
         seed=config.seed,
         envs=envs,
         actors=actors,
@@ -289,11 +329,12 @@ def for_workers(config: Config, cluster: Cluster | None) -> Config:
     """With the user's files named as a cluster's nodes will find them."""
     if cluster is None:
         return config
-    references = {
+    references: dict[str, Any] = {
         "env": within_project(config.env),
         "wrapper": tuple(map(within_project, config.wrapper)),
-        "reward": config.reward and within_project(config.reward),
     }
+    for name in ("reward", "against", "init_from"):
+        references[name] = (given := getattr(config, name)) and within_project(given)
     return config.model_copy(update=references)
 
 

@@ -60,7 +60,7 @@ class Stages:
 def rescored(state: TrainState) -> TrainState:
     """For another task, on which the scores so far say nothing."""
     state = state.with_counters(best_score=None, eval_return=None, eval_score=None, matches=[])
-    state = state.with_counters(entries=[], eval_episodes=0)
+    state = state.with_counters(entries=[], eval_episodes=0, verdict=None)
     return replace(state, best=None, evaluating=None, leaders=[])
 
 
@@ -111,6 +111,8 @@ def _changed(
 def _refuse_other_shapes(before: Setup, after: Setup) -> None:
     if difference := before.metadata.spaces.mismatch(after.metadata.spaces):
         raise UsageError(f"The policy would not fit the environment any more: {difference}.")
+    if before.config.limit.keys() != after.config.limit.keys():
+        raise UsageError(f"A limit's value can change, but none can be added. {changes.CURE}")
     if before.config.env_arg != after.config.env_arg and after.config.format >= 3:
         _refuse_demonstrations(after)
     old, new = ([x.shape for x in jax.tree.leaves(s.metadata.templates())] for s in (before, after))

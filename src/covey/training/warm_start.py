@@ -29,9 +29,9 @@ from covey.options import Mark, flag, marked
 from covey.runs import migrations
 from covey.runs.folder import RunFolder, step_files
 from covey.runs.metadata import Metadata
-from covey.runs.run import latest_checkpoint, stored_policy
+from covey.runs.run import is_run, latest_checkpoint, stored_policy
 from covey.runs.settings import Config
-from covey.runs.train_state import TrainState
+from covey.runs.train_state import Counters, TrainState
 from covey.seeds import Purpose
 from covey.system import storage
 from covey.training import self_play
@@ -52,7 +52,9 @@ def with_source_defaults(config: Config) -> Config:
     is_open = dict(algorithm).get("demonstration_share", 0) is None
     if is_open and config.replay_from is not None and datasets.is_dataset(config.replay_from):
         algorithm = algorithm.model_copy(update={"demonstration_share": _DEMONSTRATION_SHARE})
-    if config.init_from is not None:
+    if config.init_from is not None and not is_run(config.init_from):
+        config = config.preferring(against=config.init_from if config.eval_episodes != 0 else None)
+    elif config.init_from is not None:
         theirs = Metadata.from_header(_source(config.init_from).header)
         view = theirs.spaces.view  # its statistics are of that format, and count from those origins
         config = config.preferring(
@@ -94,27 +96,40 @@ def initial_state(setup: Setup) -> TrainState:
     except TooLargeError as error:
         raise UsageError(f"{error} {largest_field(spaces)}") from None
     buffer, wanted = make_buffer(setup), algorithm.data()
-    if config.init_from is not None:
-        first, then = state, _source(config.init_from).header.get("settings", {})
-        state = replace(state, model=_inherited(state, config.init_from, setup.metadata))
+    counters = Counters(unmet=list(config.limit))
+    if config.init_from is not None and is_run(config.init_from):
+        first, header = state, _source(config.init_from).header
+        then, known = header.get("settings", {}), header.get("ledger", {}).get("multipliers", {})
+        model = _inherited(state, config.init_from, setup.metadata)
+        state = algorithm.warm_started(replace(state, model=model))
+        counters = replace(counters, multipliers={k: known[k] for k in config.limit if k in known})
         if any(
             then.get(name) != setup.recorded[name] for name in marked(Config, Mark.LEARNED_FROM)
         ):
             state = rewards.forgotten(state, first)
+    elif config.init_from is not None:
+        _refuse_unclonable(setup.metadata, state.model)
+        counters = replace(counters, to_record=setup.steps_to_record)
+    elif dict(algorithm).get("anchor_weight"):
+        raise UsageError("--anchor-weight applies only with --init-from.")
     if config.replay_from is not None:
         if not isinstance(buffer, Replay):
             raise UsageError(
                 "--replay-from needs an algorithm that learns from replay, such as sac."
             )
         _preload(buffer, config.replay_from, setup)
-        state = _having_seen(buffer, setup.metadata, state, config.replay_from)
+        state = having_seen(
+            buffer, setup.metadata, state, f"--replay-from {config.replay_from} has"
+        )
     elif isinstance(wanted, OffPolicy) and wanted.demonstration_share:
         raise UsageError("--demonstration-share applies only with --replay-from.")
     policy = algorithm.policy(
         state, Progress(np.float32(0), warming_up=np.bool_(buffer.warming_up))
     )
     policies = [policy] * (wanted.lag + 1)
-    first = TrainState(state, policies, [None] * algorithm.envs, buffer, settings=setup.recorded)
+    first = TrainState(
+        state, policies, [None] * algorithm.envs, buffer, counters=counters, settings=setup.recorded
+    )
     if config.init_from:
         first = first.with_counters(evaluation_due=1)  # so that the best is never worse than this
     return self_play.started(first) if config.self_play else first
@@ -199,7 +214,7 @@ def _rows_of_run(folder: RunFolder, setup: Setup, capacity: int) -> Iterator[Col
     return ({name: x for name, x in each.items() if name != HIDDEN_STATE} for each in rows)
 
 
-def _having_seen(replay: Replay, ours: Metadata, state: Any, source: str) -> Any:
+def having_seen(replay: Replay, ours: Metadata, state: Any, source: str) -> Any:
     """The state, with its statistics moved by stored experience as by the actors' own."""
     observe, before = jax.jit(lambda *given: ours.algorithm.observe(*given)), jax.tree.leaves(state)
     for rollout in replay.as_rollouts():
@@ -207,7 +222,7 @@ def _having_seen(replay: Replay, ours: Metadata, state: Any, source: str) -> Any
     state = jax.device_get(state)
     pairs = zip(before, jax.tree.leaves(state), strict=True)
     if any(np.isfinite(old).all() and not np.isfinite(new).all() for old, new in pairs):
-        raise UsageError(f"--replay-from {source} has values so large that statistics overflow.")
+        raise UsageError(f"{source} values so large that statistics overflow.")
     return state
 
 
@@ -244,9 +259,8 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
         network = storage.filled("policy", like, stored.arrays)
         head: Any = network.head
         encoder: Any = network.encoder
-        # The policy was fitted to these statistics, and would act otherwise as soon as they moved.
-        clone = replace(template, encoder=encoder.frozen(), torso=network.torso, actor=head.actor)
-        return _with_clone(ours, model, clone)
+        clone = replace(template, encoder=encoder, torso=network.torso, actor=head.actor)
+        return with_clone(ours, model, clone)
     policy = ours.expecting(theirs).policy_of(state)
     if "ledger" in stored.header:
         return storage.filled("state/model", model, theirs.arrays(stored))
@@ -255,6 +269,27 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
     trained = jax.tree.leaves(storage.filled("policy", policy, stored.arrays))
     found = dict(zip(map(id, jax.tree.leaves(policy)), trained, strict=True))
     return jax.tree.map(lambda leaf: found.get(id(leaf), leaf), model)
+
+
+def cloning_for(ours: Metadata) -> Any:
+    """Behaviour cloning with that algorithm's networks."""
+    kind, given = registry.find("bc"), ours.algorithm.model_dump()
+    shared = {name: given[name] for name in marked(kind, Mark.SHAPING) if name in given}
+    return registry.resolve_defaults(kind(**shared), ours.spaces.spec)
+
+
+def with_clone(ours: Metadata, model: Any, clone: Any) -> Any:
+    """The clone was fitted to its statistics, and would act otherwise as soon as they moved."""
+    return _with_clone(ours, model, replace(clone, encoder=clone.encoder.frozen()))
+
+
+def _refuse_unclonable(ours: Metadata, model: Any) -> None:
+    clone = cloning_for(ours).init(ours.spaces.spec, np.random.default_rng(0)).model
+    if _outline(_with_clone(ours, model, clone)) != _outline(model):
+        raise UsageError(
+            f"{type(ours.algorithm).__name__} has an actor that a controller's clone does not fit."
+            " Use the usual one, or clone with a subclass of BC and start from that run."
+        )
 
 
 def _with_clone(ours: Metadata, model: Any, clone: Any) -> Any:

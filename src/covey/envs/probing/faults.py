@@ -4,8 +4,9 @@ A check takes any form of environment as one checked copy. `docs/own-environment
 """
 
 import copy
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -21,9 +22,11 @@ from covey.envs.sources.vector import AnyCopy
 from covey.envs.spaces import checks
 from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
+from covey.envs.stepping.episodes import EVALUATION_CAP
 from covey.errors import CoveyError, UsageError, suggestion
 
 _STEPS, _SECONDS = 1000, 0.5  # of a trial that waits for an episode's end
+_SECONDS_FOR_AN_END = 30
 _STEPS_BESIDE_ANOTHER, _EPISODES_OF_REWARDS = 8, 20
 _STATISTICS = ("obs_rms", "return_rms")  # where Gymnasium's wrappers, and their copies, keep them
 
@@ -34,7 +37,7 @@ def refuse(factory: EnvFactory, env: CheckedEnv, may_step: bool) -> None:
         return
     for check in (_lost_statistics, _shorter_limit, _unseeded_pool, _impurity):
         check(factory, env)
-    tried = (_hidden_statistics, _other_autoreset, _other_rewards, _lost_rewards, _no_signal)
+    tried = (_hidden_statistics, _other_autoreset, _other_rewards, _lost_rewards)
     for check in tried if may_step else ():
         check(factory, env)
 
@@ -186,27 +189,29 @@ def _lost_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
     raise UsageError(f"In {factory.name}, {cause}")
 
 
-def _no_signal(factory: EnvFactory, env: CheckedEnv) -> None:
-    """A misspelt key would otherwise count as 0 for good."""
-    if isinstance(env.env.unwrapped, jax_env.OneCopy):  # its form refuses signals, and says why
-        return
-    if env.spaces.spec.signals and env.spaces.view.convention == "turns":
-        raise UsageError(
-            f"The agents of {factory.name} take turns, and their infos last from one move to the"
-            " next, so info_keys cannot tell what one step gave. Put the value into the rewards."
-        )
-    missing, deadline = set(env.spaces.spec.signals), time.monotonic() + _SECONDS
-    play, arrays, last = trials.LegalPlay(env), list[Any](), True
-    for count in range(_STEPS):
-        if not missing or (count >= trials.FEW_STEPS and time.monotonic() > deadline):
+def refuse_missing(env: CheckedEnv, needed: Mapping[str, str]) -> None:
+    """A misspelt key of `info` would count as 0 for good. Each is given with what needs it.
+
+    One may come only at an episode's end, so the trial waits longer for a first end.
+    """
+    missing, began, has_ended = dict(needed), time.monotonic(), False
+    play, arrays, last, seen = trials.LegalPlay(env), list[Any](), True, set[str]()
+    for count in itertools.count():
+        seconds = time.monotonic() - began
+        is_long = count >= _STEPS or (count >= trials.FEW_STEPS and seconds > _SECONDS)
+        is_endless = count >= EVALUATION_CAP or seconds > _SECONDS_FOR_AN_END
+        if not missing or (is_long and (has_ended or is_endless)):
             break
         arrays, _, _, last = env.step(play.action(env.reset(SEED + count) if last else arrays))
-        missing = {key for key in missing if not env.has_signal(key)}
-    if missing:
-        key = min(missing)
+        missing = {key: user for key, user in missing.items() if not env.has_signal(key)}
+        has_ended |= last
+        for name, value in env.info.items():
+            seen |= {*map(str, value)} if isinstance(value, Mapping) else {str(name)}
+    for key, user in missing.items():
+        has = f" It had: {', '.join(sorted(seen)[:20])}." * bool(seen)
         raise UsageError(
-            f"The algorithm learns from info[{key!r}], and no step of a trial of {factory.name} had"
-            f" that.{suggestion(key, map(str, env.info))} If it is rare, give 0 at the other steps."
+            f"{user} needs info[{key!r}], and no step of a trial of {env.copy.name} had that."
+            f"{suggestion(key, seen) or has} If it is rare, give 0 at the other steps."
         )
 
 

@@ -108,6 +108,17 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
     return spaces
 
 
+def with_offered_mask(env: gym.Env, spaces: Spaces, wishes: View, may_step: bool) -> Spaces:
+    """Those spaces, with a mask that the environment has beside its observation, if wished for."""
+    has_choices = any(own.spec.action.choices for _, own in spaces.agent_spaces())
+    if not has_choices or (wishes.action_mask, spaces.view.action_mask) != ("auto", "none"):
+        return spaces
+    name = env.get_wrapper_attr("name")
+    source = trials.offered_mask(checked_env(env, spaces, name), may_step)
+    reads_state = bool(spaces.spec.team and spaces.spec.team.state)
+    return spaces_of(env, name, wishes._replace(action_mask=source), reads_state)
+
+
 def examine(
     factory: EnvFactory,
     env: Copy,
@@ -120,17 +131,11 @@ def examine(
     form = form_of(env)
     if restore == "state" and not (env.has_state or form.restore):
         raise UsageError(f"--restore state needs get_state() and set_state(state) in {env.name}.")
-    checked, steps = checked_env(env, spaces, env.name, log_info), int(restore != "reset")
-    warnings, exact = list[str](), True
-    has_choices = any(own.spec.action.choices for _, own in spaces.agent_spaces())
+    steps, warnings, exact = int(restore != "reset"), list[str](), True
     with refusing_faults(env.name):
         try:
-            if has_choices and (wishes.action_mask, spaces.view.action_mask) == ("auto", "none"):
-                wishes = wishes._replace(action_mask=trials.offered_mask(checked, bool(steps)))
-                spaces = spaces_of(
-                    env, env.name, wishes, bool(spaces.spec.team and spaces.spec.team.state)
-                )
-                checked = checked_env(env, spaces, env.name, log_info)
+            spaces = with_offered_mask(env, spaces, wishes, bool(steps))
+            checked = checked_env(env, spaces, env.name, log_info)
             repeats, seeded = _twice(checked, steps)
         except Exception:
             if steps and not spaces.spec.agents and spaces.view.action_mask == "none":

@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import chdir, closing
+from contextlib import chdir, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +12,7 @@ from typing import Any, cast
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from covey.envs.sources import atari, conventions, jax_env, zoo
+from covey.envs.sources import atari, conventions, jax_env, variation, zoo
 from covey.envs.sources.copies import Copy, InTurn, SideEffects, layers
 from covey.envs.sources.joint import Joint
 from covey.envs.sources.vector import AnyCopy, Batched, is_batched
@@ -49,6 +49,7 @@ class EnvFactory:
     team: bool = False  # the parts of a Gymnasium environment's Tuple spaces are its agents'
     share: int = 1  # of the copies that an actor's vector environment has, if it can be told
     replaces_limits: bool = True  # before format 3, a shorter time limit within the environment won
+    variants: tuple[Mapping[str, Any], ...] = ()  # more arguments, which the copies take in turn
 
     @property
     def name(self) -> str:
@@ -86,14 +87,26 @@ class EnvFactory:
         """Whether a vector environment can be told how many copies to have."""
         return "num_envs" in self._parameters() and "num_envs" not in self.arguments
 
-    def as_it_pays(self) -> Copy:
+    def varying(self, vary: variation.Vary, count: int | None = None) -> "EnvFactory":
+        """For so many copies, or with the scenarios that an evaluation plays."""
+        return replace(self, variants=variation.variants(vary, self._default_of, count))
+
+    @property
+    def scenarios(self) -> list["EnvFactory"]:
+        """One for each variant, whose copies are all alike."""
+        return [
+            replace(self, arguments={**self.arguments, **each}, variants=())
+            for each in self.variants
+        ] or [self]
+
+    def as_it_pays(self, index: int = 0) -> Copy:
         """A copy, which is a team if a step shows a reward for each part of its Tuple spaces."""
-        env = self()
+        env = self(index)
         if not conventions.has_a_part_for_each(env):
             return env
         with closing(env), user_code(self.name):
             team = conventions.pays_each(env)
-        return replace(self, team=team)()
+        return replace(self, team=team)(index)
 
     def try_out(self) -> None:
         self().close()
@@ -143,7 +156,8 @@ class EnvFactory:
         """One environment, which may be a vector of so many; or a SyncVectorEnv's own copies."""
         (found, directory), home = self.find(), Path.cwd()
         wrappers = [(imports.resolve(each), imports.name_of(each)) for each in self.wrappers]
-        arguments = copy.deepcopy(dict(self.arguments))
+        own = self.variants[index % len(self.variants)] if self.variants else {}
+        arguments = copy.deepcopy({**self.arguments, **own})
         if self.index_name:
             arguments.setdefault(self.index_name, self.first_index + index)
         parameters = self._parameters()
@@ -195,6 +209,12 @@ class EnvFactory:
             return inspect.signature(found).parameters
         except ValueError:  # compiled code has no signature
             return {}
+
+    def _default_of(self, key: str) -> Any:
+        found, _ = self.find()
+        with suppress(KeyError, ValueError, TypeError):
+            return inspect.signature(_creator(found)).parameters[key].default
+        return None
 
     def _as_gymnasium(self, env: Any) -> gym.Env:
         if is_batched(env):

@@ -173,19 +173,6 @@ def info(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def logged(key: str, value: Any) -> float | None:
-    """An info value to report. None and NaN say that there is none yet."""
-    try:
-        number = float(value if isinstance(value, str) else reward(value))
-    except (MisfitError, ValueError):
-        if value is None:
-            return None
-        raise MisfitError(
-            f"--log-info {key} needs a number, but info[{key!r}] is a {type(value).__name__}."
-        ) from None
-    return number if np.isfinite(number) else None
-
-
 def signal(key: str, info: Mapping[Any, Any]) -> float:
     """An info value to learn from. A step without it counts as 0."""
     value = info.get(key, 0.0)

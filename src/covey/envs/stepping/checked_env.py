@@ -1,7 +1,7 @@
 """The one checked edge: an environment behind its checks, with its episode's statistics."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -14,10 +14,10 @@ from covey.envs.sources.vector import AnyCopy
 from covey.envs.spaces import checks, keys, masks
 from covey.envs.spaces.checks import FaultError, MisfitError
 from covey.envs.spaces.translation import Spaces
-from covey.envs.stepping import state
+from covey.envs.stepping import measures, state
 from covey.envs.stepping.episodes import Episode
 from covey.envs.stepping.reward import RewardFunction
-from covey.errors import RunError
+from covey.errors import RunError, UsageError
 from covey.spec import Status
 
 _LARGEST = float(np.finfo(np.float32).max) * (1 + 1e-7)  # networks would see more as infinite
@@ -38,13 +38,12 @@ class CheckedEnv:
     ) -> None:
         self.env: Any = env
         self.spaces, self._name, self._evaluates = spaces, name, evaluates
-        self._log_info, self._reward, self._clip = log_info, reward, clip_rewards
+        self._measures = list(map(measures.Measure.named, log_info))
+        self._reward, self._clip = reward, clip_rewards
         self._plain = keys.are_plain(env.observation_space, env.action_space)
         self._total: Any = 0.0
-        self._learned: Any = (
-            0.0  # by the reward function. Only evaluation reads it, so it is not saved.
-        )
-        self.seed, self.length, self._info = 0, 0, dict[str, float]()
+        self._learned: Any = 0.0  # by the reward function; only evaluation reads it
+        self.seed, self.length, self._info = 0, 0, measures.Running()
         self.observation: Any = None  # the latest, as the environment gave it
         self.info: Any = None  # likewise
         self.notices: set[str] = set()
@@ -113,7 +112,7 @@ class CheckedEnv:
         total = self.episode.total_reward
         fault = self.spaces.out_of_range([np.asarray(array) for array in arrays], _LARGEST)
         if fault := fault if abs(total) < _LARGEST else f"{total} as its reward":
-            raise RunError(f"{self._name} gave {fault}, {self._place()}. {NOT_FINITE}")
+            raise RunError(f"{self._name} gave {fault}, {self.place}. {NOT_FINITE}")
 
     def save(self) -> np.ndarray:
         remembered = self._reward and self._reward.observations
@@ -132,7 +131,7 @@ class CheckedEnv:
         return checks.signal(key, self.info)
 
     def _summed(self, total: Any) -> Episode:
-        return Episode(total, self.length, self._info)
+        return Episode(total, self.length, measures.finished(self._info))
 
     def _include_mask(self, arrays: list[Any], live: bool, terminal: bool = False) -> None:
         if self._mask_source != "none":
@@ -171,9 +170,9 @@ class CheckedEnv:
         if self._mask_source != "none":
             self._include_mask(arrays, not (terminated or truncated), terminated)
         self._total += reward
-        for key in self._log_info:
-            if key in info and (value := checks.logged(key, info[key])) is not None:
-                self._info[key] = value
+        for measure in self._measures:
+            if measure.key in info:
+                measure.include(self._info, [info])
         if self._reward is not None:
             reward = self._reward(
                 reward=reward,
@@ -193,12 +192,13 @@ class CheckedEnv:
             return self.observation
         return keys.to_plain(self.observation, self.env.observation_space)
 
-    def _place(self) -> str:
+    @property
+    def place(self) -> str:
         kind = "evaluation episode" if self._evaluates else "episode"
         return f"at step {self.length} of the {kind} with seed {self.seed}"
 
     def _fault(self, misfit: MisfitError) -> FaultError:
-        return FaultError(f"{self._name} has a fault {self._place()}. {misfit}")
+        return FaultError(f"{self._name} has a fault {self.place}. {misfit}")
 
 
 NOT_FINITE = "Have the environment give a finite value there, or end the episode before it."
@@ -211,10 +211,17 @@ class CheckedTeam(CheckedEnv):
         super().__init__(env, *arguments, **options)
         self._joint: Any = self.env.unwrapped
         self._agents = self._joint.agents
+        summed = [each.name for each in self._measures if each.how in ("sum", "mean")]
+        if self._joint.convention == "turns" and (summed or self.spaces.spec.signals):
+            raise UsageError(
+                f"The agents of {self._name} take turns, and their infos last from one move to the"
+                f" next, so {summed[0] if summed else 'info_keys'} cannot tell what one step gave."
+                " Put the value into the rewards, or keep a running total and take its last."
+            )
 
     def _summed(self, total: Any) -> Episode:
         returns = dict(zip(self.spaces.spec.agents, total.tolist(), strict=True))
-        return Episode(float(total.mean()), self.length, self._info, agents=returns)
+        return super()._summed(float(total.mean()))._replace(agents=returns)
 
     def has_signal(self, key: str) -> bool:
         return bool(_holders(key, self.info))
@@ -261,9 +268,8 @@ class CheckedTeam(CheckedEnv):
             terminal=Status.TRUNCATED not in scene.status.values() and not self._joint.acting,
         )
         self._total += rewards
-        for key in self._log_info:
-            if values := list(_logged_values(key, infos)):
-                self._info[key] = sum(values) / len(values)
+        for measure in self._measures:
+            measure.include(self._info, list(_holders(measure.key, infos).values()))
         if self._reward is not None:
             # One who waits or has left is paid for its last action, but only if there is news.
             ended = [a for a in waited if scene.status.get(a, Status.WAITING) > Status.ACTING]
@@ -347,9 +353,3 @@ def _holders(key: str, infos: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]
         name: each for name, each in infos.items() if isinstance(each, Mapping) and key in each
     }
     return found or ({None: infos} if key in infos else {})
-
-
-def _logged_values(key: str, infos: Mapping[Any, Any]) -> Iterator[float]:
-    for info in _holders(key, infos).values():
-        if (value := checks.logged(key, info[key])) is not None:
-            yield value

@@ -4,17 +4,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from covey.envs.stepping.measures import Measure
+from covey.experience import Rollout
+
 EVALUATION_CAP = 10_000  # steps, for an environment that declares no limit of its own
 
 
 class Episode(NamedTuple):
     total_reward: float  # as the environment gave it; for a team, the mean over its agents
     length: int
-    info: dict[str, float]  # the last value of each logged key
+    info: dict[str, float]  # each measure that was asked for, if some step had its key
     capped: bool = False
     agents: dict[str, float] | None = None  # each one's return
     learned: "Episode | None" = None  # with the returns of the user's reward function
     digest: float = 0  # of an evaluation episode's observations
+    rollout: Rollout | None = None  # of a demonstration
 
 
 Totals = dict[str, tuple[float, int]]  # a sum and a count, under the name that metrics use
@@ -43,7 +47,11 @@ def added(earlier: Totals, later: Totals) -> Totals:
 
 
 def means(totals: Totals, prefix: str = "") -> dict[str, float]:
-    return {prefix + name: total / count for name, (total, count) in totals.items()}
+    """An episode in which no step had a key has a sum of 0, and no other measure of it."""
+    return {
+        prefix + name: total / (totals["length"][1] if name.endswith(":sum") else count)
+        for name, (total, count) in totals.items()
+    }
 
 
 def is_one_repeated(episodes: Sequence[Episode]) -> bool:
@@ -58,6 +66,6 @@ def notices(episodes: Sequence[Episode], log_info: Sequence[str]) -> Iterator[st
             f"An evaluation episode was cut at {EVALUATION_CAP:,} steps, as the environment"
             " declares no limit. Set one with --max-episode-steps."
         )
-    for key in log_info:
-        if not any(key in episode.info for episode in episodes):
+    for name, key, _ in map(Measure.named, log_info):
+        if not any(name in episode.info for episode in episodes):
             yield f"No step of this evaluation had {key} in its info, so it is not reported."

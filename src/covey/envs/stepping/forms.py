@@ -23,7 +23,10 @@ from covey.seeds import Purpose
 from covey.system.imports import Reference
 
 _INEXACT = "Training goes on, but no longer exactly as an undisturbed run would."
-_COUNTED = {"env_copies": "Set their number with --envs."}
+_COUNTED = {
+    "env_copies": "Set their number with --envs.",
+    "vary": "Name what builds one copy, or give the copies their values where they are built.",
+}
 _IN_ONE_CALL = {"reward": "Build that into the environment."} | _COUNTED
 
 log = logging.getLogger("covey")
@@ -150,7 +153,9 @@ class Compiled(Form):
     kind, restore, is_compiled = "a JAX environment", "state", True
     unfit = (
         _IN_ONE_CALL
-        | dict.fromkeys(["log_info", "info_keys"], "Its step gives no info.")
+        | dict.fromkeys(
+            ["limit", "maximize", "minimize", "log_info", "info_keys"], "Its step gives no info."
+        )
         | dict.fromkeys(
             ["env_timeout", "env_index", "arrival_order"],
             "Its copies are one compiled call, so drop that.",

@@ -15,6 +15,7 @@ from covey.envs.sources.vector import Batched, Stepped, info_of
 from covey.envs.spaces import checks, masks
 from covey.envs.spaces.checks import FaultError, MisfitError
 from covey.envs.spaces.translation import Spaces
+from covey.envs.stepping import measures
 from covey.envs.stepping.episodes import Episode
 from covey.envs.stepping.position import Position
 from covey.envs.stepping.separate import first_fault
@@ -37,7 +38,9 @@ class Lockstep:
     ) -> None:
         self.copies, self._spaces, self._numbers = [env], spaces, numbers
         self._batched: Batched = env.unwrapped.batched  # type: ignore[attr-defined]
-        self._log_info, self._clip, self._seed = log_info, clip_rewards, seed % SEED_RANGE
+        self._clip, self._seed = clip_rewards, seed % SEED_RANGE
+        self._measures = list(map(measures.Measure.named, log_info))
+        self._running = [measures.Running() for _ in numbers]
         count = len(numbers)
         if self._batched.count != count:
             raise FaultError(
@@ -121,10 +124,8 @@ class Lockstep:
         over = terminal | (given.truncated & ~resetting)
         jax.tree.map(lambda rows, row: rows.__setitem__(at, row), rollout.action, actions)
         rollout.reward[at] = reward.clip(-1, 1) if self._clip else reward
-        for key, rows in rollout.signals.items():
-            for index in (~resetting).nonzero()[0].tolist():
-                info = given.final_info if index in given.finals else given.info
-                rows[self._rows[index], index] = checks.signal(key, info_of(info, index))
+        if rollout.signals or self._measures:
+            self._read_infos(given, ~resetting, over)
         self._acted.append(self._rows)
         self._rows = self._rows + 1
         shows_ends = self._batched.resets_later
@@ -139,12 +140,18 @@ class Lockstep:
         self._place_resets()
         return self.observation, resetting if shows_ends else over
 
+    def _read_infos(self, given: Stepped, stepped: np.ndarray, over: np.ndarray) -> None:
+        signals = self._previous.signals
+        is_at_ends = not signals and all(each.how == "last" for each in self._measures)
+        for index in (over if is_at_ends else stepped).nonzero()[0].tolist():
+            info = info_of(given.final_info if over[index] else given.info, index)
+            for key, rows in signals.items():
+                rows[self._rows[index], index] = checks.signal(key, info)
+            for measure in self._measures:
+                measure.include(self._running[index], [info] * (measure.key in info))
+
     def _end(self, index: int, given: Stepped) -> None:
-        logged = {}
-        if self._log_info:
-            info = info_of(given.final_info, index)
-            logged = {key: checks.logged(key, info.get(key)) for key in self._log_info}
-        known = {key: value for key, value in logged.items() if value is not None}
+        known, self._running[index] = measures.finished(self._running[index]), {}
         self._finished.append(Episode(float(self._totals[index]), int(self._lengths[index]), known))
         self._totals[index] = self._lengths[index] = 0
         if index in given.finals:

@@ -13,7 +13,7 @@ from covey.errors import UsageError, missing_extra
 from covey.results.exports.signature import Port, Signature, signature
 from covey.results.output import MARK, whole
 from covey.results.settings import ExportSettings
-from covey.runs.run import loaded
+from covey.runs.run import breach, loaded, unmet_limits
 from covey.system import storage
 from covey.system.imports import require
 
@@ -34,6 +34,12 @@ def export(
     require("Exporting", "onnx", "jax2onnx", "onnxruntime")
     if jax.__version_info__ >= (0, 12):  # as after an upgrade of JAX alone
         raise missing_extra("Exporting takes a JAX before 0.12, and so", "onnx")
+    is_open = isinstance(policy, str | os.PathLike) and settings.checkpoint is None
+    if is_open and (unmet := unmet_limits(policy)):  # type: ignore[arg-type]
+        raise UsageError(
+            f"{breach(policy, unmet)} Train on, or loosen the limit. To export one all the same,"  # type: ignore[arg-type]
+            " name it, as with --checkpoint best."
+        )
     wanted = signature(loaded(policy, settings.checkpoint), settings.agent)
     with whole(onnx, [".onnx"]) as path:
         try:

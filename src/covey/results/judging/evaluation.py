@@ -1,35 +1,34 @@
-"""`evaluate`: play whole episodes with a policy, a run or a plain function."""
+"""`evaluate`: play whole episodes with a policy, a run or a controller, and judge them."""
 
 import logging
 import math
-import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from covey.acting.evaluation import covering, played
-from covey.acting.opponents import Opponents, sampling
-from covey.acting.policy import Policy
-from covey.envs.probing.probe import refusing_faults, spaces_of
-from covey.envs.sources.factory import EnvFactory, is_instance
-from covey.envs.spaces.translation import View
-from covey.envs.stepping.checked_env import checked_env
+from covey.acting.controllers import Controller
 from covey.envs.stepping.episodes import Episode, is_one_repeated, means, notices, tally
 from covey.errors import UsageError
-from covey.processes.children import in_process
+from covey.results.judging.trial import Trial, facing
+from covey.results.judging.venue import Venue
+from covey.results.output import whole, write_table
 from covey.results.settings import EvalSettings
-from covey.runs import changes
-from covey.runs.config import env_factory
 from covey.runs.folder import RunFolder
 from covey.runs.multi_seed import Runs, interval_of, read_members, standing
-from covey.runs.run import code_of, loaded, opponents_named
-from covey.system.imports import is_unnamed, name_of, refuse_unnamed
+from covey.runs.run import code_of, controller_named, is_run
+from covey.system.imports import is_unnamed
 from covey.training import scores
-from covey.training.scores import Fixture
+from covey.training.criteria import Criteria
+from covey.training.scores import Fixture, Played
+from covey.training.verdict import comparison
+
+Row = dict[str, Any]
+
+_COLUMNS = ("episode", "seed", "return", "length", "run")  # which an argument may be named like
 
 log = logging.getLogger("covey")
 
@@ -40,38 +39,165 @@ class Evaluation:
     std: float
     returns: list[float]
     lengths: list[int]
-    info: dict[str, float]  # the mean over episodes of each `log_info` key
+    info: dict[str, float]  # the mean over episodes of each measure
     agents: dict[str, float]  # each one's mean return, if there are several; `mean` is theirs
-    score: float = math.nan  # `mean`; in a game, each side's return against random play
+    score: float = math.nan  # `mean`, or that of the `measure`; in a game, that against random play
     runs: dict[str, "Evaluation"] = field(default_factory=dict)  # of a folder of seeds, by path
     interval: tuple[float, float] | None = None  # of their mean score, at 95%
     step: int | None = None  # of training, from which the policy is
     opponents: dict[str, str] = field(default_factory=dict)  # who played those agents
     is_one_repeated: bool = False  # every seed gave the very same episode
+    measure: str | None = None  # of `maximize` or `minimize`
+    limits: dict[str, dict[str, Any]] = field(default_factory=dict)
+    against: dict[str, Any] | None = None
+    scenarios: list["Evaluation"] = field(default_factory=list)  # with `vary`; the rest is of all
+    env_arg: dict[str, Any] = field(default_factory=dict)  # that make it a scenario
 
 
-def evaluate(
-    policy: Policy | Callable[[Any], Any] | str | os.PathLike[str],
-    env: Any = None,
-    **options: Any,
-) -> Evaluation:
-    """Play whole episodes, one after another, and report their returns.
+def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
+    """Play whole episodes, and report their returns.
 
-    `policy` is a loaded policy, a function from observation to action, or a run. A run brings its
-    own environment, wrappers and evaluation arguments. `options` are those of `covey eval`:
-    `episodes`, `seed`, `stochastic`, `checkpoint`, `env_arg`, `max_episode_steps`, `wrapper`,
-    `env_index`, `log_info`, `opponent` and `stochastic_opponents`. An environment object is left
-    open. Each run in a folder of seeds plays the same episodes.
+    `policy` is a run, a loaded policy or a controller: "random", a function from observation to
+    action, or a class of such objects. A run brings its own environment, wrappers, measures, limits
+    and controller. `options` are those of `covey eval`, such as `episodes`, `seed`, `checkpoint`,
+    `env_arg`, `against`, `limit`, `vary`, `workers` and `out`. An environment object is left open.
+    Each run in a folder of seeds plays the same episodes.
     """
-    if isinstance(policy, str | os.PathLike) and RunFolder(policy).seeds.is_file():
-        runs = (
-            policy
-            if isinstance(policy, Runs)
-            else map(standing, read_members(RunFolder(policy)).values())
+    settings = EvalSettings(env=env, **options)
+    with whole(settings.out, [".csv"]) if settings.out else nullcontext() as path:
+        if is_run(policy) and RunFolder(policy).seeds.is_file():
+            members = map(standing, read_members(RunFolder(policy)).values())
+            runs = policy if isinstance(policy, Runs) else members
+            each = {str(run.path): _judged(run, settings) for run in runs}
+            found = _of_seeds({name: own for name, (own, _) in each.items()})
+            rows = [row | {"run": name} for name, (_, own) in each.items() for row in own]
+        else:
+            found, rows = _judged(policy, settings)
+        if path:
+            write_table(path, rows)
+    return found
+
+
+def watched(trial: Trial, build: Callable[[], gym.Env]) -> Evaluation:
+    """Its episodes, played in what `build` gives."""
+    settings = trial.settings
+    with trial.building():
+        venue = Venue(trial.factory, [trial.player], settings.log_info, build)
+        ((episodes,),) = venue.episodes(range(settings.seed, settings.seed + settings.episodes), 0)
+    _tell_notices(episodes, settings.log_info)
+    return _Judge(trial, Criteria(), {}, None).summary([[episodes]])
+
+
+def _judged(policy: Any, settings: EvalSettings) -> tuple[Evaluation, list[Row]]:
+    trial = Trial.of(policy, settings)
+    judge, settings = _Judge.of(trial, policy), trial.settings
+    players = [facing(trial.player, dict.fromkeys(each.others)) for each in judge.fixtures]
+    logged = judge.criteria.logged(settings.log_info)
+    with trial.building():
+        factory = trial.factory.varying(settings.vary or trial.vary)
+        venue = Venue(factory, [*players, *filter(None, [judge.controller])], logged)
+        seeds = range(settings.seed, settings.seed + settings.episodes)
+        played = venue.episodes(seeds, settings.workers, may_share=bool(trial.folder))
+    every = [episode for scenario in played for own in scenario for episode in own]
+    judge.criteria.refuse_unseen(every, Criteria.of(dict(settings)).logged(()))
+    _tell_notices(every, settings.log_info)
+    pairs = list(zip(factory.variants or [{}], played, strict=True))
+    each = [replace(judge.summary([own]), env_arg=dict(x)) for x, own in pairs if x]
+    rows = [row for values, own in pairs for row in judge.rows(dict(values), own)]
+    return replace(judge.summary(played), scenarios=each), rows
+
+
+class _Judge(NamedTuple):
+    """A scenario's episodes come by fixture, and last are those of any controller."""
+
+    trial: Trial
+    criteria: Criteria
+    rivals: scores.Rivals
+    controller: Controller | None
+
+    @classmethod
+    def of(cls, trial: Trial, given: Any) -> "_Judge":
+        """A run's own criteria hold, unless others are asked for."""
+        asked, usual = Criteria.of(dict(trial.settings)), Criteria.of(dict(trial.config or {}))
+        criteria = (asked if asked.measure else usual)._replace(
+            limits={**usual.limits, **asked.limits}
         )
-        return _of_seeds({str(run.path): evaluate(run, env, **options) for run in runs})
-    trial = Trial.of(policy, EvalSettings(env=env, **options))
-    return trial.run(None if isinstance(trial.policy, Policy) else trial.factory.as_it_pays, True)
+        team = trial.policy._spaces.spec.team if trial.policy else None
+        against = trial.settings.against
+        rivals = scores.rivals_in(team and replace(team, opponents=tuple(trial.opponents)))
+        is_game = any(rivals.values()) or bool(trial.opponents)
+        if against is not None and is_game:
+            raise UsageError(
+                "--against judges agents that all play together, and these have opponents. Compare"
+                " players with `covey match`."
+            )
+        if against is not None:
+            return cls(trial, criteria, rivals, controller_named(against))
+        own = None if is_game or not trial.config else trial.config.against
+        try:
+            own = code_of(given).get("against", own) if is_unnamed(own) else own
+            return cls(trial, criteria, rivals, None if own is None else controller_named(own))
+        except UsageError as error:
+            log.warning("There is no verdict against the run's controller. %s", error)
+            return cls(trial, criteria, rivals, None)
+
+    @property
+    def fixtures(self) -> list[Fixture]:
+        return scores.fixtures(self.rivals)
+
+    def summary(self, scenarios: Sequence[Sequence[list[Episode]]]) -> Evaluation:
+        criteria, trial = self.criteria, self.trial
+        pooled = [[x for own in each for x in own] for each in zip(*scenarios, strict=True)]
+        played: Played = dict(zip(self.fixtures, pooled, strict=False))
+        episodes, values = pooled[0], scores.reported(criteria, self.rivals, played)
+        returns, averages, against = (
+            [x.total_reward for x in episodes],
+            means(tally(episodes)),
+            None,
+        )
+        if self.controller:
+            theirs = scores.reported(criteria, self.rivals, {Fixture(): pooled[-1]})
+            # One seed's scenarios share their luck, so together they are one sample.
+            ours, theirs = (x.reshape(len(scenarios), -1).mean(0) for x in (values, theirs))
+            is_exact = all(is_one_repeated(own) for each in scenarios for own in each)
+            against = comparison(criteria, self.controller.name, ours, theirs, pooled[-1], is_exact)
+        logged = criteria.logged(trial.settings.log_info)
+        return Evaluation(
+            mean=averages["return"],
+            std=float(np.std(returns)),
+            returns=returns,
+            lengths=[episode.length for episode in episodes],
+            info={key: averages[f"info/{key}"] for key in logged if f"info/{key}" in averages},
+            agents={name: averages[f"{name}/return"] for name in episodes[0].agents or ()},
+            score=float(values.mean()),
+            step=trial.policy.step if trial.policy else None,
+            opponents=trial.opponents,
+            is_one_repeated=is_one_repeated(episodes),
+            measure=criteria.measure,
+            limits=criteria.standing(episodes),
+            against=against,
+        )
+
+    def rows(self, values: Row, played: Sequence[list[Episode]]) -> list[Row]:
+        def cells(episode: Episode) -> Row:
+            own: Row = {"return": episode.total_reward, "length": episode.length}
+            own |= {f"{name}/return": x for name, x in (episode.agents or {}).items()}
+            for name in self.criteria.logged(self.trial.settings.log_info):
+                own[f"info/{name}"] = episode.info.get(name, 0.0 if name.endswith(":sum") else "")
+            return own
+
+        return [
+            {"episode": index, "seed": self.trial.settings.seed + index}
+            | {f"env_arg/{key}" if key in _COLUMNS else key: x for key, x in values.items()}
+            | cells(episode)
+            | {f"against/{k}": x for k, x in cells(played[-1][index]).items() if self.controller}
+            for index, episode in enumerate(played[0])
+        ]
+
+
+def _tell_notices(episodes: Sequence[Episode], log_info: Sequence[str]) -> None:
+    for notice in notices(episodes, log_info):
+        log.warning("%s", notice)
 
 
 def _of_seeds(runs: dict[str, Evaluation]) -> Evaluation:
@@ -94,146 +220,5 @@ def _of_seeds(runs: dict[str, Evaluation]) -> Evaluation:
         runs,
         interval_of(scored),
         opponents=each[0].opponents,
+        measure=each[0].measure,
     )
-
-
-class Trial(NamedTuple):
-    """A policy, with the environment and the settings that it is to be tried with."""
-
-    policy: Policy | Callable[[Any], Any]
-    factory: EnvFactory
-    settings: EvalSettings
-    folder: RunFolder | None
-
-    @classmethod
-    def of(cls, policy: Any, settings: EvalSettings) -> "Trial":
-        folder = None
-        if isinstance(policy, str | os.PathLike):
-            folder = RunFolder.existing(policy)
-            settings = _with_run_defaults(settings, folder, code_of(policy))
-        policy = loaded(policy, settings.checkpoint)
-        if settings.env is None:
-            raise UsageError("Name the environment, as in evaluate(policy, 'Hopper-v5').")
-        if settings.opponent:
-            if not isinstance(policy, Policy):
-                raise UsageError("opponent applies to a trained policy, not to a plain function.")
-            policy = _against(policy, opponents_named(settings.opponent, policy._spaces))
-        if settings.stochastic_opponents and isinstance(policy, Policy):
-            policy = _against(policy, sampling(policy._opponents))
-        screen_size = policy._spaces.view.screen_size if isinstance(policy, Policy) else 0
-        own = folder and env_factory(folder.read_config())
-        factory = EnvFactory(
-            settings.env,
-            settings.env_arg,
-            settings.max_episode_steps,
-            settings.wrapper,
-            own.screen_size if own else screen_size,
-            share=own.share if own else 1,
-            replaces_limits=not own
-            or own.replaces_limits
-            or settings.max_episode_steps != own.max_episode_steps,
-            index_name=settings.env_index,
-            team=isinstance(policy, Policy) and bool(policy._spaces.spec.agents),
-        )
-        return cls(policy, factory, settings, folder)
-
-    @property
-    def _opponents(self) -> dict[str, str]:
-        players = self.policy._opponents if isinstance(self.policy, Policy) else {}
-        usual = {name: "the run's opponent" if each else "random" for name, each in players.items()}
-        return usual | self.settings.opponent
-
-    def building(self) -> AbstractContextManager[None]:
-        return self.folder.finding_user_code() if self.folder else nullcontext()
-
-    def run(self, build: Callable[[], gym.Env] | None, scores_sides: bool = False) -> Evaluation:
-        """In what `build` gives, or else in each of the factory's tasks."""
-        policy, name, rivals = self.policy, self.factory.name, dict[str, list[str]]()
-        if isinstance(policy, Policy) and (team := policy._spaces.spec.team):
-            rivals = scores.rivals_in(replace(team, opponents=tuple(policy._opponents)))
-        with self.building(), in_process(building=True), ExitStack() as stack:
-            env, tasks = (build(), 1) if build else self.factory.with_every_task()
-            stack.callback(env.close)
-            count = len(covering(range(self.settings.episodes), tasks))
-            settings = self.settings.model_copy(update={"episodes": count})
-            played = {
-                each: _play(_against(policy, dict.fromkeys(each.others)), env, name, settings)
-                for each in scores.fixtures(rivals if scores_sides else {})
-            }
-        episodes = played[Fixture()]
-        keys = self.settings.log_info
-        for notice in notices(episodes, keys):
-            log.warning(notice)
-        returns, averages = [episode.total_reward for episode in episodes], means(tally(episodes))
-        return Evaluation(
-            mean=averages["return"],
-            std=float(np.std(returns)),
-            returns=returns,
-            lengths=[episode.length for episode in episodes],
-            info={key: averages[f"info/{key}"] for key in keys if f"info/{key}" in averages},
-            agents={name: averages[f"{name}/return"] for name in episodes[0].agents or ()},
-            score=float(scores.of_each_episode(rivals if scores_sides else {}, played).mean()),
-            step=policy.step if isinstance(policy, Policy) else None,
-            opponents=self._opponents,
-            is_one_repeated=is_one_repeated(episodes),
-        )
-
-
-def _against(policy: Any, opponents: Opponents) -> Any:
-    if not opponents:
-        return policy
-    return Policy(policy._network, policy._spaces, policy.step, {**policy._opponents, **opponents})
-
-
-def _with_run_defaults(
-    given: EvalSettings, folder: RunFolder, code: Mapping[str, Any]
-) -> EvalSettings:
-    config = changes.current(folder)
-    own = env_factory(config, evaluation=True)
-    # Arguments belong to the environment that they were meant for.
-    same = given.env in (None, own.source) or is_unnamed(config.env)
-    source = code.get("env", own.source) if is_unnamed(own.source) else own.source
-    wrappers = own.wrappers
-    if any(map(is_unnamed, wrappers)):
-        wrappers = code.get("wrapper", wrappers)
-    env = source if given.env is None else given.env
-    same &= not is_instance(env)
-    settings = given.model_copy(
-        update={
-            "env": env,
-            "env_index": given.env_index or (own.index_name if same else None),
-            "env_arg": (dict(own.arguments) if same else {}) | given.env_arg,
-            "max_episode_steps": given.max_episode_steps or own.max_episode_steps,
-            "wrapper": (*_inner_wrappers(wrappers, given.wrapper), *given.wrapper),
-            "log_info": given.log_info or config.log_info,
-        }
-    )
-    refuse_unnamed("env", settings.env)
-    refuse_unnamed("wrapper", settings.wrapper)
-    return settings
-
-
-def _inner_wrappers(own: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The run's wrappers, which those `given` add to. If they are the run's again, none."""
-    stored, named = ([name_of(each) for each in wrappers] for wrappers in (own, given))
-    is_again = named[: len(stored)] == stored or (given and any(map(is_unnamed, own)))
-    return () if is_again else own
-
-
-def _play(
-    policy: Policy | Callable[[Any], Any], env: gym.Env, name: str, settings: EvalSettings
-) -> list[Episode]:
-    with refusing_faults(f"Evaluating on {name}"):
-        spaces = spaces_of(env, name, View(channels="none"))
-        if isinstance(policy, Policy):
-            if difference := policy._spaces.for_actor.mismatch(spaces):
-                raise UsageError(f"The policy does not fit {name}: {difference}.")
-            spaces = policy._spaces.for_actor
-        elif settings.stochastic:
-            raise UsageError("stochastic applies to a trained policy, not to a plain function.")
-        seeds = range(settings.seed, settings.seed + settings.episodes)
-        checked = checked_env(env, spaces, name, settings.log_info, evaluates=True)
-        episodes = played(policy, checked, seeds, not settings.stochastic)
-    for notice in sorted(checked.notices):
-        log.warning("%s", notice)
-    return episodes

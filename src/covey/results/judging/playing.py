@@ -16,8 +16,9 @@ from covey.acting.policy import Policy
 from covey.envs.sources.factory import EnvFactory
 from covey.errors import CoveyError, UnknownArgumentError, UsageError, missing_extra, user_code
 from covey.processes.children import in_process
-from covey.results.judging.evaluation import Evaluation, Trial
+from covey.results.judging.evaluation import Evaluation, watched
 from covey.results.judging.screens import Gif, Mp4, Screen, Window
+from covey.results.judging.trial import Trial
 from covey.results.output import whole
 from covey.results.settings import PlaySettings
 from covey.system.imports import require
@@ -46,17 +47,19 @@ def play(
     with ExitStack() as stack:
         path = settings.video and stack.enter_context(whole(settings.video, [".mp4", ".gif"]))
         stack.enter_context(_graphics())
-        trial = Trial.of(policy, settings)
+        trial = Trial.of(policy, settings).in_one_scenario()
         with trial.building(), in_process(building=True), closing(trial.factory()) as plain:
             modes = plain.metadata.get("render_modes") or ["rgb_array"]
         if "rgb_array" not in modes and "human" in modes and not path:
-            return trial.run(lambda: _drawing(trial.factory, "human"))
+            return watched(trial, lambda: _drawing(trial.factory, "human"))
         if "rgb_array" not in modes:
             raise UsageError(f"{trial.factory.name} cannot render a picture. {_HOW_TO_RENDER}")
         name = trial.factory.name
         screen = (Gif if path.suffix == ".gif" else Mp4)(path) if path else Window(name)
         with closing(screen):
-            return trial.run(lambda: _Watched(_drawing(trial.factory, "rgb_array"), screen, name))
+            return watched(
+                trial, lambda: _Watched(_drawing(trial.factory, "rgb_array"), screen, name)
+            )
 
 
 def _drawing(factory: EnvFactory, mode: str) -> gym.Env:

@@ -16,7 +16,8 @@ from covey.envs.sources.copies import Copy
 from covey.envs.spaces import checks, keys, masks
 from covey.envs.spaces.translation import View
 from covey.errors import RunError, UsageError
-from covey.results.judging.evaluation import Evaluation, Trial
+from covey.results.judging.evaluation import Evaluation, watched
+from covey.results.judging.trial import Trial
 from covey.results.output import whole_folder
 from covey.results.settings import RecordSettings
 from covey.system.imports import require
@@ -30,7 +31,7 @@ def record(
         raise UsageError("Name the dataset's folder, as in record(run, out='data/expert-v0').")
     settings = RecordSettings(env=env, **options)
     require("Recording", "minari", "minari", "h5py", "PIL")
-    trial = Trial.of(policy, settings)
+    trial = Trial.of(policy, settings).in_one_scenario()
     is_plain = not (trial.factory.wrappers or trial.factory.index_name)
     with whole_folder(settings.out) as folder:
         recorders: list[_Recorder] = []
@@ -44,7 +45,7 @@ def record(
                 raise
             return recorders[0]
 
-        result = trial.run(build)
+        result = watched(trial, build)
         recorders[0].flush()
     return result
 

@@ -22,11 +22,15 @@ def aggregated(groups: Sequence[Group], baselines: Mapping[str, str]) -> dict[st
         if len(group.scores):
             by_label.setdefault(group.label, {})[group.env] = group.scores
     whole = {label: found for label, found in by_label.items() if len(found) == len(envs)}
-    given = parsed(baselines, envs)
+    signs = {group.env: group.criteria.sign for group in groups}
+    given = parsed(baselines, signs)
     if len(envs) < 2 or not whole:
         return None
     pooled = {env: np.concatenate([found[env] for found in whole.values()]) for env in envs}
-    spans = {env: given.get(env) or (float(x.min()), float(x.max())) for env, x in pooled.items()}
+    spans = {
+        env: given.get(env) or (float(x.min()), float(x.max()))[:: signs[env]]
+        for env, x in pooled.items()
+    }
     scores = {
         label: [(found[env] - low) / (high - low or 1) for env, (low, high) in spans.items()]
         for label, found in whole.items()
@@ -61,8 +65,11 @@ def aggregated(groups: Sequence[Group], baselines: Mapping[str, str]) -> dict[st
     }
 
 
-def parsed(baselines: Mapping[str, str], envs: Sequence[str]) -> dict[str, tuple[float, float]]:
-    """For each environment that has them, the scores that count as 0 and as 1."""
+def parsed(baselines: Mapping[str, str], envs: Mapping[str, int]) -> dict[str, tuple[float, float]]:
+    """For each environment that has them, the scores that count as 0 and as 1.
+
+    `envs` has -1 for one in which less is better.
+    """
     found = {}
     for env, given in baselines.items():
         if env not in envs:
@@ -71,7 +78,8 @@ def parsed(baselines: Mapping[str, str], envs: Sequence[str]) -> dict[str, tuple
             low, high = map(float, given.split(":"))
         except ValueError:
             raise UsageError(f"--baseline {env} takes LOW:HIGH, not {given}.") from None
-        if not -np.inf < low < high < np.inf:
-            raise UsageError(f"--baseline {env}={given} should rise from one score to another.")
+        if not 0 < envs[env] * (high - low) < np.inf:
+            way = "rise" if envs[env] > 0 else "fall, as less is better there,"
+            raise UsageError(f"--baseline {env}={given} should {way} from one score to another.")
         found[env] = low, high
     return found

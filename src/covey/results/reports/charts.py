@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -20,6 +21,7 @@ from covey.runs.search_folder import Journal
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"]
 _DASHES = {"solid": "-", "dashed": "--", "dotted": ":"}
 FEW = 5  # up to so many runs are each drawn, as their mean's interval would tell nothing
+_LEGEND_ROW = 0.25  # inches
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -51,9 +53,13 @@ def pen(group: Group) -> tuple[str, str]:
 def svg(draw: Drawing, wide: bool) -> str:
     width, height = (5.6, 3.3) if wide else (3.7, 2.4)
     with _figure(width, height) as figure:
+        draw(axes := figure.add_axes((0, 0, 1, 1)))
         # Fixed margins, since a computed layout would draw each chart twice.
-        box = (0.75 / width, 0.5 / height, 1 - 0.95 / width, 1 - 0.6 / height)
-        draw(figure.add_axes(box))
+        below = _LEGEND_ROW * _legend(axes, height - 0.6, 3 if wide else 2)
+        figure.set_figheight(whole := height + below)
+        axes.set_position(
+            (0.75 / width, (0.5 + below) / whole, 1 - 0.95 / width, (height - 0.6) / whole)
+        )
         figure.savefig(stream := io.StringIO(), format="svg", metadata=_NO_METADATA)
     return stream.getvalue()[stream.getvalue().index("<svg") :]
 
@@ -69,13 +75,18 @@ def sheet(path: Path, findings: Findings) -> None:
         )
         if not findings.aggregate:
             panels.append(("", functools.partial(curves, Chart("", key, "time"), groups)))
+        for limited in dict.fromkeys(k for g in groups for each in g.members for k in each.limits):
+            chart = Chart("", f"eval/info/{limited}:sum")
+            panels.append((f"{limited}:sum", functools.partial(curves, chart, groups)))
     panels += comparisons(findings)
     panels += [panel for journal in findings.searches.values() for panel in of_search(journal)]
     rows = -(-len(panels) // 2)
-    with _figure(10, 3.4 * rows, layout="constrained") as figure:
+    extra = _LEGEND_ROW * (len(findings.groups) + 2 * rows)
+    with _figure(10, 3.4 * rows + extra, layout="constrained") as figure:
         for number, (title, draw) in enumerate(panels, 1):
             draw(axes := figure.add_subplot(rows, 2, number))
-            axes.set_title(title, loc="left")
+            axes.set_title(_short(title), loc="left")
+            _legend(axes, 2.6, 1)
         figure.get_layout_engine().set(h_pad=0.12, w_pad=0.12)  # type: ignore[union-attr, call-arg]
         figure.savefig(path, dpi=200, metadata={"Creator": MARK})
 
@@ -113,12 +124,10 @@ def of_search(journal: Journal) -> list[tuple[str, Drawing]]:
     def trials(axes: Any) -> None:
         for state, colour, marker in [("complete", _COLOURS[0], "o"), ("pruned", "#999999", "x")]:
             if points := [(t.number, t.score) for t in journal.trials if t.state == state]:
-                axes.plot(
-                    *zip(*points, strict=True), marker, color=colour, markersize=5, label=state
-                )
+                (dots,) = axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=5)
+                _named(dots, state)
         if journal.trials and (usual := journal.trials[0].score) is not None:
-            axes.axhline(usual, color=_COLOURS[1], linewidth=1, label="the defaults")
-            axes.legend(fontsize=9, framealpha=0.7)
+            _named(axes.axhline(usual, color=_COLOURS[1], linewidth=1), "the defaults")
         axes.set(xlabel="trial", ylabel="last evaluation")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
@@ -131,7 +140,6 @@ def of_search(journal: Journal) -> list[tuple[str, Drawing]]:
 
 
 def curves(chart: Chart, groups: Sequence[Group], axes: Any, legend: bool = False) -> None:
-    lines = {}
     for group in groups:
         runs = [found for each in group.members if (found := each.series(chart.key, chart.by))]
         if not runs:
@@ -139,24 +147,68 @@ def curves(chart: Chart, groups: Sequence[Group], axes: Any, legend: bool = Fals
         (x, mean, half), (colour, kind) = band(runs, holding=chart.by == "time"), pen(group)
         style = {"color": colour, "linestyle": _DASHES[kind], "marker": "." * (len(x) < 20)}
         name = f"{_short(group.label)} ({len(runs)} run{'s' * (len(runs) > 1)})"
-        (lines[name],) = axes.plot(x, mean, linewidth=1.7, zorder=3, **style)
+        (line,) = axes.plot(x, mean, linewidth=1.7, zorder=3, **style)
+        if legend:
+            _named(line, name)
         if len(runs) > FEW:
             axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.16, linewidth=0)
         elif len(runs) > 1:
             for run in runs:
                 axes.plot(*thinned_out(*run), color=colour, alpha=0.35, linewidth=0.7)
-    _fit(axes, chart, groups)
+    _fit(axes, chart, groups, _references(chart, groups, axes))
     axes.set_xlabel("environment steps" if chart.by == "step" else "seconds")
-    axes.set_ylabel("score" if legend and chart.key == SCORE else "return" if legend else "")
+    scored = groups[0].criteria.measure or "score"
+    axes.set_ylabel(_short(scored) if legend and chart.key == SCORE else "return" if legend else "")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if chart.by == "step" else "{x:,g}")
     axes.yaxis.set_major_formatter("{x:.5g}")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
-    if legend and lines:
-        shown = axes.legend(lines.values(), [""] * len(lines), frameon=False, fontsize=9)
-        for entry, name in zip(shown.get_texts(), lines, strict=True):
-            entry.set_text(name)  # given at once, one that begins with _ would be dropped
+
+
+def _references(chart: Chart, groups: Sequence[Group], axes: Any) -> list[float]:
+    """Draw the controller, any limit and the changes. Gives the heights of those lines."""
+    metric = groups[0].criteria.metric if chart.key == SCORE else chart.key.partition("/")[2]
+    heights = []
+    for theirs in filter(None, (group.against for group in groups)):
+        value = theirs["measures"].get(metric)
+        if value is not None and not chart.key.startswith("learn/"):
+            _named(
+                axes.axhline(value, color="#333333", linestyle="--", linewidth=1.2), theirs["name"]
+            )
+            heights.append(value)
+    for run in (each for group in groups for each in group.members):
+        if not (clock := run.series(chart.by)):
+            continue
+        held = run.limits.get(metric.removeprefix("info/").removesuffix(":sum"), [])
+        if held and metric.endswith(":sum"):
+            steps, values = map(list, zip(*held, strict=True))
+            x = np.interp([*steps, np.inf], [0, *clock[0]], [0, *clock[1]])
+            (line,) = axes.step(
+                x, [*values, values[-1]], where="post", color="#cc0000", linewidth=1.2
+            )
+            _named(line, "the limit")
+            heights += values
+        for change in run.settings.get("changes") or ():
+            if 0 < change["step"] <= clock[0][-1]:
+                x = np.interp(change["step"], *clock)
+                _named(axes.axvline(x, color="#999999", linestyle=":", linewidth=1.2), "a change")
+    return heights
+
+
+def _named(line: Any, name: str) -> None:
+    """For the legend. Matplotlib would drop a label that begins with _, so each gets a space."""
+    line.set_label(f" {_short(name)}")
+
+
+def _legend(axes: Any, height: float, columns: int) -> int:
+    """Below a pair of axes of so many inches, where it hides nothing. Gives its rows."""
+    lines, names = axes.get_legend_handles_labels()
+    if not (named := dict(zip(names, lines, strict=True))):
+        return 0
+    corner = {"loc": "upper left", "bbox_to_anchor": (0, -0.5 / height), "borderaxespad": 0}
+    axes.legend(named.values(), named, frameon=False, fontsize=9, ncols=columns, **corner)
+    return -(-len(named) // columns)
 
 
 def _intervals(
@@ -182,11 +234,12 @@ def _figure(width: float, height: float, **options: Any) -> Iterator[Figure]:
         yield Figure((width, height), **options)
 
 
-def _fit(axes: Any, chart: Chart, groups: Sequence[Group]) -> None:
-    """Show no more than the runs' own range: an interval can be wider than that."""
+def _fit(axes: Any, chart: Chart, groups: Sequence[Group], heights: Sequence[float]) -> None:
+    """Show the runs' own range and those heights, and no more: an interval can be wider."""
     values = [s[1] for g in groups for each in g.members if (s := each.series(chart.key))]
     if values:
-        low, high = min(y.min() for y in values), max(y.max() for y in values)
+        every = np.concatenate([*values, heights])
+        low, high = every.min(), every.max()
         bottom, top = axes.get_ylim()
         margin = 0.06 * (high - low) or 1
         axes.set_ylim(max(bottom, low - margin), min(top, high + margin))

@@ -1,7 +1,9 @@
 """Runs as a report sees them: read without importing any of their code, and grouped by settings."""
 
+import functools
 import itertools
 import json
+import operator
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -11,16 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.errors import UsageError
 from covey.options import Mark, marked
 from covey.results.reports.statistics import Series
-from covey.runs import metrics, migrations, yaml_text
+from covey.runs import checkpoints, metrics, migrations, yaml_text
 from covey.runs.folder import RunFolder
 from covey.runs.search_folder import Journal
 from covey.runs.settings import Config
+from covey.training.criteria import Criteria
 
 _NEUTRAL = marked(Config, Mark.NEUTRAL)
 SCORE = "score"  # the column that ranks policies
 _IN_A_LABEL = 3  # settings
+_TASK = ("env_arg", "eval_env_arg")
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,21 @@ class Member:
     columns: dict[str, np.ndarray]  # a value for each record, NaN where it has none
     label: str | None = None  # the user's own
     rescored: float | None = None  # in episodes that all runs share
+    criteria: Criteria = Criteria()  # noqa: RUF009 - that all runs in its environment share
+    against: dict[str, Any] | None = None  # a controller's `name`, and the means of its `measures`
+
+    @property
+    def env(self) -> str:
+        return text(self.settings.get("env"))
+
+    @property
+    def limits(self) -> dict[str, list[tuple[int, float]]]:
+        """For each key, its values and the steps from which they hold."""
+        changes: list[Any] = [self.settings | {"step": 0}, *(self.settings.get("changes") or ())]
+        return {
+            key: [(x["step"], x["limit"][key]) for x in changes if key in x.get("limit", ())]
+            for key in self.settings.get("limit") or ()
+        }
 
     @property
     def score(self) -> float | None:
@@ -56,6 +76,20 @@ class Group:
     @property
     def env(self) -> str:
         return text(self.settings.get("env"))
+
+    @property
+    def criteria(self) -> Criteria:
+        return self.members[0].criteria
+
+    @property
+    def against(self) -> dict[str, Any] | None:
+        """A controller's `name` and `measures`, over the episodes of all the runs that met it."""
+        every = [each.against for each in self.members if each.against]
+        if not every:
+            return None
+        known = [each["measures"] for each in every if each["name"] == every[0]["name"]]
+        measures = {k: float(np.mean([x[k] for x in known if k in x])) for k in known[0]}
+        return {"name": every[0]["name"], "measures": measures}
 
     @property
     def scores(self) -> np.ndarray:
@@ -109,25 +143,42 @@ def members(paths: Sequence[str | os.PathLike[str]], labels: Sequence[str]) -> l
 
 
 def _by_task(members: list[Member]) -> list[Member]:
-    """Values of `env_arg` are environments of their own if each was tried in several ways."""
+    """Values of `env_arg` are environments of their own, unless evaluation replaces them."""
 
     def arguments(member: Member) -> dict[str, Any]:
-        return member.settings.get("env_arg") or {}
+        own = member.settings
+        varied = {key: f"varied {text(x)}" for key, x in (own.get("vary") or {}).items()}
+        later = (x.get(name) for name in _TASK for x in [own, *(own.get("changes") or ())])
+        return functools.reduce(operator.or_, filter(None, later), varied)
 
     def renamed(member: Member) -> Member:
         like = [each for each in members if each.settings.get("env") == member.settings.get("env")]
-        keys, ways = differing(list(map(arguments, like))), dict[str, set[str]]()
-        for each in like:
-            way = repr((each.label, sorted(_shared(each).items())))
-            ways.setdefault(text([arguments(each).get(key) for key in keys]), set()).add(way)
-        if not keys or min(map(len, ways.values())) < 2:
+        if not (keys := differing(list(map(arguments, like)))):
             return member
-        task = ", ".join(f"{key} {text(arguments(member).get(key))}" for key in keys)
-        rest = {key: value for key, value in arguments(member).items() if key not in keys}
-        own = {"env": f"{text(member.settings.get('env'))} ({task})", "env_arg": rest}
-        return replace(member, settings=member.settings | own)
+        task = ", ".join(f"{key} {text(arguments(member).get(key, 'as usual'))}" for key in keys)
+        return replace(member, settings=member.settings | {"env": f"{member.env} ({task})"})
 
     return list(map(renamed, members))
+
+
+def scored(members: Sequence[Member], asked: Criteria, is_afresh: bool) -> list[Member]:
+    """By the measure that is asked for, or that an environment's runs share; else by the return."""
+    found = []
+    for member in members:
+        own = [Criteria.of(x.settings)._replace(limits={}) for x in members if x.env == member.env]
+        usual = own[0] if own.count(own[0]) == len(own) else Criteria()
+        criteria, columns = asked if asked.measure else usual, member.columns
+        key = f"eval/{criteria.metric}"
+        if Criteria.of(member.settings).measure == criteria.measure:
+            key = metrics.score_key(columns)
+        if key not in columns and "eval/return" in columns and not is_afresh:
+            raise UsageError(
+                f"{member.name} did not record {criteria.measure}. Add --episodes N, to score every"
+                " run afresh."
+            )
+        columns = columns | ({SCORE: columns[key]} if key in columns else {})
+        found.append(replace(member, columns=columns, criteria=criteria))
+    return found
 
 
 def grouped(members: Iterable[Member]) -> list[Group]:
@@ -180,10 +231,13 @@ def _member(folder: RunFolder, label: str | None) -> Member:
     keys = dict.fromkeys(key for layout in dict.fromkeys(map(tuple, records)) for key in layout)
     wanted = [key for key in keys if not key.startswith(("data/", "speed/"))]
     columns = {key: np.array([r.get(key, np.nan) for r in records], float) for key in wanted}
-    if (key := metrics.score_key(columns)) in columns:
-        columns[SCORE] = columns[key]
     settings = migrations.completed(yaml_text.read_settings(folder.config))
-    return Member(str(folder.path), settings, columns, label)
+    verdict = None
+    if settings.get("against"):
+        verdict = checkpoints.latest(folder, lambda stored: stored.header["ledger"].get("verdict"))
+    return Member(
+        str(folder.path), settings, columns, label, against=verdict and verdict["against"]
+    )
 
 
 def _shared(member: Member) -> dict[str, Any]:

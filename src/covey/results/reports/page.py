@@ -10,7 +10,7 @@ from covey.results.reports import charts
 from covey.results.reports.charts import Chart, Drawing
 from covey.results.reports.groups import SCORE, Findings, Group, differing, text
 from covey.runs.search_folder import Journal
-from covey.training.display import score
+from covey.training.verdict import score
 
 _MOST_AGENTS = 12  # with a chart each
 
@@ -103,7 +103,9 @@ def _search(journal: Journal) -> list[str]:
             _number(t.score),
             *(text(t.params.get(k, "default")) for k in names),
         ]
-        for t in sorted(journal.trials, key=lambda t: (t.state != "complete", -(t.score or 0)))
+        for t in sorted(
+            journal.trials, key=lambda t: (t.state != "complete", -journal.sign * (t.score or 0))
+        )
     ]
     note = "Its leaders have not yet been repeated on new seeds."
     if best:
@@ -124,7 +126,13 @@ def _scores(groups: Sequence[tuple[Group, dict[str, Any]]]) -> str:
         numbers = [_number(final["iqm"]), interval or "–", _number(final["mean"])]
         rows.append([_key(group), str(len(group.members)), *numbers, scores])
     header = ["Group", "Runs", "Interquartile mean", "95% interval", "Mean", "Final scores"]
-    return _table(header, rows)
+    criteria, notes = groups[0][0].criteria, []
+    if criteria.measure:
+        better = "less" if criteria.sign < 0 else "more"
+        notes.append(f"A score is an episode's mean {criteria.measure}, and {better} is better.")
+    theirs = {x["name"]: x["mean"] for _, final in groups if (x := final["against"])}
+    notes += [f"The controller {name} scores {score(mean)}." for name, mean in theirs.items()]
+    return _table(header, rows) + (_tag("p", " ".join(notes)) if notes else "")
 
 
 def _curves(groups: Sequence[Group]) -> Iterator[str]:
@@ -143,7 +151,7 @@ def _curves(groups: Sequence[Group]) -> Iterator[str]:
     more = f" (the first {_MOST_AGENTS} of {len(each)})" * (len(each) > _MOST_AGENTS)
     for title, chosen in [
         (f"Each agent{more}", each[:_MOST_AGENTS]),
-        ("Logged values", infos),
+        ("Measures", infos),
         ("Losses and other values of the updates", losses),
     ]:
         if chosen:

@@ -1,6 +1,5 @@
 """`report`: compare runs on a page, in a figure or in a table."""
 
-import csv
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -8,16 +7,18 @@ from typing import Any
 
 from covey.errors import UsageError
 from covey.results.judging.evaluation import evaluate
-from covey.results.output import whole
+from covey.results.output import whole, write_table
 from covey.results.reports import aggregate, statistics
 from covey.results.reports import groups as grouping
-from covey.results.reports.groups import Findings, Group, text
+from covey.results.reports.groups import Findings, Group, Member
 from covey.results.settings import ReportSettings
 from covey.runs.folder import RunFolder
 from covey.runs.search_folder import Journal
 from covey.system import storage
 from covey.system.imports import require
+from covey.training.criteria import Criteria
 
+_CONTROLLER_EPISODES = 100  # unless --episodes says
 _PAGES, _FIGURES = [".html", ".htm"], [".pdf", ".svg", ".png"]
 
 
@@ -30,8 +31,8 @@ class Report(list[dict[str, Any]]):
 def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
     """Write the file `out` about these runs. A folder stands for the runs in it.
 
-    Other `options` are `episodes`, `checkpoint`, `label` and `baseline`. Gives each group's
-    `label`, `env`, `runs`, final `scores`, their `mean`, interquartile mean `iqm` and `interval`.
+    Other `options` are those of `covey report`. Gives each group's `label`, `env`, `runs`, final
+    `scores`, their `measure`, `mean`, interquartile mean `iqm` and `interval`, and any `against`.
     """
     settings = ReportSettings(**options)
     if not runs:
@@ -44,16 +45,13 @@ def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
         raise UsageError("--checkpoint applies only with --episodes.")
     if Path(settings.out).suffix.lower() != ".csv":
         require("A report", "report", "matplotlib")
-    members = grouping.members(runs, settings.label)
-    aggregate.parsed(settings.baseline, [text(each.settings.get("env")) for each in members])
+    asked = Criteria.of(dict(settings))
+    members = grouping.scored(
+        grouping.members(runs, settings.label), asked, bool(settings.episodes)
+    )
+    aggregate.parsed(settings.baseline, {each.env: each.criteria.sign for each in members})
     with whole(settings.out, [*_PAGES, *_FIGURES, ".csv"]) as path:
-        if settings.episodes:
-            known = {os.fspath(run): run for run in runs}  # a `Run` carries a notebook's code
-            how = {"episodes": settings.episodes, "checkpoint": settings.checkpoint}
-            members = [
-                replace(m, rescored=evaluate(known.get(m.name, m.name), **how).score)
-                for m in members
-            ]
+        members = _played(members, {os.fspath(run): run for run in runs}, settings)
         groups, folders = grouping.grouped(members), map(RunFolder, runs)
         found = Report(map(_summary, groups))
         found.aggregate = aggregate.aggregated(groups, settings.baseline)
@@ -63,10 +61,34 @@ def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
     return found
 
 
+def _played(members: list[Member], known: dict[str, Any], settings: ReportSettings) -> list[Member]:
+    """With the new scores and the controller that were asked for. A `Run` carries its code."""
+    found, controllers = [], dict[str, Any]()
+    for member in members:
+        meets = settings.against is not None and member.env not in controllers
+        if settings.episodes or meets:
+            criteria = member.criteria
+            measure = criteria.measure or (
+                "return" if Criteria.of(member.settings).measure else None
+            )
+            how = {"maximize" if criteria.sign > 0 else "minimize": measure}
+            result = evaluate(
+                known.get(member.name, member.name),
+                episodes=settings.episodes or _CONTROLLER_EPISODES,
+                checkpoint=settings.checkpoint,
+                against=settings.against,
+                **how,
+            )
+            controllers[member.env] = result.against
+            member = replace(member, rescored=result.score) if settings.episodes else member
+        is_met = settings.episodes or settings.against is not None
+        found.append(replace(member, against=controllers[member.env]) if is_met else member)
+    return found
+
+
 def _write(path: Path, findings: Findings) -> None:
     if path.suffix == ".csv":
-        with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
-            csv.writer(file).writerows(map(_as_text, row) for row in _rows(findings))
+        write_table(path, _rows(findings))
         return
     from covey.results.reports import charts, page
 
@@ -76,7 +98,7 @@ def _write(path: Path, findings: Findings) -> None:
         path.write_bytes(page.render(findings).encode(errors="replace"))
 
 
-def _rows(findings: Findings) -> list[list[Any]]:
+def _rows(findings: Findings) -> list[dict[str, Any]]:
     """One for each run, and for each trial of a search."""
     rows: list[dict[str, Any]] = [
         {"label": group.label, "env": group.env, "run": run.name, "seed": run.settings.get("seed")}
@@ -90,22 +112,19 @@ def _rows(findings: Findings) -> list[list[Any]]:
         for name, journal in findings.searches.items()
         for trial in journal.trials
     ]
-    header = list(dict.fromkeys(key for row in rows for key in row))
-    return [header, *([row.get(key) for key in header] for row in rows)]
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+    return rows
 
 
 def _summary(group: Group) -> dict[str, Any]:
-    scores = group.scores
+    scores, theirs = group.scores, group.against or {"measures": {}}
+    mean = theirs["measures"].get(group.criteria.metric)
     interval = statistics.bootstrap(statistics.pooled_iqm, [scores]) if len(scores) > 1 else None
     return {
         "label": group.label,
         "env": group.settings.get("env"),
         "runs": [member.name for member in group.members],
+        "measure": group.criteria.measure or "return",
+        "against": None if mean is None else {"name": theirs["name"], "mean": mean},
         "scores": scores.tolist(),
         "mean": float(scores.mean()) if len(scores) else None,
         "iqm": float(statistics.interquartile_mean(scores)) if len(scores) else None,

@@ -1,0 +1,126 @@
+"""At a run's end: the play-off that chooses its best policy, and the verdict on that policy."""
+
+import math
+
+import numpy as np
+
+from covey import seeds
+from covey.envs.stepping.episodes import is_one_repeated
+from covey.networks.policies import PolicyNetwork
+from covey.runs.train_state import TrainState
+from covey.seeds import Purpose
+from covey.training import leaders, scores
+from covey.training.arena import Arena
+from covey.training.criteria import margin
+from covey.training.evaluator import LIMITS_SHARE, Evaluator
+from covey.training.leaders import Entry
+from covey.training.monitor import Monitor
+from covey.training.scores import Fixture, Played
+from covey.training.setup import Setup
+from covey.training.verdict import Verdict, comparison
+
+# At most, of the run's steps and in number. Limits or a controller raise the share.
+_VERDICT_SHARE, _VERDICT_EPISODES = 0.05, 100
+_PLAY_OFF_SHARE, _PLAY_OFF_EPISODES = 0.1, 10_000
+_LEAST_TO_JUDGE = 5  # episodes, for an interval to be worth having
+
+
+class Closing:
+    def __init__(self, setup: Setup, evaluator: Evaluator, arena: Arena, monitor: Monitor) -> None:
+        self._setup, self._config, self._criteria = setup, setup.config, setup.criteria
+        self._evaluator, self._arena, self._monitor = evaluator, arena, monitor
+        self._is_asked = bool(setup.criteria.limits or setup.against)
+
+    def settled(self, state: TrainState) -> TrainState:
+        """With the best policy chosen on new episodes, and any verdict that was asked for."""
+        state = self._played_off(state)
+        counters, name = state.counters, self._setup.against and self._setup.against.name
+        is_known = counters.verdict and (counters.verdict["against"] or {}).get("name") == name
+        if is_known or not self._is_asked or not (found := self._judged(state)):
+            return state
+        (verdict, played), unmet = found, list[str]()
+        shown = leaders.unmet(self._evaluator.entry(state, state.best, counters.best_step, played))
+        for index, (key, own) in enumerate(verdict.limits.items()):
+            unmet += [key] * (not own["met"] or (index in shown and key in counters.unmet))
+        state = self._evaluator.delivering(state, state.best, counters.best_step, unmet)
+        return state.with_counters(verdict=verdict._asdict())
+
+    def verdict(self, state: TrainState) -> Verdict | None:
+        if state.counters.verdict:
+            return Verdict(**state.counters.verdict)
+        found = self._judged(state)
+        return found and found[0]
+
+    def _played_off(self, state: TrainState) -> TrainState:
+        counters, evaluator = state.counters, self._evaluator
+        first = seeds.first_episode_seed(self._config.seed, Purpose.PLAY_OFF)
+        if counters.is_settled or not counters.entries or evaluator.is_out_of_time:
+            return state
+
+        def play(network: PolicyNetwork, numbers: range) -> Entry | None:
+            own = range(first + numbers.start, first + numbers.stop)
+            played = self._arena.judged(state, network, own)
+            return None if played is None else evaluator.entry(state, network, 0, played)
+
+        has_limits = bool(self._criteria.limits)
+        share = LIMITS_SHARE if has_limits else _PLAY_OFF_SHARE
+        most = int(min(share * counters.steps / counters.eval_steps, _PLAY_OFF_EPISODES))
+        *earlier, latest = evaluator.entries(state)
+        contest = leaders.certified if has_limits else leaders.played_off
+        if (winner := contest(earlier, latest, play, self._least(state, has_limits), most)) is None:
+            return state
+        state = evaluator.delivering(state, winner.network, winner.step, evaluator.unmet(winner))
+        return state.with_counters(is_settled=True)
+
+    def _judged(self, state: TrainState) -> tuple[Verdict, Played] | None:
+        """The episodes that the best policy was chosen on flatter it, so these are new."""
+        counters, criteria, controller = state.counters, self._criteria, self._setup.against
+        if state.best is None or not self._setup.eval_episodes or self._evaluator.is_out_of_time:
+            return None
+        cost = counters.eval_steps or self._evaluator.length or math.inf
+        share = LIMITS_SHARE if self._is_asked else _VERDICT_SHARE
+        count = min(int(share * counters.steps / cost), _VERDICT_EPISODES)
+        first = seeds.first_episode_seed(self._config.seed, Purpose.VERDICT)
+        numbers = range(first, first + max(count, self._least(state, self._is_asked)))
+        if (played := self._arena.judged(state, state.best, numbers)) is None:
+            return None
+        found, against = scores.reported(criteria, counters.rivals, played), None
+        episodes = next(iter(played.values()))
+        if controller and (
+            theirs := self._arena.judged(state, state.best, numbers, controller=controller)
+        ):
+            values, other = scores.reported(criteria, counters.rivals, theirs), theirs[Fixture()]
+            is_exact = is_one_repeated(episodes) and is_one_repeated(other)
+            against = comparison(criteria, controller.name, found, values, other, is_exact)
+        opponents = {"random play"} if any(counters.rivals.values()) else set()
+        opponents |= {"random play" if x == "random" else x for x in self._config.opponent.values()}
+        verdict = Verdict(
+            step=counters.best_step,
+            episodes=len(found),
+            measure=criteria.measure,
+            mean=float(found.mean()),
+            margin=float(margin(found)) if len(found) > 1 else None,
+            opponents=sorted(opponents),
+            is_one_repeated=all(map(is_one_repeated, played.values())),
+            sampled=self._sampled(state, numbers, played),
+            limits=criteria.standing(episodes),
+            against=against,
+        )
+        return verdict, played
+
+    def _sampled(self, state: TrainState, numbers: range, played: Played) -> float | None:
+        """An exploring policy that earns more than the greedy one may be the better to deploy."""
+        if state.counters.rivals or self._is_asked or not self._criteria.is_usual:
+            return None
+        found, exploring = scores.of_each_episode({}, played), self._monitor.display.train_return
+        if len(found) < 2 or exploring is None or exploring <= np.median(found):
+            return None
+        assert state.best is not None
+        if (drawn := self._arena.judged(state, state.best, numbers, stochastic=True)) is None:
+            return None
+        both = (scores.ranking(self._criteria, {}, each) for each in (drawn, played))
+        return float(scores.of_each_episode({}, drawn).mean()) if leaders.lead(*both) > 4 else None
+
+    def _least(self, state: TrainState, needs_interval: bool) -> int:
+        usual = self._evaluator.least(scores.fixtures(state.counters.rivals))
+        return max(usual, _LEAST_TO_JUDGE * needs_interval)

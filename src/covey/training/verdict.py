@@ -1,0 +1,91 @@
+"""What a policy is worth in episodes that had no part in choosing it, and that in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from covey.envs.stepping.episodes import Episode, means, tally
+from covey.training.criteria import Criteria
+
+
+class Verdict(NamedTuple):
+    """Of plain values, so that a checkpoint keeps it."""
+
+    step: int
+    episodes: int
+    measure: str | None
+    mean: float
+    margin: float | None  # half of its 95% interval
+    opponents: list[str]
+    is_one_repeated: bool  # every seed gave the same episode
+    sampled: float | None  # the mean with sampled actions, if that is clearly higher
+    limits: dict[str, dict[str, Any]]  # as `Criteria.standing` gives them
+    against: dict[str, Any] | None  # as `comparison` gives it
+
+    @property
+    def worth(self) -> str:
+        mean, count = score(self.mean), self.episodes
+        mean = f"has a mean {self.measure} of {mean}" if self.measure else f"scores {mean}"
+        against = f" against {' and '.join(self.opponents)}" * bool(self.opponents)
+        if self.is_one_repeated:
+            return f"{mean}{against} in the one episode that every seed gives"
+        spread = "" if self.margin is None else f" ± {_rounded(self.margin)} (95%)"
+        return f"{mean}{spread}{against} in {count} new episode{'s' * (count > 1)}"
+
+    @property
+    def lines(self) -> list[str]:
+        count = 0 if self.is_one_repeated else self.episodes
+        first = [f"It {ruling(self.against, self.limits, count)}."] if self.against else []
+        theirs = self.against or {"limits": {}}
+        return first + [
+            f"Its {key} is {standing(own, self.episodes)}."
+            + (f" With {theirs['name']} it is {score(other['mean'])}." if other else "")
+            for key, own in self.limits.items()
+            for other in [theirs["limits"].get(key)]
+        ]
+
+
+def comparison(
+    criteria: Criteria, name: str, ours: Any, theirs: Any, played: Sequence[Episode], is_exact: bool
+) -> dict[str, Any]:
+    """With the controller of that name, which `played` those episodes, by each seed's values."""
+    found = {"name": name, "measure": criteria.measure or "return"}
+    found |= criteria.compared(ours, theirs, is_exact)
+    return found | {"limits": criteria.standing(played), "measures": means(tally(played))}
+
+
+def ruling(against: Mapping[str, Any], limits: Mapping[str, Any], episodes: int) -> str:
+    """It follows "it". No `episodes` stands for one that every seed repeats."""
+    name, difference, interval = against["name"], against["difference"], against["interval"]
+    verb = {"better": "beats", "worse": "loses to"}.get(against["verdict"])
+    measure = f" in {against['measure']}" * (against["measure"] != "return")
+    if verb:
+        interval = sorted(map(abs, interval))
+        found = f"{verb} {name} by {_rounded(abs(difference))}{measure}"
+    else:
+        found = f"cannot be told from {name}: it differs by {_rounded(difference)}{measure}"
+    if not episodes:
+        found += " in the one episode that every seed gives"
+    else:
+        found += " ({} to {})".format(*map(_rounded, interval)) if interval else ""
+        found += f" on {episodes} new episode{'s' * (episodes > 1)}"
+    for key, own in limits.items():
+        which = f" on {key}" * (len(limits) > 1)
+        found += f"; {round(own['share_over'] * (episodes or 1))} over the limit{which}"
+    broken = [key for key, own in limits.items() if not own["met"]]
+    return found + f". But it breaks the limit on {' and '.join(broken)}" * bool(broken)
+
+
+def standing(own: Mapping[str, Any], episodes: int) -> str:
+    side, count = "within" if own["met"] else "OVER", round(own["share_over"] * episodes)
+    return (
+        f"{score(own['mean'])} an episode, {side} the limit of {score(own['limit'])}, with {count}"
+        f" of {episodes} episodes over it"
+    )
+
+
+def score(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _rounded(value: float) -> str:
+    return score(float(f"{value:.3g}"))
