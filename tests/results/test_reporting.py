@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from covey.results.reports.statistics import (
     profile,
 )
 from covey.runs.folder import RunFolder
+
+import harness
 
 pytest.importorskip("matplotlib")
 
@@ -144,7 +147,7 @@ def test_runs_are_grouped_by_all_but_their_seeds_even_in_progress():
 def test_names_and_settings_stay_text():
     attack = r"<script>alert(1)<\script> $\frac$ & ü"
     written(attack, [1, 2], env=attack, env_arg={attack: 1}, more={f"learn/{attack}": 1})
-    written("other", [1, 2], env=attack, env_arg={})
+    written("other", [1, 2], env=attack, env_arg={attack: 1}, seed=1, hidden={attack: 1})
     covey.report(attack, "other")
     page = Page("report.html")
     assert "script" not in page.tags
@@ -172,4 +175,46 @@ def test_tasks_that_an_argument_chooses_are_environments_of_their_own():
     assert found(*(member(label, game) for label in "AB" for game in "xy")) == [
         (label, f"suite (game {game})") for label in "AB" for game in "xy"
     ]
-    assert found(member("A", "x"), member("B", "y")) == [("A", "suite"), ("B", "suite")]
+    assert found(member("A", "x"), member("B", "y")) == [("A", "suite (game x)"), ("B", "suite (game y)")]
+    assert found(member("A", "x"), member("B", "x")) == [("A", "suite"), ("B", "suite")]
+
+
+def test_a_measure_scores_the_runs_and_less_of_it_can_be_better():
+    for env in ("A-v0", "B-v0"):
+        for name, cost in [("ppo", 1.0), ("sac", 3.0)]:
+            more = {"eval/info/cost:sum": cost}
+            written(f"runs/{env}-{name}", [cost * 10], more=more, env=env, algorithm=name)
+    found = covey.report("runs", minimize="cost:sum", out="scores.csv")
+    assert [(each["measure"], each["mean"]) for each in found[:2]] == [
+        ("cost:sum", 1),
+        ("cost:sum", 3),
+    ]
+    assert [each["iqm"] for each in found.aggregate["methods"]] == [1, 0]
+    with pytest.raises(covey.UsageError, match="did not record heat:max"):
+        covey.report("runs", minimize="heat:max")
+
+
+def test_the_controller_the_limit_and_the_changes_are_drawn_with_legends_below():
+    from matplotlib.figure import Figure
+
+    from covey.results.reports import charts
+
+    changes = [{"step": 200, "limit": {"cost": 2}}]
+    written("run", [1, 2, 3], more={"eval/info/cost:sum": 3}, limit={"cost": 5}, changes=changes)
+    (member,) = groups.members(["run"], ())
+    member = replace(member, against={"name": "PI", "measures": {"info/cost:sum": 9}})
+    axes = Figure().add_subplot()
+    charts.curves(charts.Chart("", "eval/info/cost:sum"), groups.grouped([member]), axes)
+    lines = {line.get_label().strip(): np.array(line.get_data()).tolist() for line in axes.lines}
+    assert lines["the limit"] == [[0, 200, 300], [5, 2, 2]]
+    assert (lines["PI"][1], lines["a change"][0]) == ([9, 9], [200, 200])
+    assert axes.get_ylim()[0] < 2 < 9 < axes.get_ylim()[1]
+    charts._legend(axes, 3, 2)
+    assert axes.get_legend().get_window_extent().y1 < axes.get_window_extent().y0
+
+
+def test_a_report_plays_the_controller():
+    run = harness.train("plants:Valve", "run", limit={"spill": 1})
+    (found,) = covey.report(run, against="plants:wide", episodes=4)
+    assert found["against"] == {"name": "wide", "mean": pytest.approx(5, abs=0.3)}
+    assert {"wide", "the limit"} <= {*Page("report.html").texts}

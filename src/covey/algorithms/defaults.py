@@ -44,7 +44,7 @@ RULES = (
     _rule("ppo impala", "cloned continuous", initial_std=0.15),
     _rule("sac", "cloned", critic_warmup_steps=5000, warmup_steps=0, actor_batch_norm=False),
     _rule("sac", "cloned", learning_rate=1e-4, critic_learning_rate=1e-3, alpha=0.01),
-    _rule("sac", "cloned", anchor_weight=1.0, updates_per_step=1.0),
+    _rule("sac", "cloned", anchor_weight=0.2, updates_per_step=1.0),
     _rule("sac", "cloned continuous", entropy_steps=0),
     _rule("sac", "cloned", critic_hidden=(256, 256)),
     _rule("ppo impala", "cloned vectors", critic_hidden=(64, 64)),

@@ -3,6 +3,7 @@
 The recorded steps count as the run's. A checkpoint keeps them until the clone has been made.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,8 @@ def recorded(setup: Setup, state: TrainState, arena: Arena) -> TrainState:
     counters, wanted = state.counters, setup.steps_to_record
     done = 0 if state.shown is None else int(state.shown.first.sum())
     length = counters.steps / done if done else setup.episode_limit or wanted
-    count = max(int(min(wanted / _BATCHES, counters.to_record) / length), min(done, 2), 1)
+    count = max(int(wanted / _BATCHES / length), 2 if done else 1)
+    count = min(count, math.ceil(counters.to_record / length))
     first = seeds.first_episode_seed(setup.config.seed, Purpose.DEMONSTRATIONS) + done
     most = min(wanted, setup.episode_limit or EVALUATION_CAP)
     episodes = arena.recorded(

@@ -17,7 +17,7 @@ from covey.runs.train_state import TrainState
 
 _REACH = 6.0  # of log λ, to either side of that ratio
 _PERIODS, _LONGEST_PERIOD = 80, 25_000  # in a run, and in steps; the time constant of the control
-_PROPORTIONAL = 1.0
+_PROPORTIONAL = 1.5
 _LARGEST_ERROR = 3.0
 _FINAL_GAIN = 0.3
 _FEEDBACK = 0.3  # the weight of one evaluation

@@ -207,7 +207,9 @@ def _legend(axes: Any, height: float, columns: int) -> int:
     if not (named := dict(zip(names, lines, strict=True))):
         return 0
     corner = {"loc": "upper left", "bbox_to_anchor": (0, -0.5 / height), "borderaxespad": 0}
-    axes.legend(named.values(), named, frameon=False, fontsize=9, ncols=columns, **corner)
+    legend = axes.legend(named.values(), named, frameon=False, fontsize=9, ncols=columns, **corner)
+    for entry in legend.get_texts():
+        entry.set_text(entry.get_text()[1:])
     return -(-len(named) // columns)
 
 
