@@ -44,6 +44,10 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable ".[dev$(TEST_EXTRAS)]"
+ifneq ($(TEST_EXTRAS),)  # the manual's reactor, without the PyTorch that it asks for
+	$(BIN)/python -m pip install --quiet casadi diffrax do-mpc
+	$(BIN)/python -m pip install --quiet --no-deps pcgym
+endif
 	touch $@
 
 $(VENV)/installed-benchmarks: $(VENV)/installed

@@ -29,6 +29,10 @@ SHORTER = {
     "README.md": {"covey train": "--steps 100"},
     "docs/fewer-steps.md": {"covey train": "--max-episode-steps 20 --eval-episodes 1 --hidden 8"},
     "docs/several-agents.md": {"covey train": "--eval-episodes 1 --envs 2 --hidden 8"},
+    "docs/controller.md": {
+        "covey train": "--max-episode-steps 10 --eval-episodes 1 --hidden 8",
+        "covey export": "--checkpoint best",
+    },
     "docs/batched.md": {"covey train": "--eval-episodes 1 --envs 4"},
     "docs/experiments.md": {
         "covey tune": "--leaders 1 --workers 1 --envs 2 --eval-episodes 1",
