@@ -107,3 +107,19 @@ class Ramp:
 
 def perfect_nim(observations):
     return {a: int(x["observation"] % 3 == 2) for a, x in observations.items()}
+
+
+class Mute(Tracker):
+    def step(self, action):
+        return *super().step(action)[:4], {}
+
+
+class Days(Valve):
+    """It ignores its seed, and each day pays more than the one before."""
+
+    day = 0
+
+    def reset(self, *, seed=None, options=None):
+        found, self.day = super().reset(seed=0), self.day + 1
+        self.luck = self.day
+        return found

@@ -8,8 +8,8 @@ from pcgym import make_env
 from pcgym.model_classes import cstr
 
 STEPS, MINUTES = 60, 25
-HOTTEST = 328.5  # kelvin
-COOLANT = (295.0, 305.0)  # the range of the jacket's temperature
+HOTTEST = 327.8  # kelvin
+COOLANT = (295.0, 302.0)  # pcgym's range for the jacket's temperature
 
 
 class Reactor(gym.Env):
@@ -48,7 +48,7 @@ class Reactor(gym.Env):
 class PI:
     """Its gains gave the highest return in a grid search."""
 
-    def __init__(self, gain: float = 200.0, integral_gain: float = 10.0) -> None:
+    def __init__(self, gain: float = 250.0, integral_gain: float = 15.0) -> None:
         self._gain, self._integral_gain, self._integral = gain, integral_gain, 300.0
 
     def __call__(self, observation: np.ndarray) -> np.ndarray:

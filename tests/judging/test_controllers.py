@@ -230,3 +230,21 @@ def test_a_match_needs_a_game_and_seats_that_were_learned():
     assert [seat["agents"] for seat in covey.match(run, "random")[0]["seats"]] == [["matcher"]]
     with pytest.raises(covey.UsageError, match="has learned to play hider"):
         covey.match(run, run)
+
+
+def test_both_meet_the_same_days_of_a_simulator_that_ignores_seeds():
+    found = covey.evaluate(plants.quarter, plants.Days, against=plants.quarter)
+    assert (found.against["difference"], found.std > 1) == (0, True)
+    run = harness.train("plants:Days", "run", against="plants:quarter")
+    assert abs(run.verdict["against"]["difference"]) < 2.5
+
+
+def test_a_resume_judges_against_the_controller_as_it_is_now():
+    run = harness.train("plants:Valve", "run", against=lambda seen: np.float32([0]), steps=640)
+    again = harness.resume(run, against=lambda seen: np.float32([1]))
+    assert [each.verdict["against"]["verdict"] for each in (run, again)] == ["better", "worse"]
+
+
+def test_a_key_that_eval_does_not_vary_keeps_a_value_of_training():
+    run = harness.train("plants:Valve", "run", vary={"gain": "3:5", "leak": [0, 1]})
+    assert covey.evaluate(run, vary={"leak": [2]}, log_info="gain").info == {"gain": 4}

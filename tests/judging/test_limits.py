@@ -5,6 +5,7 @@ import plants
 import pytest
 
 import covey
+from covey.runs.run import unmet_limits
 from covey.training import leaders
 from covey.training.leaders import Entry
 
@@ -115,3 +116,26 @@ def test_eval_tells_the_share_of_episodes_over_a_limit():
     found = covey.evaluate("random", plants.Valve, episodes=200, limit={"spill": 2.5, "t": 15})
     assert found.limits["t"] == {"mean": 15, "limit": 15, "share_over": 0, "met": True}
     assert found.limits["spill"]["share_over"] == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_cost_that_is_too_rare_to_have_shown_is_allowed_for():
+    clean = entry(0, 1, -0.01, count=100)._replace(unseen=[1.0])
+    assert leaders.unmet(clean) == [0]
+    assert leaders.unmet(entry(0, 1, -0.01, count=400)._replace(unseen=[1.0])) == []
+
+
+def test_only_new_episodes_clear_a_policy_and_a_callback_gets_those():
+    def stop(record, run):
+        if "eval/return" in record:
+            marks.append(unmet_limits(run.path))
+        return not marks
+
+    marks = []
+    run = harness.train("plants:Valve", "run", limit={"spill": 9}, callback=stop, eval_every=64)
+    assert (marks, unmet_limits(run), run.verdict["step"]) == ([["spill"]], [], run.steps)
+
+
+def test_a_runs_limit_is_not_met_where_its_key_is_missing():
+    run = harness.train("plants:Tracker", "run", limit={"miss": 9})
+    with pytest.raises(covey.UsageError, match=r"had info\['miss'\]"):
+        covey.evaluate(run, plants.Mute)

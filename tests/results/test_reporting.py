@@ -175,7 +175,10 @@ def test_tasks_that_an_argument_chooses_are_environments_of_their_own():
     assert found(*(member(label, game) for label in "AB" for game in "xy")) == [
         (label, f"suite (game {game})") for label in "AB" for game in "xy"
     ]
-    assert found(member("A", "x"), member("B", "y")) == [("A", "suite (game x)"), ("B", "suite (game y)")]
+    assert found(member("A", "x"), member("B", "y")) == [
+        ("A", "suite (game x)"),
+        ("B", "suite (game y)"),
+    ]
     assert found(member("A", "x"), member("B", "x")) == [("A", "suite"), ("B", "suite")]
 
 

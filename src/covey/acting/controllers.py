@@ -150,7 +150,9 @@ def _wanted(function: Callable[..., Any]) -> list[str]:
 def _offered(env: CheckedEnv, name: str) -> Any:
     if name == "info":
         return env.info
-    return next(x for x in layers(env.env) if not type(x).__module__.startswith("covey."))
+    *outer, innermost = layers(env.env)
+    own = (x for x in outer if not type(x).__module__.startswith(("covey.", "gymnasium.wrappers")))
+    return next(own, innermost)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

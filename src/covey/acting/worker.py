@@ -56,6 +56,7 @@ class Evaluate(NamedTuple):
     controller: Controller | None = None  # plays in place of the policy
     records: bool = False  # as a demonstration, in the environment of training
     most_steps: int | None = None  # of an episode
+    is_fresh: bool = False  # in new copies, as some work through a list of their own
 
 
 class Await(NamedTuple):
@@ -244,6 +245,8 @@ class RolloutWorker:
             self._eval_envs[False, 0] = lent
             if not self._alike:
                 self._close_eval_env()
+        if task.is_fresh:
+            self._close_eval_env()
         opponents = {**config.opponents, **task.opponents}
         player = task.controller or Controller(
             Policy(self._receiver.network, self._spaces, opponents=opponents),

@@ -133,18 +133,33 @@ class SAC(SACOptions):
             )
         return shown.mean(loss)
 
-    def anchor_loss(self, output: Array, first: Array, spec: ActionSpec, batch: Batch) -> jax.Array:
-        """How far an actor's outputs lie from the first actor's (Fujimoto and Gu 2021)."""
-        size, _ = noise_sizes(spec)
-        means = jnp.tanh(output[:, :size]) - jnp.tanh(first[:, :size])
+    def anchor_loss(
+        self, actor: Network, first: Network, spec: ActionSpec, batch: Batch
+    ) -> jax.Array:
+        """How far an actor lies from the first one (Fujimoto and Gu 2021).
+
+        Every other row is moved far out, where the critics know nothing and the first may know.
+        """
+        (size, _), far = noise_sizes(spec), np.arange(len(batch.features))[:, None] % 2
+        output, then = (each(batch.features * (1 + 2.0 * far)) for each in (actor, first))
+        means = jnp.tanh(output[:, :size]) - jnp.tanh(then[:, :size])
         loss = _ANCHOR_STIFFNESS * (means**2).sum(-1) / max(size, 1)
         if spec.choices:
-            then, now = (
+            old, new = (
                 categorical(x[:, 2 * size :], spec.choices.counts, batch.mask)
-                for x in (first, output)
+                for x in (then, output)
             )
-            loss += (then.probabilities() * (then.log_p - now.log_p)).sum(-1).mean(-1)
+            loss += (old.probabilities() * (old.log_p - new.log_p)).sum(-1).mean(-1)
         return batch.mean(loss)
+
+    def anchoring(self, td_error: jax.Array, progress: Progress) -> jax.Array:
+        """That loss's weight goes as the values' standard error.
+
+        It begins higher, so that the steps on the way show where the policy is going.
+        """
+        moving = jnp.maximum(progress.steps - self.critic_warmup_steps, 0)
+        firmness = (1 + 2000 / (moving + 100)) * jax.lax.rsqrt(1 + progress.steps / 1000)
+        return self.anchor_weight * td_error * firmness
 
     def wanted_entropy(self, progress: Progress) -> float | jax.Array:
         """The continuous part's target, after a start at 0. A short run reaches it by its end.
@@ -242,15 +257,14 @@ class SAC(SACOptions):
 
         def actor_loss(actor: Network) -> tuple[jax.Array, tuple[Sample, Network]]:
             actor = calibrated(actor, batch.features)
-            drawn = sample(output := actor(batch.features), spec, batch.mask, noise)
+            drawn = sample(actor(batch.features), spec, batch.mask, noise)
             loss = self.actor_loss(model, batch, drawn) + self._auxiliary_of(actor, model, batch)
             if self.demonstration_share and self.imitation_weight:
                 weight = self.imitation_weight * jnp.maximum(1 - 2 * progress.fraction, 0)
                 loss += weight * self.imitation_loss(actor, spec, batch)
-            if state.anchor is not None:  # as firmly as the values' standard error is large
-                doubt = batch.mean(errors) * jax.lax.rsqrt(1 + progress.steps / 1000)
-                distance = self.anchor_loss(output, state.anchor(batch.features), spec, batch)
-                loss += self.anchor_weight * doubt * distance
+            if state.anchor is not None:
+                distance = self.anchor_loss(actor, state.anchor, spec, batch)
+                loss += self.anchoring(batch.mean(errors), progress) * distance
             return loss, (drawn, actor)
 
         (loss, (drawn, of_batch)), gradient = jax.value_and_grad(actor_loss, has_aux=True)(

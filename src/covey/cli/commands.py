@@ -241,6 +241,7 @@ def _report(values: dict[str, Any]) -> Result:
         line = f"{group['label']} on {group['env']}, {count} run{'s' * (count > 1)}"
         line += "" if group["iqm"] is None else f": interquartile mean {group['iqm']:.5g}"
         line += "" if low is None else f", 95% bootstrap interval {low:.5g} to {high:.5g}"
+        line += f"; {len(group['unmet'])} not known to keep the limits" * bool(group["unmet"])
         theirs = group["against"]
         lines.append(line + (f"; {theirs['name']} has {theirs['mean']:.5g}" if theirs else ""))
     for method in (groups.aggregate or {}).get("methods", ()):

@@ -51,7 +51,7 @@ def _data(result: "covey.Evaluation") -> dict[str, Any]:
 
 
 def _rows(result: "covey.Evaluation") -> dict[str, str]:
-    from covey.training.verdict import standing  # which brings JAX
+    from covey.training.verdict import broken, standing  # which brings JAX
 
     returns = result.returns
     rows = {
@@ -71,8 +71,7 @@ def _rows(result: "covey.Evaluation") -> dict[str, str]:
     if result.runs or result.measure or differs:
         spread = result.interval and ", 95% interval {:.6g} to {:.6g}".format(*result.interval)
         for path, run in result.runs.items():
-            broken = [key for key, own in run.limits.items() if not own["met"]]
-            remark = f", OVER the limit on {' and '.join(broken)}" * bool(broken)
+            remark = f", OVER the limit on {broken(run.limits)}" * bool(broken(run.limits))
             remark = f"; it {_ruling(run)}" if run.against else remark
             rows[f"score of {path}"] = f"{run.score:.6g}{remark}"
         whose = f", the learners' return with {against or 'any rivals acting at random'}"

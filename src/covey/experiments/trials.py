@@ -263,7 +263,11 @@ class Trials:
                 evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
                 found = optuna.importance.get_param_importances(study, evaluator=evaluator)
             journal.importances = {name: float(share) for name, share in found.items()}
-        storage.write_atomically(path.absolute(), yaml_text.dump(self.stated | best["params"]))
+        # With limits the verdicts have chosen the settings, and so cannot judge them again.
+        unused = {"seed": self._seeds.stop} if self._defaults.config.limit else {}
+        storage.write_atomically(
+            path.absolute(), yaml_text.dump(self.stated | best["params"] | unused)
+        )
         journal.write(self._folder)
         self._say(_verdict(best, len(self._seeds)))
         self._say(f"  Train with it:  covey train --config {shlex.quote(str(path))}")
@@ -320,7 +324,7 @@ def _within_limits(run: Run) -> tuple[float | None, str | None]:
     """The score of the policy that it delivers, or else why it has failed."""
     if unmet := unmet_limits(run):
         return None, f"no policy was shown to meet the limit on {' and '.join(unmet)}"
-    return run.verdict["mean"] if run.verdict else None, None
+    return run.verdict["learned"] if run.verdict else None, None
 
 
 def _listed(params: dict[str, Any]) -> str:

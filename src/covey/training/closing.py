@@ -1,6 +1,7 @@
 """At a run's end: the play-off that chooses its best policy, and the verdict on that policy."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from covey.training.criteria import margin
 from covey.training.evaluator import LIMITS_SHARE, Evaluator
 from covey.training.leaders import Entry
 from covey.training.monitor import Monitor
+from covey.training.multipliers import Multiplier
 from covey.training.scores import Fixture, Played
 from covey.training.setup import Setup
 from covey.training.verdict import Verdict, comparison
@@ -34,12 +36,12 @@ class Closing:
     def settled(self, state: TrainState) -> TrainState:
         """With the best policy chosen on new episodes, and any verdict that was asked for."""
         state = self._played_off(state)
-        counters, name = state.counters, self._setup.against and self._setup.against.name
-        is_known = counters.verdict and (counters.verdict["against"] or {}).get("name") == name
+        counters = state.counters
+        is_known = counters.verdict and not self._setup.against  # which may have been edited
         if is_known or not self._is_asked or not (found := self._judged(state)):
             return state
         (verdict, played), unmet = found, list[str]()
-        shown = leaders.unmet(self._evaluator.entry(state, state.best, counters.best_step, played))
+        shown = leaders.unmet(self._entry(state, state.best, played))
         for index, (key, own) in enumerate(verdict.limits.items()):
             unmet += [key] * (not own["met"] or (index in shown and key in counters.unmet))
         state = self._evaluator.delivering(state, state.best, counters.best_step, unmet)
@@ -60,7 +62,7 @@ class Closing:
         def play(network: PolicyNetwork, numbers: range) -> Entry | None:
             own = range(first + numbers.start, first + numbers.stop)
             played = self._arena.judged(state, network, own)
-            return None if played is None else evaluator.entry(state, network, 0, played)
+            return None if played is None else self._entry(state, network, played)
 
         has_limits = bool(self._criteria.limits)
         share = LIMITS_SHARE if has_limits else _PLAY_OFF_SHARE
@@ -69,7 +71,8 @@ class Closing:
         contest = leaders.certified if has_limits else leaders.played_off
         if (winner := contest(earlier, latest, play, self._least(state, has_limits), most)) is None:
             return state
-        state = evaluator.delivering(state, winner.network, winner.step, evaluator.unmet(winner))
+        unmet = [list(self._criteria.limits)[index] for index in leaders.unmet(winner)]
+        state = evaluator.delivering(state, winner.network, winner.step, unmet)
         return state.with_counters(is_settled=True)
 
     def _judged(self, state: TrainState) -> tuple[Verdict, Played] | None:
@@ -82,12 +85,13 @@ class Closing:
         count = min(int(share * counters.steps / cost), _VERDICT_EPISODES)
         first = seeds.first_episode_seed(self._config.seed, Purpose.VERDICT)
         numbers = range(first, first + max(count, self._least(state, self._is_asked)))
-        if (played := self._arena.judged(state, state.best, numbers)) is None:
+        how = {"is_fresh": bool(controller)}
+        if (played := self._arena.judged(state, state.best, numbers, **how)) is None:
             return None
         found, against = scores.reported(criteria, counters.rivals, played), None
         episodes = next(iter(played.values()))
         if controller and (
-            theirs := self._arena.judged(state, state.best, numbers, controller=controller)
+            theirs := self._arena.judged(state, state.best, numbers, controller=controller, **how)
         ):
             values, other = scores.reported(criteria, counters.rivals, theirs), theirs[Fixture()]
             is_exact = is_one_repeated(episodes) and is_one_repeated(other)
@@ -99,6 +103,8 @@ class Closing:
             episodes=len(found),
             measure=criteria.measure,
             mean=float(found.mean()),
+            learned=criteria.sign
+            * float(np.mean(scores.ranking(criteria, counters.rivals, played))),
             margin=float(margin(found)) if len(found) > 1 else None,
             opponents=sorted(opponents),
             is_one_repeated=all(map(is_one_repeated, played.values())),
@@ -120,6 +126,15 @@ class Closing:
             return None
         both = (scores.ranking(self._criteria, {}, each) for each in (drawn, played))
         return float(scores.of_each_episode({}, drawn).mean()) if leaders.lead(*both) > 4 else None
+
+    def _entry(self, state: TrainState, network: Any, played: Played) -> Entry:
+        """A limit of 0 could never be shown to hold, so no episode with a cost has to do."""
+        stored, is_exact = state.counters.multipliers, all(map(is_one_repeated, played.values()))
+        unseen = [
+            Multiplier(**stored.get(key, {})).cost_size if limit and not is_exact else 0.0
+            for key, limit in self._criteria.limits.items()
+        ]
+        return self._evaluator.entry(state, network, 0, played)._replace(unseen=unseen)
 
     def _least(self, state: TrainState, needs_interval: bool) -> int:
         usual = self._evaluator.least(scores.fixtures(state.counters.rivals))

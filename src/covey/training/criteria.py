@@ -78,13 +78,13 @@ class Criteria(NamedTuple):
             for (key, limit), sums in columns
         }
 
-    def refuse_unseen(self, episodes: Sequence[Episode], names: Iterable[str]) -> None:
+    def refuse_unseen(self, episodes: Sequence[Episode]) -> None:
         """A misspelt key would otherwise sum to 0."""
-        for name in names:
+        for name in self.logged(()):
             if not any(name in each.info for each in episodes):
                 raise UsageError(
-                    f"No step of these episodes had info[{Measure.named(name).key!r}], so there is"
-                    f" no {name} to judge by. If it is rare, give 0 at the other steps."
+                    f"No step of these episodes had info[{Measure.named(name).key!r}], which"
+                    f" {name} needs. If it is rare, give 0 at the other steps."
                 )
 
     def compared(self, ours: np.ndarray, theirs: np.ndarray, is_exact: bool) -> dict[str, Any]:

@@ -137,7 +137,9 @@ class Display:
             )
         for line in verdict.lines if verdict else ():
             self.say(line)
-        if counters.unmet:
+        if counters.unmet and not counters.is_settled:
+            self.say("It has yet to be tried against the limits, which the end of a resume does.")
+        elif counters.unmet:
             self.say(
                 f"NO POLICY was shown to meet the limit on {' and '.join(counters.unmet)}. That one"
                 " came nearest. Train on, or loosen the limit."

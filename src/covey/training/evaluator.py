@@ -106,7 +106,7 @@ class Evaluator:
             return self._postponed(state)
         episodes = next(iter(played.values()))
         if self._config.restore == "reset" and state.best is None:  # no trial has looked for them
-            self._criteria.refuse_unseen(episodes, self._criteria.logged(()))
+            self._criteria.refuse_unseen(episodes)
         for notice in notices(episodes, self._config.log_info):
             self._monitor.notices.tell_once(notice)
         return self._ranked(state, played)
@@ -120,9 +120,6 @@ class Evaluator:
     def entries(self, state: TrainState) -> list[Entry]:
         pairs = zip(state.counters.entries, state.leaders, strict=True)
         return [Entry(step, network, *found) for (step, *found), network in pairs]
-
-    def unmet(self, entry: Entry) -> list[str]:
-        return [list(self._criteria.limits)[index] for index in leaders.unmet(entry)]
 
     def delivering(
         self, state: TrainState, network: Any, step: int, unmet: Sequence[str] = ()
@@ -211,7 +208,7 @@ class Evaluator:
         kept = [(x.step, list(x.scores), *[list(x.excess)] * bool(x.excess)) for x in entries]
         state = replace(state, leaders=[each.network for each in entries])
         state = state.with_counters(entries=kept, is_settled=False)
-        return self.delivering(state, winner.network, winner.step, self.unmet(winner))
+        return self.delivering(state, winner.network, winner.step, list(self._criteria.limits))
 
     def _corrected(self, state: TrainState, episodes: Sequence[Episode]) -> TrainState:
         """Training explores, and the limits are those of the policy as it will be deployed."""

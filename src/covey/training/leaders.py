@@ -26,16 +26,20 @@ class Entry(NamedTuple):
     network: PolicyNetwork
     scores: Sequence[float]  # of each episode. Without limits, all take their seeds from one list.
     excess: Sequence[Sequence[float]] = ()  # of each episode, its costs less their limits
+    # For each limit, the size of a cost that may be too rare to have shown. After n episodes
+    # without one, its chance may still be 3 / n.
+    unseen: Sequence[float] | float = 0.0
 
     def joined(self, later: "Entry") -> "Entry":
-        return self._replace(
-            scores=[*self.scores, *later.scores], excess=[*self.excess, *later.excess]
-        )
+        scores, excess = [*self.scores, *later.scores], [*self.excess, *later.excess]
+        return self._replace(scores=scores, excess=excess, unseen=later.unseen)
 
     def bound(self, side: int) -> np.ndarray:
         """Of each limit's mean excess: the low end of its interval, the mean, or the high end."""
-        excess = np.array(self.excess)
-        return excess.mean(0) + (side and side * margin(excess)) if excess.size else np.zeros(0)
+        if not (excess := np.array(self.excess)).size:
+            return np.zeros(0)
+        least = 3 * np.array(self.unseen) / len(excess) * (side > 0)
+        return excess.mean(0) + (side and side * np.maximum(margin(excess), least))
 
 
 Play = Callable[[PolicyNetwork, range], Entry | None]  # None if the time is up

@@ -91,7 +91,7 @@ class Loop:
                 with self._clock.spending("learning"):
                     self.state = self._learned(self._counted(round_), round_.rollout)
                 self._is_whole = True
-            if reason not in (_CHANGE_IS_DUE, BY_CALLBACK):
+            if reason != _CHANGE_IS_DUE and (reason != BY_CALLBACK or self._config.limit):
                 self.state = self._closing.settled(self.state)
             return reason
 

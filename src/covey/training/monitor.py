@@ -164,7 +164,9 @@ class Monitor:
         key = "eval/return" if config.maximize or config.minimize else score_key(record)
         if self.target is None or record.get(key, -math.inf) < self.target:
             return None
-        is_within = counters.best_step == record["step"] and not counters.unmet
+        is_within = counters.best_step == record["step"] and all(
+            record[f"eval/info/{key}:sum"] <= limit for key, limit in config.limit.items()
+        )
         return "Reached the target" if is_within or not config.limit else None
 
     @property

@@ -1,8 +1,8 @@
 """Lagrange multipliers, by which training works for the limits (Tessler et al. 2019).
 
 The reward that is learned from is r − Σ λ·cost. Each λ follows the measured cost through a PI
-controller (Stooke et al. 2020), whose gains here have no unit: it moves log λ, from the ratio of
-the reward's size to the cost's, by the error divided by its own root mean square.
+controller (Stooke et al. 2020), whose gains here have no unit. It moves log λ, from the ratio of
+the reward's size to the cost's, by the error as a share of the limit or of its own usual size.
 """
 
 import math
@@ -16,11 +16,10 @@ from covey.runs.settings import Config
 from covey.runs.train_state import TrainState
 
 _REACH = 6.0  # of log λ, to either side of that ratio
-_PERIODS, _LONGEST_PERIOD = 80, 25_000  # in a run, and in steps; the time constant of the control
-_PROPORTIONAL = 1.5
-_LARGEST_ERROR = 3.0
+_PERIODS, _LONGEST_PERIOD = 40, 25_000  # in a run, and in steps; the time constant of the control
+_LARGEST_ERROR = 1.5
 _FINAL_GAIN = 0.3
-_FEEDBACK = 0.3  # the weight of one evaluation
+_FEEDBACK = 0.3  # the least weight of an evaluation
 
 Stored = dict[str, dict[str, float]]  # each limit's `Multiplier`, as a checkpoint keeps it
 
@@ -30,12 +29,13 @@ class Multiplier(NamedTuple):
     integral: float = 0.0
     rate: float = 0.0  # the recent cost of a step
     length: float = 0.0  # of the recent episodes
-    # What the deployed policy costs beyond the exploring one, with the margin that it must keep.
-    gap: float = 0.0
+    evaluations: float = 0.0
+    deployed: float = 0.0  # the cost in the recent ones, with the margin that it must keep
+    exploring: float = 0.0  # that of training at those times
     steps: float = 0.0  # over which the rest are sums
-    reward: float = 0.0
-    reward_squared: float = 0.0  # about its running mean
-    cost_size: float = 0.0
+    rewarded_steps: float = 0.0
+    log_reward_size: float = 0.0  # as a log, since one disaster must not set it
+    cost_sum: float = 0.0
     cost_squared: float = 0.0
     error_squared: float = 0.0
 
@@ -44,30 +44,42 @@ class Multiplier(NamedTuple):
         """Of an episode of training."""
         return self.rate * self.length
 
+    @property
+    def cost_size(self) -> float:
+        """Of a step that has a cost."""
+        return self.cost_sum and self.cost_squared / self.cost_sum
+
+    @property
+    def deployed_cost(self) -> float:
+        """That of the evaluations, moved by what training has shown since."""
+        slope = abs(self.deployed / self.exploring) if self.exploring else 1
+        return self.deployed + min(max(slope, 0.1), 1) * (self.cost - self.exploring)
+
     def having_seen(self, reward: np.ndarray, cost: np.ndarray, weight: float) -> "Multiplier":
-        count, mean = len(reward), float(reward.mean())
-        shift = mean - self.reward / self.steps if self.steps else 0.0
-        spread = count * (float(reward.var()) + shift**2 * self.steps / (self.steps + count))
+        count, apart = len(reward), np.abs(reward - np.median(reward))
+        size = float(np.median(apart) or apart.mean() or abs(reward[0]))
         weight = max(weight, count / (self.steps + count))
         return self._replace(
             rate=self.rate + weight * (float(cost.mean()) - self.rate),
             steps=self.steps + count,
-            reward=self.reward + count * mean,
-            reward_squared=self.reward_squared + spread,
-            cost_size=self.cost_size + float(np.abs(cost).sum()),
+            rewarded_steps=self.rewarded_steps + count * bool(size),
+            log_reward_size=self.log_reward_size + count * math.log(size or 1),
+            cost_sum=self.cost_sum + float(np.abs(cost).sum()),
             cost_squared=self.cost_squared + float((cost**2).sum()),
         )
 
     def steered(self, limit: float, steps: int, weight: float, gain: float) -> "Multiplier":
-        error = self.cost + self.gap - limit
+        error = self.deployed_cost - limit
         squared = self.error_squared + steps * error**2
-        if not (self.cost_squared and squared):  # until a cost has come, λ would change nothing
+        if not (self.cost_size and squared):  # until a cost has come, λ would change nothing
             return self._replace(error_squared=squared)
-        error = gain * min(error / math.sqrt(squared / self.steps), _LARGEST_ERROR)
+        # A cost can lie far above its limit and only a little below, and λ must come down too.
+        usual = math.sqrt(squared / self.steps)
+        error /= min(max(2 * abs(limit), usual / 20), usual) if limit else usual
+        error = gain * min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR)
         integral = min(max(self.integral + weight * error, -_REACH), _REACH)
-        size = math.sqrt(self.reward_squared / self.steps) or abs(self.reward / self.steps) or 1.0
-        ratio = size * self.cost_size / self.cost_squared
-        value = ratio * math.exp(integral + _PROPORTIONAL * error)
+        size = self.log_reward_size / (self.rewarded_steps or 1)
+        value = math.exp(size + integral + error) / self.cost_size
         return self._replace(value=value, integral=integral, error_squared=squared)
 
 
@@ -98,13 +110,16 @@ def moved(config: Config, state: TrainState, round_: Round) -> Stored:
 
 
 def corrected(stored: Stored, deployed: Mapping[str, float]) -> Stored:
-    """By an evaluation's costs, with their margins. One that is below training's counts half."""
-    found = {}
+    """By an evaluation's costs, with their margins."""
+    found = dict(stored)
     for key, values in stored.items():
-        own = Multiplier(**values)
-        gap = deployed[key] - own.cost
-        gap = own.gap + _FEEDBACK * (max(gap, gap / 2) - own.gap)
-        found[key] = own._replace(gap=gap)._asdict() if own.length else values
+        if (own := Multiplier(**values)).length:
+            weight = max(1 / (own.evaluations + 1), _FEEDBACK)
+            found[key] = own._replace(
+                evaluations=own.evaluations + 1,
+                deployed=own.deployed + weight * (deployed[key] - own.deployed),
+                exploring=own.exploring + weight * (own.cost - own.exploring),
+            )._asdict()
     return found
 
 

@@ -14,7 +14,8 @@ class Verdict(NamedTuple):
     episodes: int
     measure: str | None
     mean: float
-    margin: float | None  # half of its 95% interval
+    learned: float  # the same, but by any reward function unless a measure is named
+    margin: float | None  # half of the mean's 95% interval
     opponents: list[str]
     is_one_repeated: bool  # every seed gave the same episode
     sampled: float | None  # the mean with sampled actions, if that is clearly higher
@@ -71,8 +72,15 @@ def ruling(against: Mapping[str, Any], limits: Mapping[str, Any], episodes: int)
     for key, own in limits.items():
         which = f" on {key}" * (len(limits) > 1)
         found += f"; {round(own['share_over'] * (episodes or 1))} over the limit{which}"
-    broken = [key for key, own in limits.items() if not own["met"]]
-    return found + f". But it breaks the limit on {' and '.join(broken)}" * bool(broken)
+    ours, theirs = (broken(each) for each in (limits, against["limits"]))
+    found += f". But it breaks the limit on {ours}" * bool(ours)
+    return found + f". The limit on {theirs} is broken by {name}{' too' * (ours == theirs)}" * bool(
+        theirs
+    )
+
+
+def broken(limits: Mapping[str, Any]) -> str:
+    return " and ".join(key for key, own in limits.items() if not own["met"])
 
 
 def standing(own: Mapping[str, Any], episodes: int) -> str:

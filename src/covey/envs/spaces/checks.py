@@ -174,9 +174,9 @@ def info(value: Any) -> Mapping[Any, Any]:
 
 
 def signal(key: str, info: Mapping[Any, Any]) -> float:
-    """An info value to learn from. A step without it counts as 0."""
-    value = info.get(key, 0.0)
-    array = as_numbers(value)
+    """An info value to learn from. A step without it, or with None, counts as 0."""
+    value = info.get(key)
+    array = as_numbers(0.0 if value is None else value)
     if array is None or array.size != 1 or beyond(array, 1e19).any():
         raise MisfitError(
             f"The algorithm learns from info[{key!r}], which is {shown(value)}. It should be one"

@@ -90,7 +90,13 @@ def watched(trial: Trial, build: Callable[[], gym.Env]) -> Evaluation:
 
 def _judged(policy: Any, settings: EvalSettings) -> tuple[Evaluation, list[Row]]:
     trial = Trial.of(policy, settings)
-    judge, settings = _Judge.of(trial, policy), trial.settings
+    for key in settings.vary.keys() & settings.env_arg.keys():
+        raise UsageError(f"--vary sets {key}, so drop that from --env-arg.")
+    if settings.vary:  # only what is asked for varies
+        trial = trial.in_one_scenario()
+    judge, is_elsewhere = _Judge.of(trial, policy), settings.env is not None
+    asked = judge.criteria if is_elsewhere else Criteria.of(dict(settings))
+    settings = trial.settings
     players = [facing(trial.player, dict.fromkeys(each.others)) for each in judge.fixtures]
     logged = judge.criteria.logged(settings.log_info)
     with trial.building():
@@ -99,7 +105,11 @@ def _judged(policy: Any, settings: EvalSettings) -> tuple[Evaluation, list[Row]]
         seeds = range(settings.seed, settings.seed + settings.episodes)
         played = venue.episodes(seeds, settings.workers, may_share=bool(trial.folder))
     every = [episode for scenario in played for own in scenario for episode in own]
-    judge.criteria.refuse_unseen(every, Criteria.of(dict(settings)).logged(()))
+    asked.refuse_unseen(every)
+    try:
+        judge.criteria.refuse_unseen(every)
+    except UsageError as error:  # training saw the key, so it may only be rare
+        log.warning("%s Here it counts as 0.", error)
     _tell_notices(every, settings.log_info)
     pairs = list(zip(factory.variants or [{}], played, strict=True))
     each = [replace(judge.summary([own]), env_arg=dict(x)) for x, own in pairs if x]

@@ -57,6 +57,7 @@ class Venue:
         self._build, self.index, self._tasks = build, 0, 1
         self._open: tuple[int, gym.Env] | None = None
         self._checked: dict[int, CheckedEnv] = {}  # by player
+        self._last: int | None = None  # who has played in it
 
     def episodes(
         self, seeds: range, workers: int | None, may_share: bool = False
@@ -70,6 +71,11 @@ class Venue:
             for player in shape[1]:  # any that does not fit is refused at once
                 self._env(0, player)
             seeds = covering(seeds, self._tasks)
+            if workers and count > 1 and not self._follows_seeds(Game(0, 0, seeds[0])):
+                log.warning(
+                    "Two resets with one seed differ. If the environment works through a list of"
+                    " its own, each worker repeats the same episodes; then use --workers 0."
+                )
             left, found = deque(map(Game._make, itertools.product(*shape, seeds))), list[Episode]()
             began, is_alone = 0.0, workers is None or count < 2
             may_share &= workers is None and count > 1 and not is_instance(self._factory.source)
@@ -86,7 +92,9 @@ class Venue:
     def play(self, games: Sequence[Game]) -> list[Episode]:
         found = []
         for scenario, player, seed in games:
-            env = self._env(scenario, player)
+            if self._last not in (None, player) and not self._build:
+                self.close()  # one that works through a list of its own must begin it anew
+            env, self._last = self._env(scenario, player), player
             with refusing_faults(f"Evaluating on {self._factory.name}"):
                 found += played(self._players[player], env, [seed])
         return found

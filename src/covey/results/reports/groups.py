@@ -37,6 +37,8 @@ class Member:
     rescored: float | None = None  # in episodes that all runs share
     criteria: Criteria = Criteria()  # noqa: RUF009 - that all runs in its environment share
     against: dict[str, Any] | None = None  # a controller's `name`, and the means of its `measures`
+    delivered: float | None = None  # with limits, the best policy's score in its verdict
+    unmet: tuple[str, ...] = ()  # the limits that this policy is not known to keep
 
     @property
     def env(self) -> str:
@@ -53,7 +55,8 @@ class Member:
 
     @property
     def score(self) -> float | None:
-        return self.last(SCORE) if self.rescored is None else self.rescored
+        known = (self.rescored, self.delivered, self.last(SCORE))
+        return next((each for each in known if each is not None), None)
 
     def series(self, key: str, by: str = "step") -> Series | None:
         if key not in self.columns:
@@ -171,6 +174,8 @@ def scored(members: Sequence[Member], asked: Criteria, is_afresh: bool) -> list[
         key = f"eval/{criteria.metric}"
         if Criteria.of(member.settings).measure == criteria.measure:
             key = metrics.score_key(columns)
+        else:
+            member = replace(member, delivered=None)
         if key not in columns and "eval/return" in columns and not is_afresh:
             raise UsageError(
                 f"{member.name} did not record {criteria.measure}. Add --episodes N, to score every"
@@ -232,12 +237,14 @@ def _member(folder: RunFolder, label: str | None) -> Member:
     wanted = [key for key in keys if not key.startswith(("data/", "speed/"))]
     columns = {key: np.array([r.get(key, np.nan) for r in records], float) for key in wanted}
     settings = migrations.completed(yaml_text.read_settings(folder.config))
-    verdict = None
-    if settings.get("against"):
-        verdict = checkpoints.latest(folder, lambda stored: stored.header["ledger"].get("verdict"))
-    return Member(
-        str(folder.path), settings, columns, label, against=verdict and verdict["against"]
-    )
+    ledger: dict[str, Any] = {}
+    if settings.get("against") or settings.get("limit"):
+        ledger = checkpoints.latest(folder, lambda stored: stored.header["ledger"]) or {}
+    verdict = ledger.get("verdict") or {}
+    member = Member(str(folder.path), settings, columns, label, against=verdict.get("against"))
+    if settings.get("limit") and verdict:  # its last policy may be far over them
+        member = replace(member, delivered=verdict["mean"])
+    return replace(member, unmet=tuple(ledger.get("unmet", ())))
 
 
 def _shared(member: Member) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class _Markup(str):
 
 
 def render(findings: Findings) -> str:
-    scored = "its last evaluation"
+    scored = "its last evaluation, or with limits its verdict"
     if findings.episodes:
         scored = f"its policy's mean over {findings.episodes:,} episodes, the same for every run"
     parts = [
@@ -132,6 +132,9 @@ def _scores(groups: Sequence[tuple[Group, dict[str, Any]]]) -> str:
         notes.append(f"A score is an episode's mean {criteria.measure}, and {better} is better.")
     theirs = {x["name"]: x["mean"] for _, final in groups if (x := final["against"])}
     notes += [f"The controller {name} scores {score(mean)}." for name, mean in theirs.items()]
+    notes += [
+        f"{run} is not known to keep its limits." for _, final in groups for run in final["unmet"]
+    ]
     return _table(header, rows) + (_tag("p", " ".join(notes)) if notes else "")
 
 

@@ -32,7 +32,8 @@ def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
     """Write the file `out` about these runs. A folder stands for the runs in it.
 
     Other `options` are those of `covey report`. Gives each group's `label`, `env`, `runs`, final
-    `scores`, their `measure`, `mean`, interquartile mean `iqm` and `interval`, and any `against`.
+    `scores`, their `measure`, `mean`, interquartile mean `iqm` and `interval`, any `against`,
+    and the runs with `unmet` limits.
     """
     settings = ReportSettings(**options)
     if not runs:
@@ -103,6 +104,7 @@ def _rows(findings: Findings) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = [
         {"label": group.label, "env": group.env, "run": run.name, "seed": run.settings.get("seed")}
         | {"steps": int(run.last("step") or 0), "seconds": run.last("time"), "score": run.score}
+        | ({"unmet": " ".join(run.unmet)} if run.limits else {})
         for group in findings.groups
         for run in group.members
     ]
@@ -125,6 +127,7 @@ def _summary(group: Group) -> dict[str, Any]:
         "runs": [member.name for member in group.members],
         "measure": group.criteria.measure or "return",
         "against": None if mean is None else {"name": theirs["name"], "mean": mean},
+        "unmet": [member.name for member in group.members if member.unmet],
         "scores": scores.tolist(),
         "mean": float(scores.mean()) if len(scores) else None,
         "iqm": float(statistics.interquartile_mean(scores)) if len(scores) else None,
