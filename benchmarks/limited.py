@@ -1,4 +1,4 @@
-"""Environments with costs, for limits.py."""
+"""Environments with costs, for judging.py."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Two simulators of other people's, each with its best rule, for judging.py.
 
 They need: pip install --no-deps sumo-rl ev2gym; pip install eclipse-sumo libsumo traci pandas
-networkx pandapower numba multicopula
+networkx pandapower numba multicopula seaborn
 """
 
 import contextlib
