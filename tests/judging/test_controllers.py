@@ -10,6 +10,8 @@ import pytest
 from scipy import stats
 
 import covey
+from covey.envs.stepping.episodes import Episode
+from covey.results.judging import matches
 from covey.training.criteria import Criteria
 
 import harness
@@ -248,3 +250,25 @@ def test_a_resume_judges_against_the_controller_as_it_is_now():
 def test_a_key_that_eval_does_not_vary_keeps_a_value_of_training():
     run = harness.train("plants:Valve", "run", vary={"gain": "3:5", "leak": [0, 1]})
     assert covey.evaluate(run, vary={"leak": [2]}, log_info="gain").info == {"gain": 4}
+
+
+@pytest.mark.parametrize(
+    ("env", "loose", "exact"),
+    [
+        ("Pendulum-v1", lambda seen: 0.5, lambda seen: np.float32([0.5])),
+        ("CartPole-v1", lambda seen: seen[2] > 0, lambda seen: int(seen[2] > 0)),
+    ],
+)
+def test_a_controllers_action_reaches_the_environment_in_the_spaces_own_type(env, loose, exact):
+    assert covey.evaluate(loose, env, against=exact, episodes=2).against["difference"] == 0
+
+
+def test_both_sides_of_a_comparison_are_held_to_the_action_space():
+    with pytest.raises(covey.CoveyError, match="left the action space"):
+        covey.evaluate(lambda seen: 0.7, "CartPole-v1", against="random", episodes=2)
+
+
+def test_allies_cannot_play_a_match():
+    games = [Episode(x, 1, {}, agents={"a": x, "b": x}) for x in (1.0, 2.0)]
+    with pytest.raises(covey.UsageError, match="they are allies"):
+        matches._outcomes(games, ("a",))

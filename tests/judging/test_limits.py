@@ -91,11 +91,13 @@ def test_a_team_keeps_a_limit():
     }
 
 
-def test_a_limit_that_nothing_met_is_said_and_stops_an_export(capfd, caplog):
-    options = {"limit": {"spill": 1}, "env_arg": {"leak": 1.0}, "target_return": 0, "quiet": False}
+def test_a_limit_that_nothing_met_is_said_and_stops_an_export(caplog):
+    options = {"limit": {"spill": 1}, "env_arg": {"leak": 1.0}, "target_return": 0}
     run = harness.train("plants:Valve", "run", **options)
     assert run.steps >= 256
-    assert "NO POLICY was shown to meet the limit on spill" in capfd.readouterr().err
+    assert "NO POLICY was shown to meet the limit on spill" in caplog.text
+    assert covey.list_runs(run.path)[0]["unmet"] == ["spill"]
+    caplog.clear()
     covey.load(run)
     assert "was shown to meet the limit on spill" in caplog.text
     pytest.importorskip("jax2onnx")
@@ -122,6 +124,19 @@ def test_a_cost_that_is_too_rare_to_have_shown_is_allowed_for():
     clean = entry(0, 1, -0.01, count=100)._replace(unseen=[1.0])
     assert leaders.unmet(clean) == [0]
     assert leaders.unmet(entry(0, 1, -0.01, count=400)._replace(unseen=[1.0])) == []
+
+
+@pytest.mark.parametrize(("limit", "met"), [(0.01, False), (0.1, True), (0, True)])
+def test_a_cost_that_never_came_is_cleared_by_as_many_episodes_as_its_limit_needs(limit, met):
+    """The run has about 50 episodes, after which a chance of 3 in 50 remains."""
+    run = harness.train("plants:Valve", "run", limit={"spill": limit}, env_arg={"unit": 0})
+    assert run.verdict["limits"]["spill"] == {
+        "mean": 0,
+        "limit": limit,
+        "share_over": 0,
+        "met": met,
+    }
+    assert unmet_limits(run) == ["spill"] * (not met)
 
 
 def test_only_new_episodes_clear_a_policy_and_a_callback_gets_those():

@@ -56,9 +56,13 @@ class Controller(NamedTuple):
 
         def act(seen: Leaves) -> Any:
             action = env.ask(ask)
-            if self.is_checked:
-                self._refuse_misfit(env, seen, action, rng)
-            return action
+            if not self.is_checked:
+                return action
+            self._refuse_misfit(env, seen, action, rng)
+            if not spaces.spec.agents:
+                return _typed(action, spaces.action)
+            own = {x: each.action for names, each in spaces.agent_spaces() for x in names}
+            return {k: _typed(x, own[k]) if k in own else x for k, x in action.items()}
 
         return act
 
@@ -110,6 +114,16 @@ class Seated(NamedTuple):
         return lambda seen: {
             agent: x for act, agents in acts for agent, x in act(seen).items() if agent in agents
         }
+
+
+def _typed(action: Any, space: gym.Space) -> Any:
+    """As a policy would give it: 0.5 may stand for an array of one, and True for the option 1."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _typed(action[key], part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(_typed, action, space))
+    array = np.array(action, space.dtype).reshape(space.shape or ())
+    return array.item() if isinstance(space, gym.spaces.Discrete) else array
 
 
 def _at_random(spaces: Spaces, seen: Leaves, rng: np.random.Generator) -> Any:

@@ -233,12 +233,15 @@ def _export(values: dict[str, Any]) -> Result:
 
 
 def _report(values: dict[str, Any]) -> Result:
+    from covey.training.criteria import Criteria  # which brings JAX
+
     runs, out = values.pop("runs"), values.get("out", ReportSettings().out)
     groups = covey.report(*runs, **values)
     lines = []
     for group in groups:
         count, (low, high) = len(group["runs"]), group["interval"] or (None, None)
         line = f"{group['label']} on {group['env']}, {count} run{'s' * (count > 1)}"
+        line += f", by {Criteria(group['measure'], group['sign']).label}"
         line += "" if group["iqm"] is None else f": interquartile mean {group['iqm']:.5g}"
         line += "" if low is None else f", 95% bootstrap interval {low:.5g} to {high:.5g}"
         line += f"; {len(group['unmet'])} not known to keep the limits" * bool(group["unmet"])
@@ -263,11 +266,15 @@ def _runs(values: dict[str, Any]) -> Result:
     for run in runs:
         steps = "" if run["steps"] is None else "{steps:,} of {total:,}".format(**run)
         score = "" if run["score"] is None else f"{run['score']:.5g}"
+        score += f" {run['measure']}" * bool(score and run["measure"])
+        state = run["state"] + ", limits not met" * bool(
+            run["unmet"] and run["state"] == "finished"
+        )
         differing = ", ".join(brief(key, value) for key, value in run["settings"].items())
         rows.append(
             [
                 run["run"],
-                run["state"],
+                state,
                 steps,
                 score,
                 run["algorithm"] or "",

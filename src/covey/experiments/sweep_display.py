@@ -1,5 +1,6 @@
 """The progress of several seeds on standard error: a bar each on a terminal, lines elsewhere."""
 
+import logging
 import shlex
 from collections.abc import Mapping
 from typing import Self
@@ -13,7 +14,9 @@ from covey.runs.run import Run
 from covey.training.clock import Clock
 from covey.training.display import LINE_SECONDS, console
 from covey.training.setup import Setup
-from covey.training.verdict import Verdict, score
+from covey.training.verdict import Verdict, score, shortfall
+
+log = logging.getLogger("covey")
 
 
 class SweepDisplay:
@@ -22,7 +25,7 @@ class SweepDisplay:
     ) -> None:
         """`runs` is kept up to date by the caller."""
         self._totals, self._runs, self._clock, self._printed = totals, runs, clock, 0.0
-        self._console = console(quiet)
+        self._console, self._by = console(quiet), ""
         self._live = self._console.is_terminal and not quiet
         columns = BarColumn(20), TextColumn("{task.description}")
         self._bars = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
@@ -41,7 +44,7 @@ class SweepDisplay:
             self._bars.stop()
 
     def open(self, setup: Setup, parent: RunFolder, at_once: int) -> None:
-        cluster = setup.cluster
+        cluster, self._by = setup.cluster, " return" * bool(setup.criteria.measure)
         where = f"on {cluster}" if cluster else f"{at_once} at a time"
         self._say(f"Training {len(self._runs)} seeds: {setup.label}, {where}, into {parent.path}")
         if setup.choices:
@@ -61,12 +64,15 @@ class SweepDisplay:
             self._say(self._line(seed))
             for line in Verdict(**run.verdict).lines if run.verdict else ():
                 self._say(f"  {line}")
+            limits = run.verdict["limits"] if run.verdict else {}
+            if unmet := [key for key, own in limits.items() if not own["met"]]:
+                log.warning("Seed %d: %s", seed, shortfall(unmet))
         if runs.mean is not None:
             count = sum(run.eval_return is not None for run in runs)
             spread = runs.interval and ", 95% interval {} to {}".format(*map(score, runs.interval))
             self._say(
                 f"The last evaluations of {count} seed{'s' * (count > 1)}:"
-                f" mean {score(runs.mean)}{spread or ''}."
+                f" mean{self._by} {score(runs.mean)}{spread or ''}."
             )
             self._say(
                 f"  Score them on the same episodes:  covey eval {shlex.quote(str(parent.path))}"
@@ -80,7 +86,9 @@ class SweepDisplay:
     def _line(self, seed: int) -> str:
         run = self._runs[seed]
         line = f"seed {seed} | step {run.steps:,} of {self._totals[seed]:,}"
-        return line if run.eval_return is None else f"{line} | evaluation {score(run.eval_return)}"
+        if run.eval_return is None:
+            return line
+        return f"{line} | evaluation{self._by} {score(run.eval_return)}"
 
     def _say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True, emoji=False)

@@ -255,7 +255,8 @@ class Trials:
             return
         if (best := judged(self._leaders, journal.sign)) is None:
             failure = next((trial.failure for trial in journal.trials if trial.failure), "")
-            raise RunError(f"No trial could be trained on all the new seeds. {failure}".strip())
+            cause = f" The first failure: {failure}" * bool(failure)
+            raise RunError(f"No trial could be trained on all the new seeds.{cause}")
         journal.best, path = best, search_folder.best_file(self._folder)
         study = self._study(scores_only=True)
         if len({trial.value for trial in study.trials} - {None}) > 4:

@@ -45,7 +45,8 @@ class Closing:
         for index, (key, own) in enumerate(verdict.limits.items()):
             unmet += [key] * (not own["met"] or (index in shown and key in counters.unmet))
         state = self._evaluator.delivering(state, state.best, counters.best_step, unmet)
-        return state.with_counters(verdict=verdict._asdict())
+        limits = {key: own | {"met": key not in unmet} for key, own in verdict.limits.items()}
+        return state.with_counters(verdict=verdict._replace(limits=limits)._asdict())
 
     def verdict(self, state: TrainState) -> Verdict | None:
         if state.counters.verdict:
@@ -128,10 +129,9 @@ class Closing:
         return float(scores.of_each_episode({}, drawn).mean()) if leaders.lead(*both) > 4 else None
 
     def _entry(self, state: TrainState, network: Any, played: Played) -> Entry:
-        """A limit of 0 could never be shown to hold, so no episode with a cost has to do."""
         stored, is_exact = state.counters.multipliers, all(map(is_one_repeated, played.values()))
         unseen = [
-            Multiplier(**stored.get(key, {})).cost_size if limit and not is_exact else 0.0
+            0.0 if is_exact else Multiplier(**stored.get(key, {})).unseen(limit)
             for key, limit in self._criteria.limits.items()
         ]
         return self._evaluator.entry(state, network, 0, played)._replace(unseen=unseen)

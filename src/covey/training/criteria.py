@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.envs.stepping.episodes import Episode
-from covey.envs.stepping.measures import Measure
+from covey.envs.stepping.measures import Measure, cure
 from covey.errors import UsageError
 from covey.runs.multi_seed import half_width
 
@@ -32,6 +32,10 @@ class Criteria(NamedTuple):
     @property
     def is_usual(self) -> bool:
         return not (self.measure or self.limits)
+
+    @property
+    def label(self) -> str:
+        return (self.measure or "return") + " (less is better)" * (self.sign < 0)
 
     @property
     def info_measure(self) -> Measure | None:
@@ -82,9 +86,9 @@ class Criteria(NamedTuple):
         """A misspelt key would otherwise sum to 0."""
         for name in self.logged(()):
             if not any(name in each.info for each in episodes):
+                key = Measure.named(name).key
                 raise UsageError(
-                    f"No step of these episodes had info[{Measure.named(name).key!r}], which"
-                    f" {name} needs. If it is rare, give 0 at the other steps."
+                    f"No step of these episodes had info[{key!r}], which {name} needs. {cure(key)}"
                 )
 
     def compared(self, ours: np.ndarray, theirs: np.ndarray, is_exact: bool) -> dict[str, Any]:

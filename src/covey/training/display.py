@@ -1,5 +1,6 @@
 """Progress on standard error: live on a terminal, plain lines elsewhere."""
 
+import logging
 import shlex
 import sys
 from collections import deque
@@ -20,10 +21,12 @@ from covey.runs.train_state import Counters
 from covey.system.streams import lenient
 from covey.training.clock import Clock
 from covey.training.setup import Setup
-from covey.training.verdict import Verdict, score
+from covey.training.verdict import Verdict, score, shortfall
 
 LINE_SECONDS = 10  # between plain lines; an evaluation always gets one
 RATE_SECONDS = 20  # the window of the rate and of the time left
+
+log = logging.getLogger("covey")
 
 
 class Display:
@@ -140,10 +143,7 @@ class Display:
         if counters.unmet and not counters.is_settled:
             self.say("It has yet to be tried against the limits, which the end of a resume does.")
         elif counters.unmet:
-            self.say(
-                f"NO POLICY was shown to meet the limit on {' and '.join(counters.unmet)}. That one"
-                " came nearest. Train on, or loosen the limit."
-            )
+            log.warning("%s", shortfall(counters.unmet))
         doubled = 2 * (self._total if counters.steps < 2 * self._total else counters.steps)
         more = f" --steps {doubled}" if counters.steps >= self._total else ""
         flag, argument = "", ""

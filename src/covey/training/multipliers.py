@@ -55,6 +55,15 @@ class Multiplier(NamedTuple):
         slope = abs(self.deployed / self.exploring) if self.exploring else 1
         return self.deployed + min(max(slope, 0.1), 1) * (self.cost - self.exploring)
 
+    def unseen(self, limit: float) -> float:
+        """The size of a cost that a few episodes may fail to show.
+
+        One that training has never met counts as 1, until that alone makes it rare enough. A limit
+        of 0 could never be shown to hold, so no episode with a cost has to do.
+        """
+        is_rare = self.length and 3 * self.length <= limit * self.steps
+        return limit and (self.cost_size or float(not is_rare))
+
     def having_seen(self, reward: np.ndarray, cost: np.ndarray, weight: float) -> "Multiplier":
         count, apart = len(reward), np.abs(reward - np.median(reward))
         size = float(np.median(apart) or apart.mean() or abs(reward[0]))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from covey.envs.stepping.episodes import Episode, means, tally
-from covey.training.criteria import Criteria
+from covey.training.criteria import Criteria, excess
 
 
 class Verdict(NamedTuple):
@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
     opponents: list[str]
     is_one_repeated: bool  # every seed gave the same episode
     sampled: float | None  # the mean with sampled actions, if that is clearly higher
-    limits: dict[str, dict[str, Any]]  # as `Criteria.standing` gives them
+    limits: dict[str, dict[str, Any]]  # as `Criteria.standing`, but `met` only if that is shown
     against: dict[str, Any] | None  # as `comparison` gives it
 
     @property
@@ -73,22 +73,34 @@ def ruling(against: Mapping[str, Any], limits: Mapping[str, Any], episodes: int)
         which = f" on {key}" * (len(limits) > 1)
         found += f"; {round(own['share_over'] * (episodes or 1))} over the limit{which}"
     ours, theirs = (broken(each) for each in (limits, against["limits"]))
-    found += f". But it breaks the limit on {ours}" * bool(ours)
+    joint = "But it" if against["verdict"] == "better" else "It"
+    found += f". {joint} breaks the limit on {ours}" * bool(ours)
     return found + f". The limit on {theirs} is broken by {name}{' too' * (ours == theirs)}" * bool(
         theirs
     )
 
 
 def broken(limits: Mapping[str, Any]) -> str:
-    return " and ".join(key for key, own in limits.items() if not own["met"])
+    return " and ".join(key for key, own in limits.items() if _is_over(own))
 
 
 def standing(own: Mapping[str, Any], episodes: int) -> str:
-    side, count = "within" if own["met"] else "OVER", round(own["share_over"] * episodes)
+    side = "within" if own["met"] else "OVER" if _is_over(own) else "perhaps by luck within"
     return (
-        f"{score(own['mean'])} an episode, {side} the limit of {score(own['limit'])}, with {count}"
-        f" of {episodes} episodes over it"
+        f"{score(own['mean'])} an episode, {side} the limit of {score(own['limit'])}, with"
+        f" {round(own['share_over'] * episodes)} of {episodes} episodes over it"
     )
+
+
+def shortfall(unmet: Sequence[str]) -> str:
+    return (
+        f"NO POLICY was shown to meet the limit on {' and '.join(unmet)}. The best is the one that"
+        " came nearest. Resume with more --steps, and with a looser --limit if need be."
+    )
+
+
+def _is_over(own: Mapping[str, Any]) -> bool:
+    return bool(excess(own["mean"], own["limit"]) > 0)
 
 
 def score(value: float) -> str:

@@ -23,6 +23,7 @@ from covey.envs.spaces import checks
 from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
 from covey.envs.stepping.episodes import EVALUATION_CAP
+from covey.envs.stepping.measures import cure
 from covey.errors import CoveyError, UsageError, suggestion
 
 _STEPS, _SECONDS = 1000, 0.5  # of a trial that waits for an episode's end
@@ -211,7 +212,7 @@ def refuse_missing(env: CheckedEnv, needed: Mapping[str, str]) -> None:
         has = f" It had: {', '.join(sorted(seen)[:20])}." * bool(seen)
         raise UsageError(
             f"{user} needs info[{key!r}], and no step of a trial of {env.copy.name} had that."
-            f"{suggestion(key, seen) or has} If it is rare, give 0 at the other steps."
+            f"{suggestion(key, seen) or has} {cure(key)}"
         )
 
 

@@ -58,5 +58,12 @@ class Measure(NamedTuple):
         )
 
 
+def cure(key: str) -> str:
+    """For a key that no step had."""
+    if ":" in key:
+        return f"A limit is on the sum of a plain key, and a measure ends in :{', :'.join(HOWS)}."
+    return "If it is rare, give 0 at the other steps."
+
+
 def finished(running: Running) -> dict[str, float]:
     return {k: x[0] / x[1] if isinstance(x, tuple | list) else x for k, x in running.items()}

@@ -37,7 +37,7 @@ def export(
     is_open = isinstance(policy, str | os.PathLike) and settings.checkpoint is None
     if is_open and (unmet := unmet_limits(policy)):  # type: ignore[arg-type]
         raise UsageError(
-            f"{breach(policy, unmet)} Train on, or loosen the limit. To export one all the same,"  # type: ignore[arg-type]
+            f"{breach(policy, unmet)} Resume with more --steps. To export one all the same,"  # type: ignore[arg-type]
             " name it, as with --checkpoint best."
         )
     wanted = signature(loaded(policy, settings.checkpoint), settings.agent)

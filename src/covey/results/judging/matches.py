@@ -116,6 +116,11 @@ def _outcomes(games: Sequence[Episode], side: Side) -> dict[str, Any]:
     )
     is_own = np.array([name in side for name in games[0].agents or ()])
     leads = returns[:, is_own].mean(1) - returns[:, ~is_own].mean(1)
+    if np.ptp(returns) and not np.ptp(returns, axis=1).any():
+        raise UsageError(
+            "All the agents earn the same in each episode, so they are allies, and none can win."
+            " Compare teams with `covey eval RUN --against RUN`."
+        )
     counts = {"wins": leads > 0, "draws": leads == 0, "losses": leads < 0}
     found = {"agents": list(side)} | {key: int(each.sum()) for key, each in counts.items()}
     return found | {"is_one_repeated": is_one_repeated(games)}

@@ -46,7 +46,8 @@ class Trial(NamedTuple):
                     raise UsageError(
                         f"{name} applies to a trained policy, not to a plain function."
                     )
-            player = player._replace(is_checked=isinstance(given, str | type))
+            is_judged = any(dict(settings).get(name) for name in ("against", "limit"))
+            player = player._replace(is_checked=is_judged or isinstance(given, str | type))
         else:
             player = facing(player, opponents_named(settings.opponent, given._spaces))
             if settings.stochastic_opponents:

@@ -32,8 +32,8 @@ def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
     """Write the file `out` about these runs. A folder stands for the runs in it.
 
     Other `options` are those of `covey report`. Gives each group's `label`, `env`, `runs`, final
-    `scores`, their `measure`, `mean`, interquartile mean `iqm` and `interval`, any `against`,
-    and the runs with `unmet` limits.
+    `scores`, their `measure`, `mean`, interquartile mean `iqm` and `interval`, a `sign` of -1 if
+    less is better, any `against`, and the runs with `unmet` limits.
     """
     settings = ReportSettings(**options)
     if not runs:
@@ -101,9 +101,13 @@ def _write(path: Path, findings: Findings) -> None:
 
 def _rows(findings: Findings) -> list[dict[str, Any]]:
     """One for each run, and for each trial of a search."""
+    is_measured = any(
+        x.criteria.measure or Criteria.of(x.settings).measure for x in findings.groups
+    )
     rows: list[dict[str, Any]] = [
         {"label": group.label, "env": group.env, "run": run.name, "seed": run.settings.get("seed")}
         | {"steps": int(run.last("step") or 0), "seconds": run.last("time"), "score": run.score}
+        | ({"measure": group.criteria.label} if is_measured else {})
         | ({"unmet": " ".join(run.unmet)} if run.limits else {})
         for group in findings.groups
         for run in group.members
@@ -126,6 +130,7 @@ def _summary(group: Group) -> dict[str, Any]:
         "env": group.settings.get("env"),
         "runs": [member.name for member in group.members],
         "measure": group.criteria.measure or "return",
+        "sign": group.criteria.sign,
         "against": None if mean is None else {"name": theirs["name"], "mean": mean},
         "unmet": [member.name for member in group.members if member.unmet],
         "scores": scores.tolist(),
