@@ -25,7 +25,7 @@ import simulators
 KEPT = measuring.HERE / "runs" / "judging"
 REACTOR = measuring.HERE.parent / "examples" / "reactor" / "reactor.py"
 ONE_CORE = {"workers": 0, "actors": 1, "learner_threads": 1, "quiet": True}
-RANGES = {"varied": "0.9:1.0", "wide": "0.85:1.05"}  # in the second, random play runs away
+RANGES = {"varied": "0.9:1.0", "wide": "0.85:1.05"}  # of the jacket's heat transfer
 NEW = {"episodes": 100, "seed": 7000, "workers": 0}
 
 
