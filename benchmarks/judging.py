@@ -25,7 +25,12 @@ import simulators
 KEPT = measuring.HERE / "runs" / "judging"
 REACTOR = measuring.HERE.parent / "examples" / "reactor" / "reactor.py"
 ONE_CORE = {"workers": 0, "actors": 1, "learner_threads": 1, "quiet": True}
-RANGES = {"varied": "0.9:1.0", "wide": "0.85:1.05"}  # of the jacket's heat transfer
+REACTORS: dict[str, dict[str, Any]] = {
+    "clean": {},
+    "varied": {"vary": {"transfer": "0.9:1.0"}},
+    "wide": {"vary": {"transfer": "0.85:1.05"}},
+    "varied-from-pi": {"vary": {"transfer": "0.9:1.0"}, "init_from": f"{REACTOR}:PI"},
+}
 NEW = {"episodes": 100, "seed": 7000, "workers": 0}
 
 
@@ -63,7 +68,7 @@ def two_limits(unit: str, seed: int) -> dict[str, Any]:
 
 def reactor(how: str, seed: int) -> dict[str, Any]:
     options: dict[str, Any] = {"against": f"{REACTOR}:PI", "limit": {"too_hot": 0.1}, "steps": 5e4}
-    options |= {"vary": {"transfer": RANGES[how]}} if how in RANGES else {}
+    options |= REACTORS[how]
     with measuring.scratch_run() as out:
         run = covey.train("sac", f"{REACTOR}:Reactor", seed=seed, out=out, **options | ONE_CORE)
         clean, fouled = covey.evaluate(run, vary={"transfer": [1.0, 0.9]}, **NEW).scenarios
@@ -111,7 +116,7 @@ WORKS: dict[str, tuple[Callable[[str, int], dict[str, Any]], list[str], list[int
     "velocity": (velocity, list(limited.SPEEDS), [0, 1, 2]),
     "velocity-preset": (PRESET, ["Hopper", "HalfCheetah"], [0]),
     "two-limits": (two_limits, ["1", "1000"], [0, 1, 2]),
-    "reactor": (reactor, ["clean", *RANGES], [0, 1, 2]),
+    "reactor": (reactor, list(REACTORS), [0, 1, 2]),
     "from-rule": (from_rule, list(problems.PROBLEMS), [0, 1, 2]),
     "equals": (equals, ["Stock"], [0]),
     "outside": (outside, ["junction", "car-park"], [0]),
