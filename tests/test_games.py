@@ -105,7 +105,7 @@ def test_a_team_learns_from_pictures_with_a_picture_as_its_state():
     assert covey.evaluate(run).mean == 1
     model = harness.state(run).model
     assert (
-        len(model.torso.groups[0].members.convolutions) == len(model.state_torso.convolutions) == 1
+        len(model.torso.groups[0].members.convolutions) == len(model.torso.critic.convolutions) == 1
     )
 
 

@@ -47,9 +47,9 @@ def leaves(name, value):
     return {k: v for key, part in items for k, v in leaves(f"{name}.{key}", part).items()}
 
 
-def lively(run):
+def lively(run, seed=0):
     """Its policy with far larger weights in the head, as a short run's hardly varies."""
-    policy, rng = covey.load(run, "latest"), np.random.default_rng(0)
+    policy, rng = covey.load(run, "latest"), np.random.default_rng(seed)
 
     def shaken(path, x):
         wanted = "head" in str(path) and "weight" in str(path)
@@ -103,17 +103,18 @@ def played(policy, env, agent):
 )
 def test_onnx_runtime_alone_acts_as_the_policy_does(algorithm, env, options, agent, bare_python):
     run = harness.train(env, "run", algorithm, steps=1, eval_episodes=0, **options)
-    policy = lively(run)
+    for seed in range(5):  # a constant policy would prove nothing
+        rows, wanted = played(policy := lively(run, seed), EnvFactory(env)(), agent)
+        if any(len(np.unique(actions, axis=0)) > 1 for actions in wanted.values()):
+            break
+    else:
+        pytest.fail("every policy was constant")
     covey.export(policy, "policy.onnx", agent=agent)
-    rows, wanted = played(policy, EnvFactory(env)(), agent)
     np.savez("rows.npz", **rows)
     command, environ = bare_python
     subprocess.run([*command, "policy.onnx", "rows.npz", "got.npz"], env=environ, check=True)
     got = np.load("got.npz")
     assert set(got) == set(wanted)
-    assert any(len(np.unique(actions, axis=0)) > 1 for actions in wanted.values()), (
-        "a constant policy"
-    )
     for name, actions in wanted.items():
         np.testing.assert_allclose(got[name], np.array(actions), 0, 1e-5, strict=True)
 

@@ -17,6 +17,8 @@ from covey.runs.train_state import TrainState
 
 _REACH = 6.0  # of log λ, to either side of that ratio
 _PERIODS, _LONGEST_PERIOD = 40, 25_000  # in a run, and in steps; the time constant of the control
+# An integral faster than so many steps would outrun the learner, but a run needs a few periods.
+_SHORTEST_PERIOD, _FEWEST_PERIODS = 1000, 6
 _LARGEST_ERROR = 1.5
 _FINAL_GAIN = 0.3
 _FEEDBACK = 0.3  # the least weight of an evaluation
@@ -101,8 +103,11 @@ def moved(config: Config, state: TrainState, round_: Round) -> Stored:
     weight = min(steps / min(config.decay_steps / _PERIODS, _LONGEST_PERIOD), 0.5)
     gain = 1 + (_FINAL_GAIN - 1) * min(state.counters.steps / config.decay_steps, 1)
     # Until the policy moves, the error would only wind the controller up.
-    waits = dict(config.algorithm).get("critic_warmup_steps", 0)
+    options = dict(config.algorithm)
+    waits = options.get("critic_warmup_steps", 0)
     is_learning = not state.buffer.warming_up and state.counters.steps > waits
+    learning = max(config.decay_steps - max(waits, options.get("warmup_steps", 0)), 1)
+    pace = min(weight, steps / min(learning / _FEWEST_PERIODS, _SHORTEST_PERIOD))
     valid, found = rollout.valid, {}
     total, count = round_.episodes.get("length", (0.0, 0))
     for key, limit in config.limit.items():
@@ -113,7 +118,7 @@ def moved(config: Config, state: TrainState, round_: Round) -> Stored:
             own = own._replace(length=own.length + share * (total / count - own.length))
         if is_learning:  # before any episode has ended, all that is known is how long they have run
             known = own._replace(length=own.length or own.steps / len(rollout.env))
-            own = known.steered(limit, steps, weight, gain)._replace(length=own.length)
+            own = known.steered(limit, steps, pace, gain)._replace(length=own.length)
         found[key] = own._asdict()
     return found
 
