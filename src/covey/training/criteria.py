@@ -94,7 +94,7 @@ class Criteria(NamedTuple):
     def compared(self, ours: np.ndarray, theirs: np.ndarray, is_exact: bool) -> dict[str, Any]:
         """Values on the same seeds, by Student's paired test. One episode repeated `is_exact`."""
         differences, count = ours - theirs, len(ours)
-        mean, half = float(differences.mean()), 0.0 if is_exact else margin(differences)
+        mean, half = float(differences.mean()), 0.0 if is_exact else float(margin(differences))
         if not half and not is_exact and count < _LEAST_ALIKE:
             half = math.inf if mean else 0.0
         is_clear = abs(mean) > half + 1e-12 * float(np.abs(theirs).max())
