@@ -126,6 +126,19 @@ def test_sacs_target_and_losses(objective):
     )
 
 
+def test_an_anchor_draws_sacs_actor_to_the_first_one():
+    def distance_after(weight):
+        options = {"anchor_weight": weight, "policy_delay": 1, "learning_rate": 0.01}
+        sac, state, rows = started(covey.SAC, **options)
+        means = [
+            np.tanh(forward(actor, rows.observation.vector)[:, :2])
+            for actor in (history(sac, state, rows, 200)[-1].actor, state.anchor)
+        ]
+        return np.abs(np.subtract(*means)).mean()
+
+    assert distance_after(10) < 0.1 * distance_after(1e-9)
+
+
 @pytest.mark.parametrize(
     ("options", "sign"),
     [({"target_entropy": 50}, 1), ({"target_entropy": -50}, -1), ({"learn_alpha": False}, 0)],

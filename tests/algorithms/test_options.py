@@ -121,7 +121,7 @@ BASES = {
     "qmix": ("teams:Watched", {"exploration_fraction": 1}),
     "mappo": (
         "teams:Mixed",
-        {"env_arg": {"discrete": False}, "distribution": "gaussian"},
+        {"env_arg": {"discrete": False}, "distribution": "gaussian", "early_entropy_bonus": 0.1},
     ),
 }
 # The buffer and the loop apply these, alike for every algorithm.
@@ -169,6 +169,7 @@ def test_each_of_an_algorithms_own_options_changes_its_mathematics(name):
         "arrival_order",
         "lag",
         "noise_color",
+        "anchor_weight",  # which needs `init_from`, and is in test_off_policy.py
         *OF_SOURCES,
         *OF_THE_QUEUE,
         *(OF_REPLAY if name in REPLAYING else []),

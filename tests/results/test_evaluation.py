@@ -34,7 +34,7 @@ def test_an_episode_that_never_ends_is_cut_and_the_user_is_told(caplog):
 def test_info_that_is_absent_or_no_number_is_pointed_out(caplog):
     assert covey.evaluate(lambda _: 0, probes.Counting, log_info="cont").info == {}
     assert "had cont in its info" in caplog.text
-    with pytest.raises(covey.UsageError, match="needs a number"):
+    with pytest.raises(covey.UsageError, match="needs a finite number"):
         covey.evaluate(lambda _: 0, probes.Counting, log_info="text")
 
 

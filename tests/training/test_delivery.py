@@ -23,7 +23,7 @@ def played_off(worth_then, worth_now, seed):
     earlier, latest = Entry(1, worth_then, [5] * 5), Entry(2, worth_now, [0] * 5)
 
     def play(worth, numbers):
-        return rng.normal(worth, 1, len(numbers))
+        return Entry(0, worth, rng.normal(worth, 1, len(numbers)).tolist())
 
     return leaders.played_off([earlier], latest, play, 5, 4000).step
 
