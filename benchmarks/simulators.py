@@ -83,6 +83,6 @@ def at_once(observation: np.ndarray, env: Any) -> np.ndarray:
 RUNS: dict[str, dict[str, Any]] = {
     "junction": {"algorithm": "sac", "env": junction, "init_from": fullest_lanes, "steps": 200_000}
     | {"env_copies": 1, "minimize": "system_total_stopped:mean"},
-    "car-park": {"algorithm": "sac", "env": CarPark, "init_from": at_once, "steps": 30_000}
+    "car-park": {"algorithm": "sac", "env": CarPark, "init_from": at_once, "steps": 200_000}
     | {"limit": {"unserved": 0.2}},
 }
