@@ -152,13 +152,15 @@ class SAC(SACOptions):
             loss += (old.probabilities() * (old.log_p - new.log_p)).sum(-1).mean(-1)
         return batch.mean(loss)
 
-    def anchoring(self, td_error: jax.Array, progress: Progress) -> jax.Array:
+    def anchoring(self, td_error: jax.Array, spec: ActionSpec, progress: Progress) -> jax.Array:
         """That loss's weight goes as the values' standard error.
 
-        It begins higher, so that the steps on the way show where the policy is going.
+        It begins higher, so that the steps on the way show where the policy is going. A choice
+        flips at once where a mean creeps, so it is held harder until its options have been tried.
         """
-        moving = jnp.maximum(progress.steps - self.critic_warmup_steps, 0)
-        firmness = (1 + 2000 / (moving + 100)) * jax.lax.rsqrt(1 + progress.steps / 1000)
+        moving = jnp.maximum(progress.steps - self.critic_warmup_steps, 0) + 100
+        early = 2000 / moving + ((2500 / moving) ** 2 if spec.choices else 0)
+        firmness = (1 + early) * jax.lax.rsqrt(1 + progress.steps / 1000)
         return self.anchor_weight * td_error * firmness
 
     def wanted_entropy(self, progress: Progress) -> float | jax.Array:
@@ -264,7 +266,7 @@ class SAC(SACOptions):
                 loss += weight * self.imitation_loss(actor, spec, batch)
             if state.anchor is not None:
                 distance = self.anchor_loss(actor, state.anchor, spec, batch)
-                loss += self.anchoring(batch.mean(errors), progress) * distance
+                loss += self.anchoring(batch.mean(errors), spec, progress) * distance
             return loss, (drawn, actor)
 
         (loss, (drawn, of_batch)), gradient = jax.value_and_grad(actor_loss, has_aux=True)(
