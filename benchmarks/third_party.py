@@ -50,12 +50,15 @@ def tried(package: str) -> dict[str, Any]:
     return {"env": env, "steps": run.get("steps")} | result | {"error": fault or failure or None}
 
 
-def main() -> None:
-    names = measuring.parser_for(__doc__, ENVS).parse_args().only
+def install() -> None:
     subprocess.run([*UV, "venv", "--allow-existing", "--python", sys.executable, VENV], check=True)
-    wanted = ["--editable", measuring.HERE.parent, *ENVS]
+    wanted = ["--editable", f"{measuring.HERE.parent}[mujoco,box2d,mpe]", *ENVS]
     subprocess.run([*UV, "pip", "install", "--python", VENV, *wanted], check=True)
-    found = {}
+
+
+def main() -> None:
+    names, found = measuring.parser_for(__doc__, ENVS).parse_args().only, {}
+    install()
     for package in names:
         found[package] = tried(package)
         print(f"{package}: {found[package]}", flush=True)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from covey.algorithms.td3 import DDPG, TD3
     from covey.experiments.launch import resume, train
     from covey.experiments.search import Search, tune
+    from covey.results.diagnosis.diagnosing import Diagnosis, diagnose
     from covey.results.exports.onnx import export
     from covey.results.judging.evaluation import Evaluation, evaluate
     from covey.results.judging.matches import match
@@ -49,6 +50,7 @@ __all__ = [
     "TD3",
     "ApeX",
     "CoveyError",
+    "Diagnosis",
     "Evaluation",
     "Policy",
     "QFunction",
@@ -58,6 +60,7 @@ __all__ = [
     "Search",
     "UsageError",
     "cluster",
+    "diagnose",
     "evaluate",
     "export",
     "list_runs",
@@ -89,6 +92,8 @@ _MODULES = {
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
+    "Diagnosis": "results.diagnosis.diagnosing",
+    "diagnose": "results.diagnosis.diagnosing",
     "Evaluation": "results.judging.evaluation",
     "Policy": "acting.policy",
     "QFunction": "runs.values",

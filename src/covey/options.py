@@ -1,5 +1,6 @@
 """How an option is declared: once, with its type, range and help, for flags, YAML and Python."""
 
+import json
 import re
 import reprlib
 from collections.abc import Iterable
@@ -153,6 +154,27 @@ def hint(name: str, known: Iterable[str]) -> str:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def words(name: str, value: Any) -> list[str]:
+    """An option with its value, as a command has it."""
+
+    def text(each: Any) -> str:
+        if name.endswith("env_arg"):
+            return json.dumps(each, ensure_ascii=False, default=str)
+        return (
+            ",".join(json.dumps(x) if name == "vary" else x for x in each)
+            if isinstance(each, list | tuple)
+            else str(each)
+        )
+
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    if isinstance(value, dict):
+        return [word for key, each in value.items() for word in (flag(name), f"{key}={text(each)}")]
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str):
+        return [word for each in value for word in (flag(name), each)]
+    return [flag(name), *map(str, value if isinstance(value, list | tuple) else [value])]
 
 
 def shown(value: Any) -> str:

@@ -132,7 +132,7 @@ def test_inspect_and_train_both_refuse_a_wrapper_with_statistics(wrapper):
 
 def test_a_value_outside_its_bounds_is_only_a_warning():
     (warning,) = inspect(lambda: Scripted(observation=[0, 7]))["warnings"]
-    assert "observation[1] was 7, outside its bounds of 0.0 to 1.0" in warning
+    assert "observation[1] was 7.0, outside its bounds of 0.0 to 1.0" in warning
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import jax
 import numpy as np
 
 from covey.acting.policy import Policy
@@ -14,9 +13,11 @@ from covey.envs.sources.copies import layers
 from covey.envs.spaces import checks, keys, masks
 from covey.envs.spaces.checks import FaultError
 from covey.envs.spaces.translation import Spaces
+from covey.envs.stepping import trajectories
 from covey.envs.stepping.checked_env import CheckedEnv
+from covey.envs.stepping.trajectories import Choose
 from covey.errors import RaisedError, RunError, UsageError, user_code
-from covey.experience import Leaves
+from covey.experience import Action, Leaves
 from covey.system import imports
 
 RANDOM = "random"
@@ -24,10 +25,16 @@ RANDOM = "random"
 Act = Callable[[Leaves], Any]  # from the latest checked observation to what `CheckedEnv.step` takes
 
 
+class Constant(NamedTuple):
+    """One action at every step. Where a mask forbids a choice, that is made at random."""
+
+    action: Action  # in the policy's space
+
+
 class Controller(NamedTuple):
     """It can be sent to a worker."""
 
-    source: Any  # a `Policy`, `RANDOM`, or a function or a class, which may be named
+    source: Any  # a `Policy`, `RANDOM`, a `Constant`, or a function or a class, which may be named
     name: str = "the policy"
     samples: bool = False  # a policy draws its actions, as in training
     is_checked: bool = True  # a function's action must lie in the action space
@@ -36,15 +43,22 @@ class Controller(NamedTuple):
         """Through which it meets the environment."""
         return self.source._spaces.for_actor if isinstance(self.source, Policy) else usual
 
-    def begin(self, env: CheckedEnv, seed: int, agents: Collection[Any] = ()) -> Act:
-        """For the episode that has just been reset with that seed. It may play only some agents."""
-        source, spaces = self.source, env.spaces
+    def choosing(self, spaces: Spaces, seed: int) -> Choose:
+        """For a new episode, unless it is the user's own code."""
+        source, rng = self.source, trajectories.generator(seed)
         if isinstance(source, Policy):
             source.reset(seed)
-            return lambda seen: source._actions(tuple(x[None] for x in seen), not self.samples)[0]
-        rng = np.random.default_rng(seed).spawn(1)[0]  # the environment draws from the seed itself
-        if isinstance(source, str) and source == RANDOM:
-            return lambda seen: _at_random(spaces, seen, rng)
+            return lambda seen: source._actions(tuple(x[None] for x in seen), not self.samples)
+        return trajectories.chooser(
+            spaces, rng, source.action if isinstance(source, Constant) else None
+        )
+
+    def begin(self, env: CheckedEnv, seed: int, agents: Collection[Any] = ()) -> Act:
+        """For the episode that has just been reset with that seed. It may play only some agents."""
+        source, spaces, rng = self.source, env.spaces, trajectories.generator(seed)
+        if isinstance(source, Policy | Constant) or (isinstance(source, str) and source == RANDOM):
+            choose = self.choosing(spaces, seed)
+            return lambda seen: spaces.to_env(choose(seen))[0]
         with self._failing():
             function = _fresh(imports.resolve(source), env, seed)
         call = _calling(function, env)
@@ -85,7 +99,7 @@ class Controller(NamedTuple):
     ) -> None:
         spaces, whole = env.spaces, action
         if spaces.spec.agents and isinstance(action, Mapping):  # only those that act are judged
-            whole = _at_random(spaces, seen, rng) | dict(action)
+            whole = spaces.to_env(trajectories.chooser(spaces, rng)(seen))[0] | dict(action)
         try:
             chosen = spaces.checked_action(whole)
         except UsageError as misfit:
@@ -124,11 +138,6 @@ def _typed(action: Any, space: gym.Space) -> Any:
         return tuple(map(_typed, action, space))
     array = np.array(action, space.dtype).reshape(space.shape or ())
     return array.item() if isinstance(space, gym.spaces.Discrete) else array
-
-
-def _at_random(spaces: Spaces, seen: Leaves, rng: np.random.Generator) -> Any:
-    action = masks.random_action(spaces.spec.action, spaces.masks(seen), rng)
-    return spaces.to_env(jax.tree.map(lambda leaf: leaf[None], action))[0]
 
 
 def _fresh(found: Any, env: CheckedEnv, seed: int) -> Callable[..., Any]:

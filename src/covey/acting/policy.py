@@ -16,7 +16,7 @@ from covey.envs.spaces import frames, keys, masks, space_json
 from covey.envs.spaces.checks import MisfitError
 from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
-from covey.experience import Leaves
+from covey.experience import Action, Leaves
 from covey.networks.policies import PolicyNetwork
 from covey.networks.torso import HiddenState
 
@@ -83,7 +83,7 @@ class Policy:
         if not len(observations):
             return []
         frame, narrowed = self._checked(observations, mask, narrow=mask is not None)
-        actions = self._actions(frame, deterministic, narrowed, first)
+        actions = self._spaces.to_env(self._actions(frame, deterministic, narrowed, first))
         return list(map(self._spaces.for_user, actions, observations))
 
     def probabilities(self, observation: Any, *, mask: Any = None) -> Any:
@@ -229,8 +229,8 @@ class Policy:
         deterministic: bool,
         mask: Any = None,
         first: Sequence[bool] | None = None,
-    ) -> Sequence[Any]:
-        """For a batch of checked observations. With several agents, each holds every agent's."""
+    ) -> Action:
+        """In the policy's space, for a batch of checked observations."""
         rows, (seen, hidden_state) = len(frame[0]), self._seen(frame, first)
         given: Any = (seen, hidden_state, None, None, mask)
         if not deterministic:  # it explores as the run's first environment did
@@ -250,7 +250,7 @@ class Policy:
         action, self._their_state = self._opponent_policies.replaced(
             action, seen, theirs, self._rng, mask
         )
-        return self._spaces.to_env(action)
+        return action
 
 
 def _unpickled(network: PolicyNetwork, spaces: dict[str, Any], *rest: Any) -> Policy:

@@ -19,7 +19,7 @@ from covey.networks.critics import Network
 from covey.networks.distributions import Family
 from covey.networks.encoder import Encoder, Inputs, without
 from covey.networks.mlp import MLP
-from covey.networks.optimizer import ADAM, Optimizer, OptimizerState
+from covey.networks.optimizer import ADAM, Optimizer, OptimizerState, norm
 from covey.networks.policies import DistributionNetwork, PolicyNetwork, SamplingHead
 from covey.networks.statistics import masked_mean
 from covey.networks.torso import HiddenState, Torso
@@ -128,9 +128,8 @@ class BC(AlgorithmOptions):
         (torso, actor), adam = Optimizer(self.make_optimizer()).apply_gradients(
             (model.torso, model.actor), (gradient.torso, gradient.actor), state.adam, rate, 1.0
         )
-        return replace(state, model=Model(model.encoder, torso, actor), adam=adam), {
-            "policy_loss": loss
-        }
+        metrics = {"policy_loss": loss, "gradient_norm": norm((gradient.torso, gradient.actor))}
+        return replace(state, model=Model(model.encoder, torso, actor), adam=adam), metrics
 
     def observe(self, state: State, rollout: Rollout) -> State:
         """Each column goes on in the next rollout, so its hidden state is carried over."""

@@ -20,8 +20,9 @@ from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array, Observation
 from covey.networks.critics import QNetwork
 from covey.networks.encoder import Encoder
-from covey.networks.optimizer import OptimizerState, polyak_update
+from covey.networks.optimizer import OptimizerState, norm, polyak_update
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
+from covey.networks.statistics import explained_variance
 from covey.networks.team import Roles
 from covey.networks.torso import Torso
 from covey.options import Mark
@@ -108,9 +109,12 @@ class QLearning(SingleAgentOptions):
             target = self.target(fixed, q_next, model.online.q(fixed.next_features))
             q = at(online.q(batch.features), batch.action[:, 0])
             loss = self.critic_loss(q, target, batch)
-            return loss, {"q_loss": loss, "q_mean": batch.mean(q), TD_ERROR: jnp.abs(q - target)}
+            metrics = {"q_loss": loss, "q_mean": batch.mean(q), TD_ERROR: jnp.abs(q - target)}
+            metrics["explained_variance"] = explained_variance(q, target, batch.weight > 0)
+            return loss, metrics
 
         gradient, metrics = jax.grad(loss, has_aux=True)(model.online)
+        metrics["gradient_norm"] = norm(gradient)
         online, adam = self._optimizer.apply_gradients(
             model.online, gradient, state.adam, decay * self.learning_rate, self.max_grad_norm
         )

@@ -16,7 +16,7 @@ from covey.experience import OnPolicy, Rollout
 from covey.networks.encoder import without
 from covey.networks.perception import unrolled
 from covey.networks.policies import LOG_PROB, PolicyNetwork, SamplingHead
-from covey.networks.statistics import masked_mean
+from covey.networks.statistics import explained_variance, masked_mean
 from covey.options import Fraction, Mark, Positive
 
 
@@ -83,6 +83,7 @@ class IMPALA(OnPolicyOptions):
         metrics = {
             "policy_loss": -masked_mean(advantage * log_prob, valid),
             "value_loss": 0.5 * masked_mean((value[:-1] - target) ** 2, valid),
+            "explained_variance": explained_variance(value[:-1], target, valid),
             "entropy": masked_mean(policy.entropy(), valid),
             "kl": masked_mean(jnp.expm1(jnp.minimum(log_ratio, 20)) - log_ratio, valid),
         }

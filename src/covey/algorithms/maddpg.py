@@ -22,7 +22,7 @@ from covey.errors import UsageError
 from covey.experience import TD_ERROR, Array
 from covey.networks import distributions
 from covey.networks.critics import Critics, Network
-from covey.networks.optimizer import polyak_update
+from covey.networks.optimizer import norm, polyak_update
 from covey.networks.perception import perception
 from covey.networks.policies import DeterministicHead, Exploration, Extras, PolicyNetwork
 from covey.networks.team import (
@@ -280,6 +280,7 @@ class MADDPG(CriticOptions):
 
         trained = (*model.critics, *model.torso.groups, teams.of_critics(model.torso))
         gradient, (metrics, rows) = jax.grad(loss, has_aux=True)(trained)
+        metrics["critic_gradient_norm"] = norm(gradient)
         optimizer, rate = self._optimizer, decay * self.critic_learning_rate
         trained, adam = teams.apply_gradients_per_agent(
             optimizer, trained, gradient, state.critic_adam, rate, self.max_grad_norm
@@ -312,6 +313,7 @@ class MADDPG(CriticOptions):
         """The delayed part: the actors, then both kinds of target."""
         model = state.model
         gradient, metrics = jax.grad(self.actor_loss, has_aux=True)(model.actors, model, rows, key)
+        metrics["gradient_norm"] = norm(gradient)
         actors, adam = teams.apply_gradients_per_agent(
             self._optimizer,
             model.actors,

@@ -18,7 +18,9 @@ from covey.errors import UsageError
 from covey.experience import TD_ERROR, Action, Array, Observation, OffPolicy
 from covey.networks.critics import Network
 from covey.networks.mlp import MLP
+from covey.networks.optimizer import norm
 from covey.networks.perception import features_of
+from covey.networks.statistics import explained_variance
 from covey.options import Fraction, Mark, NonNegative, Positive, Steps, Whole, flag
 from covey.spec import Spec
 
@@ -284,6 +286,7 @@ class ActorCriticOptions(Hooks, SingleAgentOptions, CriticOptions):
             value, q, target, kept = loss(critics, batch := batches.batch_of(rows, torso))
             error = jnp.abs(q - target[None]).mean(0)
             metrics = {"q_loss": value, "q_mean": batch.mean(q.mean(0)), TD_ERROR: error}
+            metrics["explained_variance"] = explained_variance(q.mean(0), target, batch.weight > 0)
             if self._has_auxiliary_loss:
                 whole = replace(model, critics=critics, torso=torso, auxiliary=auxiliary)
                 more, found = self._auxiliary_loss(whole, batch)
@@ -294,6 +297,7 @@ class ActorCriticOptions(Hooks, SingleAgentOptions, CriticOptions):
         gradients, (batch, metrics, kept) = jax.grad(total, (0, 1), has_aux=True)(
             trained, model.auxiliary
         )
+        metrics["critic_gradient_norm"] = norm(gradients[0])
         rate = progress.decayed(1.0, self.learning_rate_floor) * self.critic_learning_rate
         (critics, torso), adam = self._optimizer.apply_gradients(
             trained, gradients[0], state.critic_adam, rate

@@ -23,6 +23,7 @@ from covey.networks.critics import Network
 from covey.networks.distributions import families
 from covey.networks.encoder import Inputs
 from covey.networks.mlp import MLP
+from covey.networks.optimizer import norm
 from covey.networks.perception import features_of, perception
 from covey.networks.policies import DistributionNetwork
 from covey.networks.statistics import masked_mean
@@ -206,6 +207,7 @@ class OnPolicyOptions(Hooks):
 
         gradient, metrics = jax.grad(total, has_aux=True)(replace(model, variables=None))
         acting, judging = zip(self._trained(model), self._trained(gradient), strict=True)
+        metrics |= {"gradient_norm": norm(acting[1]), "critic_gradient_norm": norm(judging[1])}
         rate = decay * self.learning_rate * progress.after(self.critic_warmup_steps)
         actor, actor_adam = self._stepped(*acting, state.actor_adam, rate, self.max_grad_norm)
         rate, most = decay * self.critic_learning_rate, self.critic_max_grad_norm

@@ -16,7 +16,7 @@ from covey.networks.distributions import Distribution
 from covey.networks.encoder import Inputs, without
 from covey.networks.perception import Features, features_of, unrolled
 from covey.networks.policies import PolicyNetwork, SamplingHead
-from covey.networks.statistics import masked_mean
+from covey.networks.statistics import explained_variance, masked_mean
 from covey.networks.torso import HiddenState
 from covey.options import Fraction, Mark, NonNegative, Positive, Whole
 
@@ -117,14 +117,15 @@ class PPO(OnPolicyOptions):
     ) -> tuple[jax.Array, Metrics]:
         """Equation 9, for one agent's minibatch."""
         loss, metrics = self.policy_loss(model.actor(features.actor, features.mask), targets)
-        value_loss = self.value_loss(model.critic(features.critic)[..., 0], targets)
-        loss += value_loss
+        value = model.critic(features.critic)[..., 0]
+        loss += (value_loss := self.value_loss(value, targets))
         if not is_zero(self.early_entropy_bonus):
             left = 1 - on_policy.share_done(progress, self.early_entropy_steps)
             # The more dimensions share an advantage, the less each resists the bonus.
             dimensions = model.actor.action.size
             loss -= self.early_entropy_bonus * left * metrics.get("entropy", 0.0) / dimensions
-        return loss, metrics | {"value_loss": value_loss}
+        explained = explained_variance(value, targets.value, targets.valid)
+        return loss, metrics | {"value_loss": value_loss, "explained_variance": explained}
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
         (inputs, rollout), length = self._encoded(state, rollout), self.data().sequence

@@ -23,7 +23,7 @@ from covey.errors import UsageError
 from covey.experience import TD_ERROR
 from covey.networks.critics import QNetwork
 from covey.networks.mlp import MLP
-from covey.networks.optimizer import polyak_update
+from covey.networks.optimizer import norm, polyak_update
 from covey.networks.perception import Features, perception
 from covey.networks.policies import EpsilonGreedyHead, PolicyNetwork, best_action
 from covey.networks.team import Agents, PerAgent, Roles, TeamEncoder, TeamTorso, agents_first
@@ -195,6 +195,7 @@ class QMIX(EpsilonSchedule, OffPolicyOptions):
         model, optimizer = state.model, self._optimizer
         rate = progress.decayed(1.0, self.learning_rate_floor) * self.learning_rate
         gradient, metrics = jax.grad(self.loss, has_aux=True)(model.online, state, rows)
+        metrics["gradient_norm"] = norm(gradient)
         online, adam = optimizer.apply_gradients(
             model.online, gradient, state.adam, rate, self.max_grad_norm
         )

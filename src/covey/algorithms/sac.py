@@ -28,7 +28,7 @@ from covey.networks.distributions import Categorical, categorical
 from covey.networks.encoder import Encoder
 from covey.networks.mlp import MLP, Linear
 from covey.networks.normalization import calibrated, tracking, with_unit_weights
-from covey.networks.optimizer import Optimizer, polyak_update
+from covey.networks.optimizer import Optimizer, norm, polyak_update
 from covey.networks.perception import perception
 from covey.networks.policies import PolicyNetwork
 from covey.networks.squashed import Sample, SoftHead, noise_sizes, noises, sample
@@ -277,7 +277,8 @@ class SAC(SACOptions):
         )
         actor = self._normalized(actor, of_batch)
         state = replace(state, model=replace(model, actor=actor), actor_adam=adam)
-        metrics, (alpha, choice_alpha) = {"policy_loss": loss}, self.alphas(model)
+        metrics = {"policy_loss": loss, "gradient_norm": norm(gradient)}
+        alpha, choice_alpha = self.alphas(model)
         if spec.continuous:
             metrics |= {"entropy": -batch.mean(drawn.log_prob), "alpha": alpha}
         if drawn.choices is not None:

@@ -19,7 +19,7 @@ from covey.algorithms.rewards import Scale
 from covey.errors import UsageError
 from covey.networks.critics import Critics, Network
 from covey.networks.encoder import Encoder
-from covey.networks.optimizer import polyak_update
+from covey.networks.optimizer import norm, polyak_update
 from covey.networks.perception import perception
 from covey.networks.policies import DeterministicHead, PolicyNetwork
 from covey.networks.torso import Torso
@@ -133,7 +133,8 @@ class TD3(ActorCriticOptions):
             target_actor=polyak_update(model.target_actor, actor, self.tau),
             targets=polyak_update(model.targets, model.critics, self.tau),
         )
-        return replace(state, model=model, actor_adam=adam), {"policy_loss": loss}
+        metrics = {"policy_loss": loss, "gradient_norm": norm(gradient)}
+        return replace(state, model=model, actor_adam=adam), metrics
 
 
 class DDPG(TD3):

@@ -19,6 +19,7 @@ from covey.cli.output import Result, columns, table
 from covey.options import Mark, Replaceable, marked, noted
 from covey.processes.starting import importing_much
 from covey.results.settings import (
+    DiagnoseSettings,
     EvalSettings,
     ExportSettings,
     InspectSettings,
@@ -164,6 +165,13 @@ def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
     return parser.values(arguments)
 
 
+def _parse_diagnose(summary: str, arguments: list[str]) -> dict[str, Any]:
+    parser = Parser("diagnose", "covey diagnose RUN [options]", summary)
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_options("the experiments", DiagnoseSettings)
+    return parser.values(arguments)
+
+
 def _parse_match(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("match", "covey match RUN RUN... [options]", summary, _ENV_FORMS)
     parser.add_argument("players", nargs="+", metavar="RUN", help="a run, random, or module:name")
@@ -288,6 +296,13 @@ def _runs(values: dict[str, Any]) -> Result:
     )
 
 
+def _field_rows(field: dict[str, Any]) -> list[tuple[str, str]]:
+    seen = "{low:.5g} to {high:.5g}, mean {mean:.4g}, spread {std:.3g}"
+    entries = [(f"    {each['name']}", seen.format(**each)) for each in field.get("entries", ())]
+    whole = f"; seen from {seen.format(**field)}" if "low" in field and not entries else ""
+    return [(f"  {field['name']}", field["reading"] + whole), *entries]
+
+
 def _inspect(values: dict[str, Any]) -> Result:
     from covey.results.judging.inspection import inspect
 
@@ -304,7 +319,7 @@ def _inspect(values: dict[str, Any]) -> Result:
         **({"agents": ", ".join(found["agents"])} if "agents" in found else {}),
         **({"sides": " against ".join(map(", ".join, found["sides"]))} if "sides" in found else {}),
         "observations": found["observation_space"],
-        **{f"  {each['name']}": each["reading"] for each in found["fields"]},
+        **dict(row for each in found["fields"] for row in _field_rows(each)),
         "actions": found["action_space"],
         "action mask": found["action_mask"],
         "episode limit": str(found["max_episode_steps"] or "none declared"),
@@ -336,6 +351,7 @@ _COMMANDS: dict[str, tuple[_Parse, _Execute]] = {
         _parse_eval,
         lambda values: judging.evaluated(covey.evaluate(**values), out=values.get("out")),
     ),
+    "diagnose": (_parse_diagnose, lambda values: judging.diagnosed(covey.diagnose(**values))),
     "match": (
         _parse_match,
         lambda values: judging.matched(covey.match(*values.pop("players"), **values)),

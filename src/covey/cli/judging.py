@@ -1,4 +1,4 @@
-"""What `eval`, `play`, `record` and `match` print."""
+"""What `eval`, `play`, `record`, `match` and `diagnose` print."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +35,21 @@ def matched(pairs: list[dict[str, Any]]) -> Result:
         rows = [[name, *own] for name, own in zip(names, cells, strict=True)]
         lines += ["", "Each row's wins, draws and losses:", columns([["", *names], *rows])]
     return Result({"pairs": pairs}, "\n".join(lines))
+
+
+def diagnosed(result: "covey.Diagnosis") -> Result:
+    from covey.training.verdict import beside_baselines  # which brings JAX
+
+    parts = [" ".join(beside_baselines(result.baselines))] if result.baselines else []
+    for number, finding in enumerate(result.findings, 1):
+        cure = finding["cure"].removesuffix(f" {finding['command']}")
+        text = f"{number}. {finding['kind']}: {finding['evidence']}\n   {cure}"
+        parts.append(text + f"\n     {finding['command']}" * bool(finding["command"]))
+    parts += [] if result.findings else ["Nothing was found."]
+    if shares := [(f"  {name}", f"{share:.0%}") for name, share in result.depends_on.items()]:
+        parts.append(f"What its actions depend on:\n{table(shares[:12])}")
+    spent = f"That took {result.steps:,} steps and {result.seconds:.0f} s."
+    return Result(vars(result), "\n\n".join([*parts, " ".join([spent, *result.untried])]))
 
 
 def _tally(games: dict[str, Any]) -> str:

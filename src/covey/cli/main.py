@@ -17,6 +17,7 @@ COMMANDS = {
     "tune": "search for hyperparameters, and test the best against the defaults",
     "runs": "list the runs in a folder",
     "eval": "play episodes with a run's policy, and judge it against limits or a controller",
+    "diagnose": "find out by experiments why a run does not learn",
     "match": "play games between runs, in both seats",
     "play": "watch a run's policy in a window, or film it",
     "record": "write episodes of a run's policy as a Minari dataset",

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -44,6 +45,11 @@ class Optimizer(NamedTuple):
         if self.direction is ADAM:
             return ADAM
         return optax.chain(optax.scale_by_schedule(lambda count: 1.0), self.direction)
+
+
+def norm(gradient: Any) -> jax.Array:
+    """Of all its arrays as one vector."""
+    return jnp.sqrt(sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(gradient)))
 
 
 def clipped(gradient: Tree, max_norm: float | None) -> Tree:

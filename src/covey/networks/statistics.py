@@ -21,6 +21,14 @@ def masked_mean(x: jax.Array, valid: jax.Array) -> jax.Array:
     return jnp.where(valid, x, 0.0).sum() / jnp.maximum(valid.sum(), 1)
 
 
+def explained_variance(estimate: jax.Array, target: jax.Array, valid: jax.Array) -> jax.Array:
+    """1 for perfect estimates, 0 for a constant one, and NaN if the targets do not vary."""
+    left, whole = (
+        masked_mean((x - masked_mean(x, valid)) ** 2, valid) for x in (target - estimate, target)
+    )
+    return jnp.where(whole > 0, 1 - left / jnp.where(whole > 0, whole, 1), jnp.nan)
+
+
 class Moments(eqx.Module):
     """The running mean and variance of each of F features."""
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from covey.options import Metavar, OneOrMore, Options, Whole
+from covey.options import Metavar, OneOrMore, Options, Seconds, Steps, Whole
 from covey.runs.settings import (
     ActionMask,
     Against,
@@ -68,6 +68,19 @@ class EvalSettings(TrialSettings):
     ] = None
 
 
+class DiagnoseSettings(Options):
+    steps: Annotated[
+        Steps | None,
+        Field(description="the most to take; by default a fifth of the run's, or 30 s of them"),
+    ] = None
+    time_limit: Annotated[
+        Seconds | None,
+        Field(description="the longest to take, such as 90 or 10m"),
+        Metavar("SECONDS"),
+    ] = None
+    seed: Annotated[Seed, Field(description="episode i is reset with this seed plus i")] = 0
+
+
 class MatchSettings(Options):
     episodes: Annotated[
         Episodes, Field(description="games for each pair, shared among the seats")
@@ -116,6 +129,10 @@ class ReportSettings(Options):
     ] = None
     checkpoint: Checkpoint = None
     against: Against = None
+    diagnose: Annotated[
+        bool,
+        Field(description="add what covey diagnose finds by experiments to each run's findings"),
+    ] = False
     maximize: Maximize = None
     minimize: Minimize = None
     label: Annotated[

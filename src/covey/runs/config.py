@@ -48,6 +48,7 @@ def code_in(config: Config) -> dict[str, Any]:
         "env": config.env,
         "wrapper": config.wrapper,
         "against": config.against,
+        "reward": config.reward,
     }
 
 

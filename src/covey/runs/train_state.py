@@ -35,6 +35,8 @@ class Counters:
     learned_steps: int = 0  # in batches, counting each use
     lag: float = 0.0
     losses: dict[str, float] = field(default_factory=dict)
+    at_bound: float | None = None  # of the latest round's continuous actions
+    usual_action: list[list[Any]] | None = None  # of that round, by its leaves
     evaluation_due: int = 0  # the step of the next one, once it is scheduled
     eval_return: float | None = None
     eval_score: float | None = None  # what policies are ranked by; for one agent, that return
@@ -42,7 +44,7 @@ class Counters:
     best_score: float | None = None
     best_step: int = 0
     unmet: list[str] = field(default_factory=list)  # limits that the best is not known to keep
-    verdict: dict[str, Any] | None = None  # on the best, if there are limits or a controller
+    verdict: dict[str, Any] | None = None  # on the best, unless the run was quiet and none was due
     multipliers: dict[str, dict[str, float]] = field(default_factory=dict)  # of each limit
     to_record: int = 0  # steps of the controller that is to be cloned
     # The step, the scores and any costs of each of `TrainState.leaders`. The last is the latest.

@@ -1,16 +1,19 @@
 """At a run's end: the play-off that chooses its best policy, and the verdict on that policy."""
 
+import logging
 import math
 from typing import Any
 
 import numpy as np
 
 from covey import seeds
+from covey.acting.controllers import Controller
 from covey.envs.stepping.episodes import is_one_repeated
+from covey.errors import RunError
 from covey.networks.policies import PolicyNetwork
 from covey.runs.train_state import TrainState
 from covey.seeds import Purpose
-from covey.training import leaders, scores
+from covey.training import baselines, leaders, scores
 from covey.training.arena import Arena
 from covey.training.criteria import margin
 from covey.training.evaluator import LIMITS_SHARE, Evaluator
@@ -25,6 +28,8 @@ from covey.training.verdict import Verdict, comparison
 _VERDICT_SHARE, _VERDICT_EPISODES = 0.05, 100
 _PLAY_OFF_SHARE, _PLAY_OFF_EPISODES = 0.1, 10_000
 _LEAST_TO_JUDGE = 5  # episodes, for an interval to be worth having
+
+log = logging.getLogger("covey")
 
 
 class Closing:
@@ -49,10 +54,45 @@ class Closing:
         return state.with_counters(verdict=verdict._replace(limits=limits)._asdict())
 
     def verdict(self, state: TrainState) -> Verdict | None:
-        if state.counters.verdict:
-            return Verdict(**state.counters.verdict)
-        found = self._judged(state)
-        return found and found[0]
+        """For the closing lines, which also compare the best policy with the baselines."""
+        known, played = state.counters.verdict, None
+        if known:
+            verdict = Verdict(**known)
+        elif found := self._judged(state):
+            verdict, played = found
+        else:
+            return None
+        # On a rig, an action that is held at its bound for a whole episode could do harm.
+        if verdict.baselines is not None or self._config.restore == "reset":
+            return verdict
+        return verdict._replace(**self._compared(state, played))
+
+    def _compared(self, state: TrainState, played: Played | None) -> dict[str, Any]:
+        counters, best, clock = state.counters, state.best, self._monitor.clock
+        first = seeds.first_episode_seed(self._config.seed, Purpose.VERDICT)
+        deadline = clock.elapsed + self._monitor.seconds_to_evaluate
+        steps = int(baselines.SHARE * counters.steps)
+        assert best is not None
+
+        def play(player: baselines.Player, numbers: range, most: int) -> Played | None:
+            if clock.elapsed > deadline:
+                return None
+            network, how = (
+                (best, {"controller": player}) if isinstance(player, Controller) else (player, {})
+            )
+            own = range(first + numbers.start, first + numbers.stop)
+            return self._arena.judged(state, network, own, most_steps=most, **how)
+
+        contest = baselines.Contest(
+            play, self._criteria, counters.rivals, self._setup.worker_config.tasks
+        )
+        entrants = baselines.entrants(self._setup.metadata, best, self._config.seed, counters)
+        try:
+            rows = contest.compared(best, played, entrants, steps)
+        except RunError as error:
+            log.warning("The comparison with random play and constant actions stopped. %s", error)
+            return {}
+        return {"baselines": rows, "baseline_steps": steps - contest.left}
 
     def _played_off(self, state: TrainState) -> TrainState:
         counters, evaluator = state.counters, self._evaluator

@@ -21,7 +21,7 @@ from covey.runs.train_state import Counters
 from covey.system.streams import lenient
 from covey.training.clock import Clock
 from covey.training.setup import Setup
-from covey.training.verdict import Verdict, score, shortfall
+from covey.training.verdict import NO_BETTER, Verdict, score, shortfall
 
 LINE_SECONDS = 10  # between plain lines; an evaluation always gets one
 RATE_SECONDS = 20  # the window of the rate and of the time left
@@ -154,7 +154,13 @@ class Display:
             )
             flag, argument = " --stochastic", ", deterministic=False"
         self.say(f"  Evaluate it:  covey eval {path}{flag}")
-        self.say(f"  Train on:     covey resume {path}{more}")
+        doubt = verdict.doubt if verdict else None
+        if doubt or (verdict and verdict.baselines == []):
+            self.say(f"  {'Find out why:' if doubt else 'Compare it:  '} covey diagnose {path}")
+        if doubt != NO_BETTER:
+            self.say(f"  Train on:     covey resume {path}{more}")
+        elif not more:
+            self.say(f"  Finish it:    covey resume {path}")
         self.say(
             f"  In Python:    covey.load({str(folder.path)!r}).act({self._arguments}{argument})"
         )

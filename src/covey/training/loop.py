@@ -24,7 +24,7 @@ from covey.runs.settings import Config
 from covey.runs.train_state import Counters, TrainState
 from covey.seeds import Purpose
 from covey.system.imports import is_users
-from covey.training import imitation, multipliers, self_play
+from covey.training import habits, imitation, multipliers, self_play
 from covey.training.arena import Arena
 from covey.training.closing import Closing
 from covey.training.evaluator import Evaluator
@@ -103,7 +103,9 @@ class Loop:
             steps = data.warmup_steps
             monitor.display.say(f"Nothing has been learned yet: --warmup-steps is {steps:,}.")
         try:
-            verdict = None if monitor.is_quiet else self._closing.verdict(self.state)
+            if not monitor.is_quiet and (verdict := self._closing.verdict(self.state)):
+                state = self.state.with_counters(verdict=verdict._asdict())
+                self.state = monitor.checkpointed(state)
         finally:
             monitor.display.conclude(reason, monitor.folder, self.state.counters, verdict)
 
@@ -134,6 +136,7 @@ class Loop:
             episodes=added(counters.episodes, round_.episodes),
             lag=round_.lag,
             exact=counters.exact and round_.exact,
+            **habits.of_round(self._setup.metadata.spaces.spec, round_.rollout),
         )
         self._clock.acting += round_.busy_seconds
         self._monitor.display.advance(state.counters)

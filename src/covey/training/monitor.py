@@ -136,6 +136,8 @@ class Monitor:
         values = means(counters.episodes, "train/") | self._speed(counters.steps)
         values |= {f"learn/{name}": value for name, value in counters.losses.items()}
         values |= {f"learn/multiplier_{k}": x["value"] for k, x in counters.multipliers.items()}
+        if counters.at_bound is not None:
+            values["train/actions_at_bound"] = counters.at_bound
         values["data/policy_lag"] = counters.lag
         values["data/replay_ratio"] = counters.learned_steps / (
             counters.steps - counters.logged_step

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from covey.envs.stepping.episodes import Episode, means, tally
+from covey.errors import listed
 from covey.training.criteria import Criteria, excess
+
+BETTER, NO_BETTER, UNCLEAR = "better", "no better", "unclear"  # than a baseline
 
 
 class Verdict(NamedTuple):
@@ -21,6 +24,8 @@ class Verdict(NamedTuple):
     sampled: float | None  # the mean with sampled actions, if that is clearly higher
     limits: dict[str, dict[str, Any]]  # as `Criteria.standing`, but `met` only if that is shown
     against: dict[str, Any] | None  # as `comparison` gives it
+    baselines: list[dict[str, Any]] | None = None  # as `baselines.compared` gives them, if tried
+    baseline_steps: int = 0  # that those took
 
     @property
     def worth(self) -> str:
@@ -33,9 +38,16 @@ class Verdict(NamedTuple):
         return f"{mean}{spread}{against} in {count} new episode{'s' * (count > 1)}"
 
     @property
+    def doubt(self) -> str | None:
+        """The least favourable of its verdicts against the baselines, unless it beats them all."""
+        found = {each["verdict"] for each in self.baselines or ()}
+        return next((each for each in (NO_BETTER, UNCLEAR) if each in found), None)
+
+    @property
     def lines(self) -> list[str]:
         count = 0 if self.is_one_repeated else self.episodes
         first = [f"It {ruling(self.against, self.limits, count)}."] if self.against else []
+        first += [] if self.baselines is None else beside_baselines(self.baselines)
         theirs = self.against or {"limits": {}}
         return first + [
             f"Its {key} is {standing(own, self.episodes)}."
@@ -78,6 +90,25 @@ def ruling(against: Mapping[str, Any], limits: Mapping[str, Any], episodes: int)
     return found + f". The limit on {theirs} is broken by {name}{' too' * (ours == theirs)}" * bool(
         theirs
     )
+
+
+def beside_baselines(baselines: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not baselines:
+        return [
+            "It was not compared with random play, as a twentieth of the run allowed no episode."
+        ]
+    beaten = [f"{x['name']} ({score(x['mean'])})" for x in baselines if x["verdict"] == BETTER]
+    lines = [f"It beats {listed(beaten)}."] if beaten else []
+    for verdict, words in {UNCLEAR: "cannot be told from", NO_BETTER: "is NO BETTER than"}.items():
+        lines += [f"It {words} {margin_over(x)}." for x in baselines if x["verdict"] == verdict]
+    return lines + [
+        f"With {x['name']}, the limit on {x['broken']} is broken." for x in baselines if x["broken"]
+    ]
+
+
+def margin_over(baseline: Mapping[str, Any]) -> str:
+    count, both = baseline["episodes"], (score(baseline[key]) for key in ("own", "mean"))
+    return f"{baseline['name']}: {' against '.join(both)} in {count} episode{'s' * (count > 1)}"
 
 
 def broken(limits: Mapping[str, Any]) -> str:

@@ -102,14 +102,29 @@ def random_action(spec: ActionSpec, mask: Any, rng: np.random.Generator, *rows: 
     )
 
 
+def made_legal(spec: ActionSpec, mask: Any, wanted: Action, other: Action) -> Action:
+    """With the other action's choices in place of those that the mask forbids."""
+    if mask is None:
+        return wanted
+    if isinstance(spec, JointAction):
+        return tuple(
+            map(made_legal, (group.spec.action for group in spec.groups), mask, wanted, other)
+        )
+    (choices, continuous), (others, _) = split_action(spec, wanted), split_action(spec, other)
+    return join_action(np.where(_allows(spec, mask, choices), choices, others), continuous)
+
+
 def is_legal(spec: ActionSpec, mask: Any, action: Action) -> bool:
     if mask is None:
         return True
     if isinstance(spec, JointAction):
         return all(map(is_legal, (group.spec.action for group in spec.groups), mask, action))
+    return bool(_allows(spec, mask, split_action(spec, action)[0]).all())
+
+
+def _allows(spec: ActionSpec, mask: np.ndarray, choices: np.ndarray) -> np.ndarray:
     assert spec.choices is not None
-    starts = np.cumsum([0, *spec.choices.counts[:-1]])
-    return bool(np.take_along_axis(mask, split_action(spec, action)[0] + starts, -1).all())
+    return np.take_along_axis(mask, choices + np.cumsum([0, *spec.choices.counts[:-1]]), -1)
 
 
 def _refuse_other_parts(sizes: list[int], counts: Sequence[int], name: str) -> None:

@@ -211,6 +211,21 @@ class Spaces:
     def field_name(self, index: int) -> str:
         return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
 
+    def action_entries(self) -> Iterator[tuple[str, range]]:
+        """The name of each number of an action, and its options unless it is continuous."""
+        for route, part in zip(self.action_routes, self._parts, strict=True):
+            name, starts = (
+                "action" + "".join(f"[{key!r}]" for key in route),
+                np.resize(part.offset, part.size),
+            )
+            for index, place in enumerate(np.ndindex(part.shape)):
+                options = (
+                    range(starts[index], starts[index] + part.counts[index])
+                    if part.counts
+                    else range(0)
+                )
+                yield name + str(list(place)) * (part.size > 1), options
+
     def to_env(self, actions: Action) -> Sequence[Any]:
         """From the policy's actions, [B, A], to B new values that the action space contains."""
         if self._lone_part is not None:

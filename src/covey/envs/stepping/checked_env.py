@@ -42,7 +42,7 @@ class CheckedEnv:
         self._reward, self._clip = reward, clip_rewards
         self._plain = keys.are_plain(env.observation_space, env.action_space)
         self._total: Any = 0.0
-        self._learned: Any = 0.0  # by the reward function; only evaluation reads it
+        self._learned: Any = 0.0  # by the reward function
         self.seed, self.length, self._info = 0, 0, measures.Running()
         self.observation: Any = None  # the latest, as the environment gave it
         self.info: Any = None  # likewise
@@ -116,14 +116,15 @@ class CheckedEnv:
 
     def save(self) -> np.ndarray:
         remembered = self._reward and self._reward.observations
-        accounts = (self.seed, self.length, self._total, self._info, remembered)
+        accounts = (self.seed, self.length, self._total, self._info, remembered, self._learned)
         return state.packed((self.env.save(), accounts))
 
     def load(self, saved: np.ndarray) -> None:
-        own, (seed, *accounts, remembered) = state.unpacked(saved)
+        own, (seed, length, total, info, remembered, *learned) = state.unpacked(saved)
         self.reset(seed)  # which wrappers insist on, and many environments set themselves up in
         self.env.load(own)
-        self.length, self._total, self._info = accounts
+        self.length, self._total, self._info = length, total, info
+        self._learned = learned[0] if learned else self._learned  # format 2 did not store it
         if self._reward is not None:
             self._reward.observations = remembered or {}
 

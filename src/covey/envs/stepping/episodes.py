@@ -28,6 +28,8 @@ def tally(episodes: Sequence[Episode]) -> Totals:
     totals: Totals = {}
     for episode in episodes:
         values = {"return": episode.total_reward, "length": episode.length}
+        if episode.learned:
+            values["learned_return"] = episode.learned.total_reward
         if episode.agents:
             values["total_return"] = sum(episode.agents.values())
             values |= {f"{name}/return": value for name, value in episode.agents.items()}

@@ -1,10 +1,9 @@
 """The command that `covey inspect` recommends, from the spaces and the cost of a step."""
 
-import json
 import shlex
 from collections.abc import Sequence
 
-from covey.options import flag
+from covey.options import words
 from covey.results.settings import InspectSettings
 from covey.spec import Spec
 from covey.system.imports import name_of
@@ -47,11 +46,6 @@ def recommended(
     if any(each.continuous and not each.continuous.bounded for each in actions):
         flags += ["--distribution", "gaussian"]
     for name, value in settings:
-        if name == "env_arg":
-            for key, each in value.items():
-                flags += [flag(name), f"{key}={json.dumps(each, ensure_ascii=False, default=str)}"]
-        elif name == "wrapper":
-            flags += [word for each in value for word in (flag(name), name_of(each))]
-        elif value != InspectSettings.model_fields[name].default:
-            flags += [flag(name), str(value)]
+        if value != InspectSettings.model_fields[name].default:
+            flags += words(name, list(map(name_of, value)) if name == "wrapper" else value)
     return shlex.join(["covey", "train", algorithm, env, *flags]), reason

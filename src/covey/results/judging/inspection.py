@@ -1,25 +1,24 @@
 """What `covey inspect` finds out about an environment."""
 
-import copy
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
 from covey.algorithms import registry
-from covey.envs.probing import faults, goals, probe, sides, trials
+from covey.envs.probing import faults, goals, probe, sides, signs
 from covey.envs.probing.ranges import Ranges
 from covey.envs.sources.copies import Copy
 from covey.envs.sources.factory import EnvFactory
-from covey.envs.spaces import keys
 from covey.envs.spaces.translation import Spaces, View
+from covey.envs.stepping import trajectories
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env
-from covey.envs.stepping.episodes import Episode
+from covey.envs.stepping.trajectories import Budget, SpentError, Trajectory
 from covey.errors import RunError, UsageError
+from covey.experience import Leaves
 from covey.processes.children import in_process
 from covey.results.judging import advice
 from covey.results.settings import InspectSettings
@@ -28,15 +27,7 @@ from covey.training.setup import UNBOUNDED
 
 SECONDS = 2.0
 EPISODES = 100
-_RECORDED_STEPS, _RECORDED_SECONDS = 1000, 1.0  # of the play that is then repeated
-
-
-class _Call(NamedTuple):
-    """A reset with this seed or else a step with this action, and a digest of what it gave."""
-
-    seed: int | None
-    action: Any
-    outcome: int
+_REPEATED_STEPS = 1000
 
 
 def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
@@ -60,15 +51,14 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
             )
             play = _RandomPlay(checked_env(env, spaces, env.name))
             guess = sides.guessed(play.env) if len(spaces.spec.agents) > 1 else sides.Guess([])
-            flaw = None if settings.restore == "reset" else _difference(play.calls, play.env)
+            flaw = None if settings.restore == "reset" else play.difference(play.env)
+            findings = play.findings(repeats=settings.restore != "reset" and not flaw)
         if settings.env_copies != 1 and settings.restore != "reset":
             with closing(factory()) as second:
                 # One with an index may pick from copies that exist already.
                 if not settings.env_index and not found.form.is_compiled:
                     probe.refuse_same_object(second, found)
-                if not flaw and (
-                    flaw := _difference(play.calls, checked_env(second, spaces, env.name))
-                ):
+                if not flaw and (flaw := play.difference(checked_env(second, spaces, env.name))):
                     flaw += " in a new copy"
             if not found.form.is_compiled and (shared := faults.shared(factory, spaces)):
                 warnings.append(shared)
@@ -87,6 +77,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
             " resumed exactly. Take all randomness from reset(seed=...), through self.np_random. If"
             " it keeps something from one episode to the next, give it get_state and set_state."
         )
+    warnings += [f"{each.evidence} {each.cure}" for each in findings]
     episodes, returns = play.episodes, [episode.total_reward for episode in play.episodes]
     fitting = registry.fitting(spaces.spec)
     command, reason = advice.recommended(
@@ -98,7 +89,10 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         **({"sides": guess.sides} if guess.sides else {}),
         "observation_space": str(spaces.observation),
         "action_space": str(spaces.action),
-        "fields": [{"name": name} | _reading(field) for name, field in _fields(spaces)],
+        "fields": [
+            {"name": x.name} | _reading(x.field) | _values(x)
+            for x in signs.columns(spaces, play.played)
+        ],
         "action_mask": spaces.view.action_mask,
         "max_episode_steps": found.episode_limit,
         "steps_per_second": play.rate,
@@ -119,49 +113,49 @@ class _RandomPlay:
     """Checked episodes of random actions. A slow environment gets longer to finish its first."""
 
     def __init__(self, env: CheckedEnv) -> None:
-        self.env, self.episodes, self.calls = env, list[Episode](), list[_Call]()
+        self.env, self.played = env, list[Trajectory]()
         self._ranges = Ranges(env.spaces, is_standardized=not env.spaces.spec.has_pixels)
         self._strays = dict[str, str]()
-        space = env.env.action_space
-        space.seed(0)
-        legal = trials.LegalPlay(env)
-        self._began, self._stepping, steps, last = time.perf_counter(), 0.0, 0, True
-        while len(self.episodes) < EPISODES:
-            if steps and time.perf_counter() - self._began > SECONDS * (1 if self.episodes else 5):
-                break
-            if last:
-                self._call(len(self.episodes), None)
-            is_masked = env.spaces.view.action_mask != "none"
-            action = (
-                legal.action(self._arrays) if is_masked else keys.to_plain(space.sample(), space)
-            )
-            last, steps = self._call(None, action), steps + 1
-            if last:
-                self.episodes.append(env.episode)
-        self.rate = steps / self._stepping
+        whole, first = Budget(0, SECONDS), Budget(2, 5 * SECONDS)
+        with suppress(SpentError):
+            for seed in range(EPISODES):
+                choose = trajectories.chooser(env.spaces, trajectories.generator(seed))
+                try:
+                    own = trajectories.recorded(
+                        env, seed, choose, whole if seed else first, watch=self._watch
+                    )
+                except RunError as fault:
+                    raise UsageError(str(fault)) from None
+                self.played.append(own)
+        self.episodes = [each.episode for each in self.played if not each.episode.capped]
+        self.rate = sum(x.length for x in self.played) / sum(x.seconds for x in self.played)
+
+    def difference(self, env: CheckedEnv) -> str | None:
+        """Where the same seeds and actions lead elsewhere this time, if they do."""
+        with suppress(SpentError):
+            return signs.difference(env, self.played, Budget(2, SECONDS / 2, _REPEATED_STEPS))
+        return None
+
+    def findings(self, repeats: bool) -> list[signs.Finding]:
+        spaces, played = self.env.spaces, self.played
+        found = [*signs.flat_reward(played), *signs.constant_fields(spaces, played)]
+        if repeats:
+            found += signs.dead_actions(self.env, played, Budget(0, 2 * SECONDS))
+        return [*found, *signs.time_limit(spaces, played)]
 
     def warnings(self) -> list[str]:
         ranges = () if self.env.spaces.view.screen_size else self._ranges.warnings()
         return [*ranges, *self._strays.values(), *sorted(self.env.notices)]
 
-    def _call(self, seed: int | None, action: Any) -> bool:
-        before = time.perf_counter()
-        arrays, _, terminal, last = given = _made(self.env, seed, action)
-        self._stepping += time.perf_counter() - before
-        if seed is None and not last:
+    def _watch(self, arrays: Leaves, terminal: bool, last: bool) -> None:
+        if self.env.length and not last:
             self._ranges.compare(self._arrays, arrays, 1)
-        self._arrays: Sequence[Any] = self.env.spaces.copied(arrays)
-        try:
+        self._arrays: Leaves = arrays
+        if terminal:
             self.env.refuse_non_finite(arrays)
-        except RunError as fault:
-            raise UsageError(str(fault)) from None
-        is_early = len(self.calls) < _RECORDED_STEPS and before < self._began + _RECORDED_SECONDS
-        if is_early or len(self.calls) < 3:
-            self.calls.append(_Call(seed, action, hash(trials.fingerprint(given))))
-        if not terminal:
+        else:
             self._ranges.include(arrays)
             self._note_bounds(arrays)
-        return last
 
     def _note_bounds(self, arrays: Sequence[Any]) -> None:
         spaces = self.env.spaces
@@ -183,20 +177,6 @@ class _RandomPlay:
                 )
 
 
-def _made(env: CheckedEnv, seed: int | None, action: Any) -> tuple[list[Any], Any, bool, bool]:
-    if seed is not None:
-        return env.reset(seed), 0.0, False, False
-    return env.step(copy.deepcopy(action))  # the environment may change it
-
-
-def _difference(calls: Sequence[_Call], env: CheckedEnv) -> str | None:
-    """Where the recorded calls lead elsewhere this time, if they do."""
-    for seed, action, outcome in calls:
-        if hash(trials.fingerprint(_made(env, seed, action))) != outcome:
-            return f"another observation, reward or end at step {env.length} of seed {env.seed}"
-    return None
-
-
 def _spaces(env: Copy, view: View) -> tuple[Spaces, list[str]]:
     plain = probe.spaces_of(env, env.name, view._replace(channels="none"))
     try:
@@ -205,12 +185,22 @@ def _spaces(env: Copy, view: View) -> tuple[Spaces, list[str]]:
         return plain, [str(doubt)]
 
 
-def _fields(spaces: Spaces) -> Iterator[tuple[str, Field]]:
-    for agents, own in spaces.agent_spaces():
-        whose = f" of {agents[0]}" + " and its group" * (len(agents) > 1) if agents else ""
-        for index, field in enumerate(own.spec.observation):
-            if field.is_input:
-                yield own.field_name(index) + whose, field
+def _values(column: signs.Column) -> dict[str, Any]:
+    """Those that random play met: of the whole field, and of each entry if they are few."""
+    if not column.episodes:
+        return {}
+    rows = np.concatenate(column.episodes).astype(float)
+
+    def of(x: np.ndarray) -> dict[str, float]:
+        return {"low": x.min(), "high": x.max(), "mean": x.mean(), "std": x.std()}
+
+    if column.field.size > trajectories.LARGE:
+        _, low, high, mean, std = rows.T
+        spread = np.sqrt((std**2).mean() + mean.var())
+        return {"low": low.min(), "high": high.max(), "mean": mean.mean(), "std": spread}
+    is_listed = 1 < column.field.size <= signs.FEW and not column.field.image
+    entries = [{"name": column.entry(i)} | of(x) for i, x in enumerate(rows.T if is_listed else ())]
+    return of(rows) | {"entries": entries}
 
 
 def _reading(field: Field) -> dict[str, str]:

@@ -7,14 +7,16 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.errors import UsageError
+from covey.errors import CoveyError, UsageError
 from covey.options import Mark, marked
+from covey.results.diagnosis import records as recorded
 from covey.results.reports.statistics import Series
 from covey.runs import checkpoints, metrics, migrations, yaml_text
 from covey.runs.folder import RunFolder
@@ -39,6 +41,7 @@ class Member:
     against: dict[str, Any] | None = None  # a controller's `name`, and the means of its `measures`
     delivered: float | None = None  # with limits, the best policy's score in its verdict
     unmet: tuple[str, ...] = ()  # the limits that this policy is not known to keep
+    findings: Sequence[dict[str, Any]] = ()  # as `diagnose` gives them
 
     @property
     def env(self) -> str:
@@ -238,13 +241,16 @@ def _member(folder: RunFolder, label: str | None) -> Member:
     columns = {key: np.array([r.get(key, np.nan) for r in records], float) for key in wanted}
     settings = migrations.completed(yaml_text.read_settings(folder.config))
     ledger: dict[str, Any] = {}
-    if settings.get("against") or settings.get("limit"):
+    with suppress(*() if settings.get("against") or settings.get("limit") else [CoveyError]):
         ledger = checkpoints.latest(folder, lambda stored: stored.header["ledger"]) or {}
     verdict = ledger.get("verdict") or {}
     member = Member(str(folder.path), settings, columns, label, against=verdict.get("against"))
     if settings.get("limit") and verdict:  # its last policy may be far over them
         member = replace(member, delivered=verdict["mean"])
-    return replace(member, unmet=tuple(ledger.get("unmet", ())))
+    found = recorded.findings(member.name, settings, records, ledger)
+    return replace(
+        member, unmet=tuple(ledger.get("unmet", ())), findings=[x._asdict() for x in found]
+    )
 
 
 def _shared(member: Member) -> dict[str, Any]:

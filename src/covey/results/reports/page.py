@@ -63,6 +63,9 @@ def render(findings: Findings) -> str:
         _tag("p", _INTRODUCTION.format(few=charts.FEW, scored=scored)),
     ]
     groups = findings.groups
+    if found := [each for summary in findings.summaries for each in summary["findings"]]:
+        rows = [[each[key] for key in ("run", "kind", "evidence", "cure")] for each in found]
+        parts += [_tag("h2", "Findings"), _table(["Run", "Kind", "Evidence", "To try"], rows)]
     if findings.aggregate:
         parts += _across(findings, findings.aggregate)
     for name, journal in findings.searches.items():
@@ -151,10 +154,11 @@ def _curves(groups: Sequence[Group]) -> Iterator[str]:
     each = [k for k in keys if k.count("/") > 1 and k.endswith("/return") and k not in infos]
     each = [key for key in each if key.startswith("eval/")] or each
     losses = [key for key in keys if key.startswith("learn/") and key.count("/") == 1]
+    habits = [key for key in keys if key.endswith(("/learned_return", "/actions_at_bound"))]
     more = f" (the first {_MOST_AGENTS} of {len(each)})" * (len(each) > _MOST_AGENTS)
     for title, chosen in [
         (f"Each agent{more}", each[:_MOST_AGENTS]),
-        ("Measures", infos),
+        ("Measures", infos + habits),
         ("Losses and other values of the updates", losses),
     ]:
         if chosen:

@@ -33,7 +33,7 @@ def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
 
     Other `options` are those of `covey report`. Gives each group's `label`, `env`, `runs`, final
     `scores`, their `measure`, `mean`, interquartile mean `iqm` and `interval`, a `sign` of -1 if
-    less is better, any `against`, and the runs with `unmet` limits.
+    less is better, any `against`, the runs with `unmet` limits, and their `findings`.
     """
     settings = ReportSettings(**options)
     if not runs:
@@ -63,7 +63,7 @@ def report(*runs: str | os.PathLike[str], **options: Any) -> Report:
 
 
 def _played(members: list[Member], known: dict[str, Any], settings: ReportSettings) -> list[Member]:
-    """With the new scores and the controller that were asked for. A `Run` carries its code."""
+    """With the scores, the controller and the diagnosis asked for. A `Run` carries its code."""
     found, controllers = [], dict[str, Any]()
     for member in members:
         meets = settings.against is not None and member.env not in controllers
@@ -82,6 +82,12 @@ def _played(members: list[Member], known: dict[str, Any], settings: ReportSettin
             )
             controllers[member.env] = result.against
             member = replace(member, rescored=result.score) if settings.episodes else member
+        if settings.diagnose:
+            from covey.results.diagnosis.diagnosing import diagnose
+
+            member = replace(
+                member, findings=diagnose(known.get(member.name, member.name)).findings
+            )
         is_met = settings.episodes or settings.against is not None
         found.append(replace(member, against=controllers[member.env]) if is_met else member)
     return found
@@ -133,6 +139,7 @@ def _summary(group: Group) -> dict[str, Any]:
         "sign": group.criteria.sign,
         "against": None if mean is None else {"name": theirs["name"], "mean": mean},
         "unmet": [member.name for member in group.members if member.unmet],
+        "findings": [{"run": x.name} | each for x in group.members for each in x.findings],
         "scores": scores.tolist(),
         "mean": float(scores.mean()) if len(scores) else None,
         "iqm": float(statistics.interquartile_mean(scores)) if len(scores) else None,
