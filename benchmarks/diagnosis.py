@@ -25,7 +25,7 @@ HEALTHY = {
     **{f"sac-{name}": f"sac problems:{name} --steps 3e4" for name in ("Furnace", "Reservoir")},
     **{f"dqn-{name}": f"dqn problems:{name} --steps 5e4" for name in ("Pump", "Battery")},
     "cartpole": "ppo CartPole-v1 --steps 1e5",
-    "acrobot": "ppo Acrobot-v1 --steps 1e5",
+    "acrobot": "dqn Acrobot-v1 --steps 5e4",
     "pendulum": "sac Pendulum-v1 --steps 2e4",
     "lander": "ppo LunarLander-v3 --steps 3e5",
     "taxi": "dqn Taxi-v4 --steps 1e5",
@@ -41,10 +41,10 @@ HEALTHY = {
     " --max-episode-steps 1000 --steps 2e5",
     "maze": "ppo gymnasium_robotics:PointMaze_UMazeDense-v3 --steps 1e5",
     "popgym": "ppo popgym:popgym-PositionOnlyCartPoleEasy-v0 --recurrent --steps 1e5",
-    "motor": "ppo gym_electric_motor:Cont-CC-PermExDc-v0 --max-episode-steps 200 --steps 5e4",
+    "invaders": "ppo minatar.gym:BaseEnv --env-arg game=space_invaders --steps 5e4",
     "fruit": "ppo mo_gymnasium:fruit-tree-v0 --wrapper mo_gymnasium.wrappers:LinearReward"
     " --steps 3e4",
-    "spread": "mappo mpe2.simple_spread_v3 --steps 1e5",
+    "spread": "mappo mpe/simple_spread-v4 --steps 1e5",
 }
 
 

@@ -1,22 +1,25 @@
-"""A network for the knapsack that scores every item with the same weights."""
+"""A network of your own for the knapsack, which gives features for each item.
+
+covey train ppo knapsack.py:Knapsack --entities items --act-on items --network items.py:ItemNetwork
+"""
+
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from knapsack import ITEMS
 
 
 class ItemNetwork(eqx.Module):
-    """A score for each item, and a summary of those that can be packed."""
+    """Each item with the space that is left, and their mean. It is cheaper than attention."""
 
     item: eqx.nn.MLP
 
-    def __init__(self, observation: dict[str, jax.Array], key: jax.Array) -> None:
-        self.item = eqx.nn.MLP(4, 5, width_size=16, depth=1, key=key)
+    def __init__(self, observation: dict[str, Any], key: jax.Array) -> None:
+        inputs = observation["items"].rows.shape[1] + 1
+        self.item = eqx.nn.MLP(inputs, 16, width_size=16, depth=1, key=key)
 
-    def __call__(self, observation: dict[str, jax.Array]) -> jax.Array:
-        numbers, legal = observation["observation"], observation["action_mask"]
-        space = jnp.full(ITEMS, numbers[-1])
-        rows = jnp.stack([numbers[:ITEMS], numbers[ITEMS:-1], legal, space], axis=1)
-        found = jax.vmap(self.item)(rows)
-        return jnp.concatenate([found[:, 0], found[:, 1:].mean(0), numbers[-1:]])
+    def __call__(self, observation: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+        items, space = observation["items"], observation["space"]
+        each = jax.vmap(lambda row: self.item(jnp.concatenate([row, space])))(items.rows)
+        return jnp.concatenate([each.mean(0, where=items.present[:, None]), space]), each

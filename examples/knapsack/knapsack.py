@@ -1,6 +1,6 @@
 """A knapsack whose illegal actions raise.
 
-covey train ppo knapsack.py:Knapsack --network items.py:ItemNetwork --hidden --steps 5e5
+covey train ppo knapsack.py:Knapsack --entities items --act-on items --steps 3e5
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ class Knapsack(gym.Env):
 
     action_space = Discrete(ITEMS)
     observation_space = Dict(
-        observation=Box(0, 1, (2 * ITEMS + 1,)), action_mask=MultiBinary(ITEMS)
+        items=Box(0, 1, (ITEMS, 2)), space=Box(0, CAPACITY, (1,)), action_mask=MultiBinary(ITEMS)
     )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -39,5 +39,5 @@ class Knapsack(gym.Env):
         return self.in_stock & (self.items[0] <= self.space)
 
     def _observation(self) -> dict[str, np.ndarray]:
-        numbers = np.append(self.items, self.space / CAPACITY).astype(np.float32)
-        return {"observation": numbers, "action_mask": self.action_masks().astype(np.int8)}
+        numbers = {"items": self.items.T.astype(np.float32), "space": np.float32([self.space])}
+        return numbers | {"action_mask": self.action_masks().astype(np.int8)}

@@ -16,7 +16,8 @@ Origins = tuple[tuple[str, tuple[float, ...]], ...]
 # What a leaf of an observation is for. A policy's networks take inputs and goals, and critics also
 # take their own. The last three enter no network: an action mask that came beside the observation,
 # each agent's `Status`, and the seats of an earlier policy in self-play.
-Role = Literal["input", "goal", "critic", "mask", "status", "seat"]
+# A set of entities has leaves of its own, which `Spec.entities` lists.
+Role = Literal["input", "goal", "critic", "mask", "status", "seat", "entity"]
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,14 @@ class Field:
         choices, starts = self.choices * count, self.starts * count
         return replace(self, shape=(count, *self.shape), choices=choices, starts=starts)
 
+    @property
+    def row(self) -> "Field":
+        """Without its first axis."""
+        size = len(self.choices) // max(self.shape[0], 1)
+        return replace(
+            self, shape=self.shape[1:], choices=self.choices[:size], starts=self.starts[:size]
+        )
+
 
 @dataclass(frozen=True)
 class Continuous:
@@ -70,6 +79,7 @@ class Continuous:
 
     size: int
     bounded: bool
+    row: int = 0  # if not 0, each entity has so many of them
     dtype = "float32"
     choices = None
 
@@ -87,6 +97,7 @@ class Choices:
 
     counts: tuple[int, ...]
     binary: bool = False  # every part is a MultiBinary
+    row: int = 0  # if not 0, each entity has so many of them
     dtype = "int32"
     continuous = None
 
@@ -145,6 +156,28 @@ class MaskSpec:
 
 
 @dataclass(frozen=True)
+class SetSpec:
+    """The numbers of the leaves that hold one kind of entity, each padded along its first axis."""
+
+    columns: tuple[int, ...]
+    present: int  # a flag for each row
+    edge_columns: tuple[int, ...] = ()
+    links: int | None = (
+        None  # of a graph: each edge's two nodes. The next leaf flags the real edges.
+    )
+
+
+@dataclass(frozen=True)
+class Entities:
+    sets: tuple[SetSpec, ...]
+    acted: int | None  # the set that the action belongs to
+    ordinary_options: int  # of a choice among those, which come first
+    is_padded: bool  # some rows may be absent
+    width: int  # of each entity's features in the default network
+    layers: int
+
+
+@dataclass(frozen=True)
 class Network:
     """The user's own, by its import path."""
 
@@ -165,6 +198,7 @@ class Spec:
     format: int = FORMAT
     origins: Origins = ()
     signals: tuple[str, ...] = ()  # the keys of `info` whose values a rollout holds
+    entities: Entities | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -186,6 +220,19 @@ class Spec:
     def has_pixels(self) -> bool:
         """Whether some leaf is an image so large that convolutions take most of an update."""
         return any(each.image and each.image.is_large for each in self.observation)
+
+    @property
+    def acted(self) -> SetSpec | None:
+        """The entities that the action belongs to."""
+        known = self.entities
+        return None if known is None or known.acted is None else known.sets[known.acted]
+
+    def flags_of(self, place: int) -> int | None:
+        """For a column of entities or of edges, the leaf that flags its real rows."""
+        for each in self.entities.sets if self.entities else ():
+            if place in (*each.columns, *each.edge_columns):
+                return each.present if place in each.columns else (each.links or 0) + 1
+        return None
 
     @property
     def reward_shape(self) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -14,9 +15,11 @@ from covey.acting.opponents import OpponentPolicies, Opponents
 from covey.envs.sources import atari
 from covey.envs.spaces import frames, keys, masks, space_json
 from covey.envs.spaces.checks import MisfitError
-from covey.envs.spaces.translation import Spaces
+from covey.envs.spaces.entities import spaces_for
+from covey.envs.spaces.translation import Spaces, View
 from covey.errors import UsageError
 from covey.experience import Action, Leaves
+from covey.networks.entity_heads import resized
 from covey.networks.policies import PolicyNetwork
 from covey.networks.torso import HiddenState
 
@@ -36,6 +39,7 @@ class Policy:
         self._opponents = opponents or {}
         self._opponent_policies = OpponentPolicies(spaces, self._opponents)
         self._compiled = CompiledPolicy(network, spaces.spec)
+        self._by_size: dict[int, CompiledPolicy] = {}
         self._rng = np.random.default_rng()
         self._is_stateful = bool(network.torso.memory_size) or spaces.view.frames > 1
         self.reset()
@@ -82,8 +86,11 @@ class Policy:
                 )
         if not len(observations):
             return []
-        frame, narrowed = self._checked(observations, mask, narrow=mask is not None)
-        actions = self._spaces.to_env(self._actions(frame, deterministic, narrowed, first))
+        frame, narrowed, own = self._checked(observations, mask, narrow=mask is not None)
+        chosen = self._actions(frame, deterministic, narrowed, first)
+        if self._spaces.spec.acted:
+            return [each.to_env(chosen[row : row + 1])[0] for row, each in enumerate(own)]
+        actions = self._spaces.to_env(chosen)
         return list(map(self._spaces.for_user, actions, observations))
 
     def probabilities(self, observation: Any, *, mask: Any = None) -> Any:
@@ -96,8 +103,10 @@ class Policy:
         if not any(own.spec.action.choices for _, own in spaces.agent_spaces()):
             raise UsageError("Only discrete actions have probabilities, and these are continuous.")
         given = None if mask is None else [mask]
-        frame, narrowed = self._checked([observation], given, bool(given or spaces.spec.agents))
-        found = self._compiled.probabilities(*self._seen(frame, None), narrowed)
+        frame, narrowed, (spaces,) = self._checked(
+            [observation], given, bool(given or spaces.spec.agents)
+        )
+        found = self._sized(frame).probabilities(*self._seen(frame, None), narrowed)
         by_choice = spaces.by_choice(jax.tree.map(lambda rows: rows[0], found))
         if isinstance(by_choice, dict):
             by_choice = {k: v for k, v in by_choice.items() if str(k) not in self._opponents}
@@ -109,16 +118,15 @@ class Policy:
         A continuous action has a density, in its own units. One that was clipped to a bound has the
         probability of that. It advances nothing. For several agents it is a dict.
         """
-        spaces = self._spaces
         given = None if mask is None else [mask]
-        frame, narrowed = self._checked([observation], given, mask is not None)
+        frame, narrowed, (spaces,) = self._checked([observation], given, mask is not None)
         chosen = spaces.checked_action(action)
         batch = jax.tree.map(lambda x: x[None], chosen)
-        found = self._compiled.log_prob(*self._seen(frame, None), batch, narrowed)
+        found = self._sized(frame).log_prob(*self._seen(frame, None), batch, narrowed)
         # A mask leaves an illegal option a chance that is only as good as none.
         found = jax.tree.map(lambda x: np.where(x[0] < -1e7, -np.inf, x[0]), found)
         if not spaces.spec.agents:
-            return float(found) - spaces.log_unit(chosen)
+            return float(found) - spaces.log_unit(chosen, frame)
         asked = keys.to_plain(spaces.as_dict(action))  # type: ignore[attr-defined]
         by_agent = {
             agent: float(each[row]) - own.log_unit(jax.tree.map(itemgetter(row), group))
@@ -127,6 +135,13 @@ class Policy:
             if agent in asked and str(agent) not in self._opponents
         }
         return spaces.for_user(by_agent, observation)
+
+    def for_env(self, env: Any) -> "Policy":
+        """The same policy, for an environment whose spaces have room for other numbers of entities."""
+        own = env.observation_space, env.action_space
+        if difference := self._spaces.mismatch(spaces_for(*own, View(channels="none"))):
+            raise UsageError(f"The policy does not fit that environment: {difference}.")
+        return Policy(self._network, self._spaces.of_copy(*own, True), self.step, self._opponents)
 
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it forgets the last. A seed makes sampled actions repeatable."""
@@ -151,18 +166,18 @@ class Policy:
 
     def _checked(
         self, observations: Sequence[Any], given: Sequence[Any] | None, narrow: bool
-    ) -> tuple[Leaves, Any]:
-        """As a batch, with the masks that then replace the observations' own."""
+    ) -> tuple[Leaves, Any, Sequence[Spaces]]:
+        """As a batch, with the masks that then replace the observations' own, and their spaces."""
         spaces, each = self._spaces, [None] * len(observations) if given is None else given
-        rows = list(map(self._frame, observations, each))
-        frame = tuple(map(np.array, zip(*rows, strict=True)))
+        own, rows = zip(*map(self._frame, observations, each), strict=True)
+        frame = tuple(map(_padded if spaces.spec.entities else np.array, zip(*rows, strict=True)))
         try:
             narrowed = list(map(spaces.narrowed, rows, each)) if narrow else None
         except MisfitError as misfit:
             raise UsageError(str(misfit)) from None
-        return frame, narrowed and jax.tree.map(lambda *leaves: np.stack(leaves), *narrowed)
+        return frame, narrowed and jax.tree.map(lambda *leaves: np.stack(leaves), *narrowed), own
 
-    def _frame(self, observation: Any, mask: Any) -> Leaves:
+    def _frame(self, observation: Any, mask: Any) -> tuple[Spaces, Leaves]:
         spaces = self._spaces
         size, source = spaces.view.screen_size, spaces.view.action_mask
         if mask is None and source in masks.PASSED_IN:
@@ -174,6 +189,7 @@ class Policy:
             in_colour = (
                 size and not isinstance(observation, tuple) and np.shape(observation)[2:] == (3,)
             )
+            spaces = spaces.fitting(observation, mask)
             frame = spaces.for_actor.checked(
                 atari.from_colour(observation, size) if in_colour else observation, mask
             )
@@ -181,14 +197,14 @@ class Policy:
             raise UsageError(self._misuse(observation) or str(misfit)) from None
         if fault := spaces.out_of_range(frame):
             raise UsageError(f"The policy was given {fault}, and no action can follow from that.")
-        return frame
+        return spaces, frame
 
     def _misuse(self, given: Any) -> str | None:
         """The likely reason why something is no observation."""
         if given is None:
             return "The policy was given None, and needs an observation."
         with suppress(UsageError):
-            self._spaces.for_actor.checked(given, live=False)
+            self._spaces.fitting(given, None).for_actor.checked(given, live=False)
             return None  # its mask is at fault
         if isinstance(given, tuple) and len(given) in (2, 5) and isinstance(given[-1], dict):
             method = "reset" if len(given) == 2 else "step"
@@ -204,6 +220,16 @@ class Policy:
                     " at a time. For actions, use policy.act_batch(observations)."
                 )
         return None
+
+    def _sized(self, frame: Leaves) -> CompiledPolicy:
+        """For as many entities as those observations are padded to."""
+        spec = self._spaces.spec
+        if spec.acted is None or spec.entities is None:
+            return self._compiled
+        if (count := frame[spec.acted.present].shape[1]) not in self._by_size:
+            head = resized(self._network.head, count, spec.entities.ordinary_options)
+            self._by_size[count] = CompiledPolicy(replace(self._network, head=head), spec)
+        return self._by_size[count]
 
     def _seen(self, frame: Leaves, first: Sequence[bool] | None) -> tuple[Leaves, HiddenState]:
         """What the network is shown now, and its hidden state before that."""
@@ -232,13 +258,14 @@ class Policy:
     ) -> Action:
         """In the policy's space, for a batch of checked observations."""
         rows, (seen, hidden_state) = len(frame[0]), self._seen(frame, first)
+        compiled = self._sized(frame)
         given: Any = (seen, hidden_state, None, None, mask)
         if not deterministic:  # it explores as the run's first environment did
-            noise, env = self._compiled.noise(self._rng, rows), np.zeros(rows, np.int32)
+            noise, env = compiled.noise(self._rng, rows), np.zeros(rows, np.int32)
             given = (seen, hidden_state, noise, env, mask)
         if padding := (1 << (rows - 1).bit_length()) - rows:  # each size is compiled anew
             given = jax.tree.map(lambda x: np.concatenate([x, x[:padding]]), given)
-        action, _, hidden_state = self._compiled.act(*given)
+        action, _, hidden_state = compiled.act(*given)
         if padding:
             action, hidden_state = jax.tree.map(
                 lambda x: np.asarray(x)[:rows], (action, hidden_state)
@@ -251,6 +278,13 @@ class Policy:
             action, seen, theirs, self._rng, mask
         )
         return action
+
+
+def _padded(rows: Sequence[np.ndarray]) -> np.ndarray:
+    found = np.zeros((len(rows), *max(row.shape for row in rows)), rows[0].dtype)
+    for place, row in zip(found[:, None], rows, strict=True):
+        place[(0, *map(slice, row.shape))] = row
+    return found
 
 
 def _unpickled(network: PolicyNetwork, spaces: dict[str, Any], *rest: Any) -> Policy:

@@ -54,6 +54,7 @@ class BC(AlgorithmOptions):
 
     uses_masks: ClassVar[bool] = True
     uses_critic_inputs: ClassVar[bool] = True  # by leaving them out
+    acts_on_entities: ClassVar[bool] = True
     offline: ClassVar[bool] = True
     is_clone: ClassVar[bool] = True
     default_rules: ClassVar[str] = "bc"
@@ -93,8 +94,9 @@ class BC(AlgorithmOptions):
         encoder = Encoder.create(spec, self.normalize_observations)
         torso = Torso.create(encoder, rng, self.memory_size)
         family = distribution_for(spec.action)
+        make = torso.of_options(lambda *sizes: self.make_actor(*sizes, rng), rng)
         actor = DistributionNetwork.around(
-            lambda outputs: self.make_actor(torso.size, outputs, rng), family, spec.action, 0.5
+            lambda size: make(torso.size, size), family, spec.action, 0.5
         )
         adam = Optimizer(self.make_optimizer()).init((torso, actor))
         return State(Model(encoder, torso, actor), adam, torso.empty_memory(self.envs))

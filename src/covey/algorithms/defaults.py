@@ -48,6 +48,11 @@ RULES = (
     _rule("sac", "cloned continuous", entropy_steps=0),
     _rule("sac", "cloned", critic_hidden=(256, 256)),
     _rule("ppo impala", "cloned vectors", critic_hidden=(64, 64)),
+    # Each entity passes through the torso, and with --act-on through the heads. So those are small,
+    # and few updates are taken. An option is an entity, and the whole state is seldom shown.
+    _rule("ppo impala sac dqn bc", "act-on", hidden=(64,), critic_hidden=(64, 64)),
+    _rule("sac", "act-on", batch_norm=False, actor_batch_norm=False, layer_norm=True),
+    _rule("ppo", "entities", epochs=2),
     # A team's row holds an image for each agent.
     _rule("ippo", "pixels", envs=8, rollout_length=32, batch_size=32, epochs=4, learning_rate=4e-4),
     _rule("qmix maddpg", "pixels", envs=4, batch_size=16, learning_rate=3e-4, warmup_steps=1000),
@@ -146,6 +151,8 @@ def preferred(spec: Spec, options: Any, cloned: bool = False) -> dict[str, Any]:
         "prioritized": dict(options).get("prioritized"),
         "uniform": not dict(options).get("prioritized"),
         "self-play": spec.team and spec.team.self_play,
+        "entities": spec.entities,
+        "act-on": spec.acted,
         "pixels": spec.has_pixels,
         "convolved": any(f.image and f.image.is_large for f in seen if f.is_input),  # in the policy
         "vectors": not spec.has_pixels,

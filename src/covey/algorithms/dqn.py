@@ -52,6 +52,7 @@ class QLearning(SingleAgentOptions):
     """All of DQN but how it explores, which is where Ape-X differs."""
 
     default_rules: ClassVar[str] = "dqn"
+    acts_on_entities: ClassVar[bool] = True
 
     batch_size: hp.BatchSize = 128
     warmup_steps: off_policy.WarmupSteps = 1000
@@ -81,7 +82,10 @@ class QLearning(SingleAgentOptions):
         assert spec.action.choices is not None
         encoder = Encoder.create(spec, self.normalize_observations)
         torso = Torso.create(encoder, rng, self.memory_size)
-        critic = self.make_critic(torso.size, spec.action.choices.counts[0] + self.dueling, rng)
+        make = torso.of_options(
+            lambda *sizes: self.make_critic(*sizes, rng), rng, first=self.dueling
+        )
+        critic = make(torso.size, spec.action.choices.counts[0] + self.dueling)
         network = Network(torso, QNetwork(critic, self.dueling))
         moments, running = self.first_scale(spec)
         model = Model(encoder, moments, network, network)

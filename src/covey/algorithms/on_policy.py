@@ -1,9 +1,10 @@
 """What the on-policy algorithms share: hyperparameters, a model, and a gradient step."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -47,6 +48,8 @@ class Model(eqx.Module):
 
 class OnPolicyOptions(Hooks):
     """Hyperparameters and factories. Each algorithm writes out its own equations."""
+
+    acts_on_entities: ClassVar[bool] = True
 
     envs: hp.Envs = 16
     rollout_length: hp.RolloutLength = 128
@@ -156,16 +159,22 @@ class OnPolicyOptions(Hooks):
         std = (self.initial_std or 0.5) if family.endswith("gaussian") else None
         return {"distribution": family, "initial_std": std}
 
-    def _actor(self, inputs: int, action: ActionSpec, rng: np.random.Generator) -> Any:
+    def _actor(
+        self, inputs: int, action: ActionSpec, rng: np.random.Generator, torso: Any = None
+    ) -> Any:
         family, std = self._family(action).values()
-        return DistributionNetwork.around(
-            lambda outputs: self.make_actor(inputs, outputs, rng), family, action, std
-        )
+
+        def make(*sizes: int) -> Network:
+            return self.make_actor(sizes[0], sizes[1], rng)
+
+        own = torso.of_options(make, rng) if torso else make
+        return DistributionNetwork.around(functools.partial(own, inputs), family, action, std)
 
     def _networks(self, spec: Spec, rng: np.random.Generator) -> tuple[Any, Any, Any, Any]:
         encoder, torso = perception(spec, self.normalize_observations, rng, self.memory_size)
-        actor = self._actor(torso.size, spec.action, rng)
-        return encoder, torso, actor, self.make_critic(torso.critic_size, 1, rng)
+        actor = self._actor(torso.size, spec.action, rng, torso)
+        make = torso.of_whole(lambda *sizes: self.make_critic(*sizes, rng))
+        return encoder, torso, actor, make(torso.critic_size, 1)
 
     def _encoded(self, state: State, rollout: Rollout) -> tuple[Inputs, Rollout]:
         """Each row's inputs, and the rollout with the rewards that are learned from."""

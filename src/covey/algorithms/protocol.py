@@ -51,6 +51,7 @@ class AlgorithmOptions(Options):
     uses_masks: ClassVar[bool] = False  # its head and its losses respect `Inputs.mask`
     default_rules: ClassVar[str] = ""  # the names under which `defaults.py` has rules for it
     uses_critic_inputs: ClassVar[bool] = False  # it respects `--critic-only`
+    acts_on_entities: ClassVar[bool] = False  # it builds its networks through `Torso.of_options`
     takes_limits: ClassVar[bool] = False  # it learns well from a reward that `--limit` keeps moving
     offline: ClassVar[bool] = False  # its rollouts come from `--dataset`, and not from actors
     is_clone: ClassVar[bool] = False  # its model is what others' `with_clone` takes

@@ -66,6 +66,8 @@ def resolve_defaults(algorithm: "AnAlgorithm", spec: Spec) -> "AnAlgorithm":
         raise UsageError(
             f"{name} trains several agents, as of a PettingZoo environment, and this has one."
         )
+    if spec.acted and not algorithm.acts_on_entities:
+        raise UsageError(f"--act-on cannot apply to {name}. Use ppo, impala, dqn or sac.")
     hides = any("critic" in (f.role for f in each.observation) for each in spec.members)
     if hides and not algorithm.uses_critic_inputs:
         raise UsageError(

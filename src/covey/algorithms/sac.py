@@ -9,7 +9,7 @@ Categorical critics and normalised networks are those of Palenicek et al. 2025.
 import functools
 import math
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -26,6 +26,7 @@ from covey.experience import TD_ERROR, Action, Array, split_action
 from covey.networks.critics import Critics, Network
 from covey.networks.distributions import Categorical, categorical
 from covey.networks.encoder import Encoder
+from covey.networks.entity_heads import EntityHead
 from covey.networks.mlp import MLP, Linear
 from covey.networks.normalization import calibrated, tracking, with_unit_weights
 from covey.networks.optimizer import Optimizer, norm, polyak_update
@@ -58,8 +59,14 @@ class Model(eqx.Module):
 class SAC(SACOptions):
     """Soft actor-critic: off-policy, for any bounded actions; the choice for a slow simulator."""
 
+    acts_on_entities: ClassVar[bool] = True
+
     def fitted(self, spec: Spec) -> Self:
         self = super().fitted(spec)
+        if spec.acted and (self.batch_norm or self.actor_batch_norm):
+            raise UsageError(
+                "Batch normalisation would count padding, so it cannot apply with --act-on."
+            )
         for name in ("target", "critic_loss"):
             if self.atoms and getattr(type(self), name) is not getattr(SAC, name):
                 raise UsageError(
@@ -72,8 +79,10 @@ class SAC(SACOptions):
         encoder, torso = perception(spec, self.normalize_observations, rng, self.memory_size)
         action, support = spec.action, Support(self.atoms) if self.atoms else None
         logits = sum(action.choices.counts) if action.choices else 0
-        actor = self.make_actor(torso.size, 2 * noise_sizes(action)[0] + logits, rng)
-        make = functools.partial(self.make_critic, rng=rng)
+        make = torso.of_options(lambda *sizes: self.make_actor(*sizes, rng), rng)
+        actor = make(torso.size, 2 * noise_sizes(action)[0] + logits)
+        values = 0 if action.choices else self.atoms or 1
+        make = torso.of_options(functools.partial(self.make_critic, rng=rng), rng, True, values)
         critics = Critics.create(self.critics, torso.critic_size, action, make, support)
         if spec.format >= 3:
             self.refuse_unnormalized(actor, critics)
@@ -214,17 +223,20 @@ class SAC(SACOptions):
 
     def with_clone(self, model: Model, clone: Any) -> Model:
         """The clone's outputs are logits and then means. Spreads are put beside them."""
-        size, _ = noise_sizes(model.critics.action)
-        if not isinstance(clone.actor.mlp, MLP):
+        (size, _), whole = noise_sizes(model.critics.action), clone.actor.mlp
+        if is_entities := isinstance(whole, EntityHead):
+            size = size and whole.layout.outputs
+        if not isinstance(mlp := whole.each if is_entities else whole, MLP):
             raise UsageError("SAC can start only from a clone whose actor is a covey.parts.MLP.")
 
         def laid_out(x: np.ndarray, log_std: float) -> np.ndarray:
             logits, mean = np.split(x, [x.shape[-1] - size], axis=-1)
             return np.concatenate([mean, np.full_like(mean, log_std), logits], axis=-1)
 
-        *hidden, last = clone.actor.mlp.layers
+        *hidden, last = mlp.layers
         last = Linear(laid_out(last.weight, 0), laid_out(last.bias, _CLONE_LOG_STD))
-        actor = replace(clone.actor.mlp, layers=(*hidden, last))
+        actor = replace(mlp, layers=(*hidden, last))
+        actor = replace(whole, each=actor) if is_entities else actor
         return replace(model, encoder=clone.encoder, torso=clone.torso, actor=actor)
 
     def _critic_objective(self, model: Model, noise: Any, critics: Critics, batch: Batch) -> Any:
@@ -287,7 +299,10 @@ class SAC(SACOptions):
         if self.alpha_learning_rate is None:
             return state, metrics
 
-        excess = metrics["entropy"] - self.wanted_entropy(progress) if spec.continuous else 0.0
+        share = batch.mean(batch.mask.mean(-1)) if spec.continuous and spec.continuous.row else 1
+        excess = (
+            metrics["entropy"] - share * self.wanted_entropy(progress) if spec.continuous else 0.0
+        )
         if spec.choices and self.choice_entropy is not None:
             logits = jnp.zeros((len(batch.features), sum(spec.choices.counts)))
             most = _entropy_per_choice(categorical(logits, spec.choices.counts, batch.mask))

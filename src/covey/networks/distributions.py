@@ -152,7 +152,30 @@ class Product(NamedTuple):
         return self.choices.probabilities()
 
 
-Distribution = Gaussian | Beta | Categorical | Bernoulli | Product
+class PerEntity(NamedTuple):
+    """Of a continuous action with a row for each entity. An absent one's is 0, and is certain."""
+
+    rows: Any  # a distribution over [..., N, row]
+    present: jax.Array  # [..., N]
+
+    def greedy(self) -> jax.Array:
+        return self._flat(self.rows.greedy())
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        return self._flat(self.rows.sample(noise.reshape(*self.present.shape, -1)))
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        each = self.rows.log_prob(action.reshape(*self.present.shape, -1))
+        return jnp.where(self.present, each, 0).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        return jnp.where(self.present, self.rows.entropy(), 0).sum(-1)
+
+    def _flat(self, rows: jax.Array) -> jax.Array:
+        return jax.lax.collapse(jnp.where(self.present[..., None], rows, 0), rows.ndim - 2)
+
+
+Distribution = Gaussian | Beta | Categorical | Bernoulli | Product | PerEntity
 
 
 def families(action: ActionSpec) -> tuple[Family, ...]:

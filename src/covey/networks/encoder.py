@@ -1,5 +1,6 @@
 """From a raw observation to a network's inputs. Nothing here is trained."""
 
+import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -10,11 +11,21 @@ import numpy as np
 
 from covey.experience import Array, Leaves, Rollout, action_mask
 from covey.networks.statistics import Moments, Spread
-from covey.spec import Field, MaskSpec, Network, Spec
+from covey.spec import Entities, Field, MaskSpec, Network, SetSpec, Spec
 
 CLIP = 10.0  # standard deviations
 
 Tree = TypeVar("Tree", bound=Any)
+
+
+class EntityInputs(NamedTuple):
+    """One kind of entity, padded to N. The rows of those that are absent are 0."""
+
+    rows: jax.Array  # [..., N, features]
+    present: jax.Array  # [..., N]
+    edges: Array = None  # of a graph: [..., E, features]
+    links: Array = None  # [..., E, 2], the two nodes of each
+    linked: Array = None  # [..., E], the edges that are no padding
 
 
 class Inputs(NamedTuple):
@@ -25,6 +36,7 @@ class Inputs(NamedTuple):
     mask: Array = None  # [..., sum(counts)], the legal options of each choice
     critic: "Inputs | None" = None  # of the leaves that only critics see
     observation: Any = None  # that they were made from
+    entities: tuple[EntityInputs, ...] = ()
 
 
 class Encoder(eqx.Module):
@@ -44,11 +56,18 @@ class Encoder(eqx.Module):
     frames: int = eqx.field(static=True, default=1)
     flags: Array = None  # 1 for each number that has been a flag so far
     critic: "Encoder | None" = None  # of the leaves that only critics see
+    sets: tuple["SetEncoder", ...] = ()
+    entities: Entities | None = eqx.field(static=True, default=None)
+    action: Any = eqx.field(static=True, default=None)  # in training, if it belongs to entities
 
     @classmethod
     def create(cls, spec: Spec, normalize: bool) -> Self:
         """For the leaves that a policy sees."""
-        return cls._of(spec, spec.places("input", "goal"), normalize)
+        self = cls._of(spec, spec.places("input", "goal"), normalize)
+        if spec.entities is None:
+            return self
+        sets = tuple(SetEncoder.create(spec, each, normalize) for each in spec.entities.sets)
+        return replace(self, sets=sets, entities=spec.entities, action=spec.acted and spec.action)
 
     @classmethod
     def of_critic(cls, spec: Spec, normalize: bool) -> Self | None:
@@ -80,7 +99,23 @@ class Encoder(eqx.Module):
     @property
     def size(self) -> int:
         """Of its vector."""
-        return sum(sum(field.choices) or field.size for field in self.fields if not field.image)
+        own = sum(sum(field.choices) or field.size for field in self.fields if not field.image)
+        return own + (self.entities.ordinary_options if self.entities else 0)
+
+    @property
+    def set_sizes(self) -> list[tuple[int, int | None]]:
+        """The features of each set's entities, and of a graph's edges."""
+        acted = self.entities and self.entities.acted
+        return [
+            (each.rows.size + self.options * (number == acted), each.edge_size)
+            for number, each in enumerate(self.sets)
+        ]
+
+    @property
+    def options(self) -> int:
+        """Of each entity that is acted on. Whether they are legal is among its features."""
+        choices = self.action and self.action.choices
+        return (sum(choices.counts[: choices.row]) or 1) if choices else 0
 
     @property
     def images(self) -> list[Field]:
@@ -114,12 +149,25 @@ class Encoder(eqx.Module):
                 x = jnp.sign(x) * jnp.log(1 + jnp.abs(x))
             x = jnp.where(real_pixels[index], x, 0) if real_pixels else x
             images[index] = x.clip(-CLIP, CLIP).reshape(shape)
-        leaf = observation[self.places[0]]
-        rows = leaf.shape[: leaf.ndim - len(self.fields[0].shape)]
-        parts = [*numbers, *one_hots] or [jnp.zeros((*rows, 0), jnp.float32)]
-        mask = action_mask(self.mask, observation, self.frames) if self.mask else None
+        parts, mask, sets = [*numbers, *one_hots], None, [each(observation) for each in self.sets]
+        if self.entities and (acted := self.entities.acted) is not None:
+            own, ordinary = sets[acted], self.entities.ordinary_options
+            mask = observation[-1] if self.options else own.present.repeat(self.action.row, -1)
+            if self.options:
+                legal = mask[..., ordinary:].reshape(*own.present.shape, self.options)
+                legal = (legal & own.present[..., None]).astype(jnp.float32)
+                sets[acted] = own._replace(rows=jnp.concatenate([own.rows, legal], -1))
+                parts += [mask[..., :ordinary].astype(jnp.float32)] * bool(ordinary)
+        elif self.mask:
+            mask = action_mask(self.mask, observation, self.frames)
+        if not parts:
+            leaf = sets[0].present if sets else observation[self.places[0]]
+            rows = leaf.shape[: leaf.ndim - (1 if sets else len(self.fields[0].shape))]
+            parts = [jnp.zeros((*rows, 0), jnp.float32)]
         critic = self.critic(observation)._replace(observation=None) if self.critic else None
-        return Inputs(jnp.concatenate(parts, axis=-1), tuple(images), mask, critic, observation)
+        return Inputs(
+            jnp.concatenate(parts, axis=-1), tuple(images), mask, critic, observation, tuple(sets)
+        )
 
     def of_rollout(self, rollout: Rollout) -> Inputs:
         """The inputs of every row, [T+1, B, ...], with zeros for a terminal one, which is unused.
@@ -132,7 +180,13 @@ class Encoder(eqx.Module):
     def is_blank(self) -> Array:
         """Whether its statistics have yet to see an observation, and so make every number 0."""
         kept = (each for each in (self.moments, *self.pixel_moments) if isinstance(each, Spread))
-        return next((each.count[0] == 0 for each in kept), False)
+        own = (each.count[0] == 0 for each in kept)
+        return next(
+            itertools.chain(
+                own, (x for each in self.sets if (x := each.rows.is_blank) is not False)
+            ),
+            False,
+        )
 
     def including(self, rollout: Rollout) -> "Encoder":
         """Move the statistics by the observations that were acted on."""
@@ -160,11 +214,13 @@ class Encoder(eqx.Module):
         elif moments is not None:
             moments = moments.including(jnp.concatenate(numbers, -1), valid)
         critic = self.critic and self.critic.including(rollout)
+        self = replace(self, sets=tuple(each.including(rollout) for each in self.sets))
         return replace(self, moments=moments, pixel_moments=pixels, flags=flags, critic=critic)
 
     def frozen(self) -> "Encoder":
         """With statistics that no more rows can move."""
         pixels = tuple(each.frozen() for each in self.pixel_moments)
+        self = replace(self, sets=tuple(each.frozen() for each in self.sets))
         return replace(self, moments=self.moments and self.moments.frozen(), pixel_moments=pixels)
 
     @property
@@ -201,6 +257,49 @@ class Encoder(eqx.Module):
             else:
                 numbers.append(flat.astype(jnp.float32))
         return numbers, one_hots, images
+
+
+class SetEncoder(eqx.Module):
+    """All entities of a kind share their statistics, and so do all its edges."""
+
+    rows: Encoder
+    edges: Encoder | None
+    places: SetSpec = eqx.field(static=True)
+
+    @classmethod
+    def create(cls, spec: Spec, places: SetSpec, normalize: bool) -> Self:
+        fields = tuple(each.row if each.role == "entity" else each for each in spec.observation)
+        own = Spec(fields, spec.action, format=spec.format)
+        rows, edges = (
+            Encoder._of(own, x, normalize) if x else None
+            for x in (places.columns, places.edge_columns)
+        )
+        assert rows is not None
+        return cls(rows, edges, places)
+
+    @property
+    def edge_size(self) -> int | None:
+        return None if self.places.links is None else self.edges.size if self.edges else 0
+
+    def __call__(self, observation: Leaves) -> EntityInputs:
+        present, links = observation[self.places.present], self.places.links
+        rows = jnp.where(present[..., None], self.rows(observation).vector, 0)
+        if links is None:
+            return EntityInputs(rows, present)
+        linked = observation[links + 1][..., None]
+        edges = self.edges(observation).vector if self.edges else jnp.zeros((*linked.shape[:-1], 0))
+        ends = jnp.where(linked, observation[links], 0)
+        return EntityInputs(rows, present, jnp.where(linked, edges, 0), ends, linked[..., 0])
+
+    def including(self, rollout: Rollout) -> Self:
+        def of(flags: int) -> Rollout:
+            return rollout._replace(last=rollout.last[..., None] | ~rollout.observation[flags])
+
+        edges = self.edges and self.edges.including(of((self.places.links or 0) + 1))
+        return replace(self, rows=self.rows.including(of(self.places.present)), edges=edges)
+
+    def frozen(self) -> Self:
+        return replace(self, rows=self.rows.frozen(), edges=self.edges and self.edges.frozen())
 
 
 def without(tree: Tree, rows: jax.Array) -> Tree:

@@ -1,6 +1,7 @@
 """The user's own network, `--network`, between an observation and the features of the heads."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +14,13 @@ import numpy as np
 
 from covey.errors import UsageError, user_code
 from covey.experience import Array
-from covey.networks.encoder import Encoder, Inputs
+from covey.networks.encoder import Encoder, EntityInputs, Inputs
 from covey.spec import Field, Network
 from covey.system import imports
 from covey.system.compilation import cpu_device
 
 _ROUNDING = 1e-3  # how far two processors may disagree on a signature
+_EXAMPLES = 3  # entities in the observation that a network is built for
 
 
 def refuse_other(what: str, now: Sequence[float], then: Sequence[float], when: str) -> None:
@@ -60,6 +62,7 @@ class Recipe:
     # A name may come to mean another network, and compiled code is looked up by this record.
     definition: int = 0  # tells the classes or functions that have had the name in this process
     signature: tuple[float, ...] = ()  # what it computes from fixed weights and a fixed input
+    sets: tuple[tuple[int, int | None], ...] = ()  # the features of entities, and of any edges
 
     def refuse_other(self, signature: Sequence[float], when: str) -> None:
         refuse_other(f"The network {self.network.name}", self.signature, signature, when)
@@ -78,6 +81,7 @@ class Recipe:
             start = starts[bool(each.choices)]
             starts[bool(each.choices)] = end = start + (sum(each.choices) or each.size)
             leaves.append(inputs.vector[start:end].reshape(-1 if each.choices else each.shape))
+        leaves += inputs.entities
         return jax.tree.map(leaves.__getitem__, self.network.nesting)
 
 
@@ -85,15 +89,26 @@ class OwnNetwork(eqx.Module):
     weights: dict[str, Array]  # by their paths in the user's module
     recipe: Recipe = eqx.field(static=True)
     size: int = eqx.field(static=True)
+    width: int = eqx.field(static=True, default=0)  # of each entity's features, with --act-on
 
     @classmethod
     def create(cls, network: Network, encoder: Encoder, rng: np.random.Generator) -> Self:
         recipe = Recipe(
             network, encoder.fields, tuple(encoder.images), imports.serial(network.name)
         )
+        if encoder.entities:
+            recipe = replace(recipe, sets=tuple(encoder.set_sizes))
         module, example = _built(recipe, int(rng.integers(2**31)))
         with user_code(f"The network {network.name}"):
             features = eqx.filter_eval_shape(module, example) if callable(module) else module
+        features, each = (
+            features if isinstance(features, tuple) and len(features) == 2 else (features, None)
+        )
+        if encoder.action and getattr(each, "shape", ())[:-1] != (_EXAMPLES,):
+            raise UsageError(
+                f"With --act-on, --network {network.name} should give a pair: a vector of features"
+                " for the whole, and an array with a row of them for each entity."
+            )
         if len(getattr(features, "shape", ())) != 1:
             given = getattr(features, "shape", f"a {type(features).__name__}")
             raise UsageError(
@@ -103,17 +118,19 @@ class OwnNetwork(eqx.Module):
         found = jax.tree.leaves_with_path(eqx.filter(module, eqx.is_inexact_array))
         weights = {_name(path): np.asarray(leaf, np.float32) for path, leaf in found}
         recipe = replace(recipe, signature=_signature(recipe, *_built(recipe, 0)))
-        return cls(weights, recipe, features.shape[0])
+        return cls(weights, recipe, features.shape[0], each.shape[1] if encoder.action else 0)
 
-    def __call__(self, inputs: Inputs) -> jax.Array:
-        """[..., size]."""
+    def __call__(self, inputs: Inputs) -> tuple[jax.Array, Array]:
+        """[..., size], and any features of each entity, [..., N, width]."""
         module = jax.tree.map_with_path(
             lambda path, leaf: self.weights.get(_name(path), leaf), _structure(self.recipe)
         )
         rows = inputs.vector.shape[:-1]
         flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(rows)), inputs)
         features = jax.vmap(lambda row: module(self.recipe.observation(row)))(flat)
-        return features.reshape(*rows, self.size)
+        features, each = features if isinstance(features, tuple) else (features, None)
+        each = each.reshape(*rows, *each.shape[1:]) if self.width else None
+        return features.reshape(*rows, self.size), each
 
 
 @functools.lru_cache(maxsize=16)
@@ -128,8 +145,18 @@ def _built(recipe: Recipe, seed: int) -> tuple[Any, Any]:
     make = _maker(recipe.network.name, recipe.definition)
     with jax.ensure_compile_time_eval(), user_code(f"The network {recipe.network.name}"):
         zeros = Inputs(jnp.zeros(size), tuple(jnp.zeros(f.shape) for f in recipe.images))
-        example = recipe.observation(zeros)
+        example = recipe.observation(
+            zeros._replace(entities=tuple(itertools.starmap(_example, recipe.sets)))
+        )
         return make(example, jax.random.key(seed)), example
+
+
+def _example(features: int, edges: int | None) -> EntityInputs:
+    found = EntityInputs(jnp.zeros((_EXAMPLES, features)), jnp.ones(_EXAMPLES, bool))
+    if edges is None:
+        return found
+    links = jnp.array([[0, 1], [2, 1]])
+    return found._replace(edges=jnp.zeros((2, edges)), links=links, linked=jnp.ones(2, bool))
 
 
 @functools.lru_cache(maxsize=16)
@@ -150,7 +177,10 @@ def _signature(recipe: Recipe, module: Any, example: Any) -> tuple[float, ...]:
     weights = jax.tree.map(lambda x: drawn(x, 1 / math.sqrt(math.prod(x.shape[1:]) or 1)), weights)
     # A network may take the root or the logarithm of its input, so one is between 0 and 1.
     observations = jax.tree.map(
-        lambda x: np.stack([drawn(x, 2), rng.random(x.shape, np.float32)]), example
+        lambda x: np.stack(
+            [drawn(x, 2), rng.random(x.shape, np.float32)] if x.dtype.kind == "f" else [x, x]
+        ),
+        example,
     )
     with (
         jax.ensure_compile_time_eval(),
@@ -158,7 +188,7 @@ def _signature(recipe: Recipe, module: Any, example: Any) -> tuple[float, ...]:
         user_code(f"The network {recipe.network.name}"),
     ):
         features = jax.jit(lambda w, x: jax.vmap(eqx.combine(w, rest))(x))(weights, observations)
-    return _projected(features, rng)
+    return _projected(np.concatenate(jax.tree.leaves(features), axis=None), rng)
 
 
 def _projected(outputs: Any, rng: np.random.Generator) -> tuple[float, ...]:

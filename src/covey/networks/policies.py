@@ -168,13 +168,23 @@ class DistributionNetwork(eqx.Module):
         network = make(distributions.parameter_size(family, action))
         if initial_std is None or action.continuous is None:
             return cls(network, None, family, action)
-        log_std = np.full(action.continuous.size, math.log(initial_std), np.float32)
+        log_std = np.full(
+            action.continuous.row or action.continuous.size, math.log(initial_std), np.float32
+        )
         return cls(network, log_std, family, action)
 
     def __call__(self, features: jax.Array, mask: Array = None) -> Distribution:
         output, choices = self.mlp(features), self.action.choices
         if self.family == "bernoulli":
             return distributions.bernoulli(output, mask)
+        if choices is None and (row := getattr(self.action, "row", 0)):
+            present = mask[..., ::row]
+            blocks = output.reshape(*present.shape[:-1], -1, present.shape[-1], row).swapaxes(
+                -3, -2
+            )
+            return distributions.PerEntity(
+                self._continuous(jax.lax.collapse(blocks, blocks.ndim - 2)), present
+            )
         if choices is None:
             return self._continuous(output)
         if self.action.continuous is None:

@@ -31,7 +31,8 @@ def sample(output: jax.Array, spec: ActionSpec, mask: Array, noise: tuple[Array,
     mean, log_std, logits = jnp.split(output, [size, 2 * size], axis=-1)
     log_std = jnp.clip(log_std, -10, 2)
     u = mean + jnp.exp(log_std) * noise[0]
-    log_prob = _log_density(noise[0], u, log_std)
+    log_prob = _log_density(noise[0], u, log_std, present := _present(spec, mask))
+    u = u if present is None else jnp.where(present, u, 0)
     choices = categorical(logits, spec.choices.counts, mask) if spec.choices else None
     chosen = choices and choices.sample(noise[1])
     return Sample(join_action(chosen, jnp.tanh(u) if size else None), log_prob, choices)
@@ -71,7 +72,9 @@ class SoftHead(eqx.Module):
         if size:
             mean, log_std = output[:, :size], jnp.clip(output[:, size : 2 * size], -10, 2)
             u = jnp.arctanh(jnp.clip(continuous, -1 + 1e-7, 1 - 1e-7))
-            density = _log_density((u - mean) * jnp.exp(-log_std), u, log_std)
+            density = _log_density(
+                (u - mean) * jnp.exp(-log_std), u, log_std, _present(self.action, mask)
+            )
             found += jnp.where(self.warming_up, -size * math.log(2), density)
         if self.action.choices:
             found += self._choices(jnp.where(self.warming_up, 0, output), mask).log_prob(choices)
@@ -98,7 +101,13 @@ def noises(key: jax.Array, rows: int, action: ActionSpec) -> list[tuple[Array, A
     return list(zip(gaussian, uniform, strict=True))
 
 
-def _log_density(z: jax.Array, u: jax.Array, log_std: jax.Array) -> jax.Array:
+def _present(spec: ActionSpec, mask: Array) -> Array:
+    """Of a continuous action on entities, whose mask flags the numbers of those that are there."""
+    return mask if spec.continuous and spec.continuous.row else None
+
+
+def _log_density(z: jax.Array, u: jax.Array, log_std: jax.Array, present: Array) -> jax.Array:
     """Of the action tanh(u), where u is z spreads from its mean (Haarnoja et al. 2018, eq. 21)."""
     log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # log(1 - tanh²u), kept finite
-    return (-0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi) - log_slope).sum(-1)
+    each = -0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi) - log_slope
+    return (each if present is None else jnp.where(present, each, 0)).sum(-1)

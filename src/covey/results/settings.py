@@ -7,7 +7,9 @@ from pydantic import Field
 from covey.options import Metavar, OneOrMore, Options, Seconds, Steps, Whole
 from covey.runs.settings import (
     ActionMask,
+    ActOn,
     Against,
+    Entities,
     Env,
     EnvArg,
     EnvCopies,
@@ -15,6 +17,7 @@ from covey.runs.settings import (
     ImageChannels,
     Limit,
     LogInfo,
+    MaxEntities,
     MaxEpisodeSteps,
     Maximize,
     Minimize,
@@ -157,3 +160,6 @@ class InspectSettings(Options):
     restore: Restore = "auto"
     image_channels: ImageChannels = "auto"
     action_mask: ActionMask = "auto"
+    entities: Entities = ()
+    act_on: ActOn = None
+    max_entities: MaxEntities = None

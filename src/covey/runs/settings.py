@@ -225,6 +225,23 @@ Against = Annotated[
     Field(description="compare with a run, random, or a function or class as module:name"),
     Metavar("CONTROLLER"),
 ]
+Entities = Annotated[
+    tuple[str, ...],
+    OneOrMore,
+    Field(
+        description="the rows of that array are entities, and PRESENT flags the real ones; repeatable"
+    ),
+    Metavar("KEY[:PRESENT]"),
+]
+ActOn = Annotated[
+    str | None,
+    Field(description="the action chooses one of those entities, or has a row for each"),
+    Metavar("KEY"),
+]
+MaxEntities = Annotated[
+    Annotated[Whole, Field(ge=1, le=1024)] | None,
+    Field(description="the most entities of a kind in training, where the spaces do not say"),
+]
 Vary = Annotated[
     dict[str, Any],
     AfterValidator(_varied),
@@ -282,6 +299,26 @@ class Config(Options):
         Field(description="a key of a Dict observation that critics see, and the policy does not"),
         Metavar("KEY"),
     ] = ()
+    entities: Annotated[Entities, Mark.FIXED] = ()
+    act_on: Annotated[ActOn, Mark.FIXED] = None
+    max_entities: Annotated[MaxEntities, Mark.FIXED] = None
+    max_edges: Annotated[
+        Annotated[Whole, Field(ge=1, le=65_536)] | None,
+        Field(description="the most edges of a graph in training; by default from a trial"),
+        Mark.FIXED,
+    ] = None
+    entity_width: Annotated[
+        Annotated[Whole, Field(ge=2, le=1024, multiple_of=2)] | None,
+        Field(description="features of each entity in the default network; by default 32"),
+        Mark.FIXED,
+    ] = None
+    entity_layers: Annotated[
+        Annotated[Whole, Field(ge=0, le=32)] | None,
+        Field(
+            description="its layers of attention, and the edges that a message crosses; by default 2"
+        ),
+        Mark.FIXED,
+    ] = None
     wrapper: Annotated[
         Wrapper, Mark.SCORED | Mark.LEARNED_FROM, Replaceable("likewise the wrappers; repeatable")
     ] = ()

@@ -30,7 +30,7 @@ from covey.training.verdict import BETTER, NO_BETTER, UNCLEAR, broken
 
 SHARE = 0.05  # of a run's steps, at most, for its closing lines
 _MOST_EPISODES, _MOST_OPTIONS, _ENOUGH = 1024, 16, 4
-_SLIGHT = 0.03
+_SLIGHT, _STEPS_TO_TIE = 0.03, 2000
 _LEVELS = (0.5, 0.0, 1.0, 0.25, 0.75)  # of a continuous action's range
 
 Player = Controller | PolicyNetwork
@@ -209,7 +209,7 @@ class Contest:
 
         def is_decided(each: Entrant) -> bool:
             if not (ahead := self._lead(own, each)):
-                return each.count >= 4 * _ENOUGH
+                return each.count >= 4 * _ENOUGH and each.steps >= _STEPS_TO_TIE
             return each.count >= _ENOUGH and (abs(ahead) > 1.5 or bool(self._broken(each)))
 
         return [each for each in playing if not (each.is_beaten or is_decided(each))]

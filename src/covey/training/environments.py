@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from covey.algorithms.protocol import AnAlgorithm
-from covey.envs.probing import faults, probe, sides
+from covey.envs.probing import faults, probe, sides, sizes
 from covey.envs.sources import variation
 from covey.envs.sources.copies import SideEffects
 from covey.envs.sources.factory import EnvFactory, is_instance
@@ -83,6 +83,12 @@ def examined(config: Config, first_index: int) -> Environments:
         origins=tuple((config.origins or {}).items()),
         critic_only=config.critic_only,
         signals=tuple(dict.fromkeys([*_info_keys(algorithm), *config.limit])),
+        entities=config.entities,
+        act_on=config.act_on,
+        max_entities=config.max_entities or 0,
+        max_edges=config.max_edges or 0,
+        entity_width=config.entity_width or 0,
+        entity_layers=config.entity_layers,
     )
     if config.env_index in config.env_arg | config.eval_env_arg | config.vary:
         raise UsageError(f"--env-index sets {config.env_index}, so drop that from --env-arg.")
@@ -118,6 +124,11 @@ def examined(config: Config, first_index: int) -> Environments:
         asked = dict(config) | dict(algorithm) | {"info_keys": view.signals}
         asked |= {} if criteria.info_measure else {"maximize": None, "minimize": None}
         found.form.refuse(asked, train.name)
+        if found.spaces.spec.entities:
+            found = found._replace(
+                spaces=sizes.settled(train, found.spaces, config.restore != "reset")
+            )
+            view = found.spaces.view
         _refuse_missing_keys(config, criteria, train, found)
         _refuse_unlike_variants(train, found.spaces)
         named = _sides(config, train, found) if config.team is None else config.team
@@ -127,7 +138,7 @@ def examined(config: Config, first_index: int) -> Environments:
         if config.eval_env_arg:
             other = probe.probe(
                 evaluation,
-                view._replace(action_mask=source, signals=()),
+                view._replace(action_mask=source, signals=(), max_entities=0, max_edges=0),
                 restore="reset" if found.restore == "reset" else "replay",
             )
             if difference := found.spaces.mismatch(other.spaces):

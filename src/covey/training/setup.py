@@ -257,6 +257,11 @@ def _resolved(config: Config, examined: Environments) -> Config:
         "screen_size": examined.train.screen_size if is_atari else config.screen_size,
         "clip_rewards": is_atari if config.clip_rewards is None else config.clip_rewards,
         "team": examined.sides,
+        **{
+            name: getattr(view, name) or None
+            for name in ("max_entities", "max_edges", "entity_width")
+        },
+        "entity_layers": view.entity_layers,
         "origins": dict(view.origins),
         "pool_size": config.pool_size or (10 if config.self_play else None),
         "pool_every": config.pool_every
@@ -394,7 +399,7 @@ def largest_field(spaces: Spaces) -> str:
     """For an error about a size."""
     fields = spaces.spec.seen
     sizes = [each.size * np.dtype(each.dtype).itemsize + 4 * sum(each.choices) for each in fields]
-    index = max(spaces.spec.places("input", "goal", "critic"), key=sizes.__getitem__)
+    index = max(spaces.spec.places("input", "goal", "critic", "entity"), key=sizes.__getitem__)
     cure = " --critic-input observations leaves it out." * fields[index].name.startswith("state/")
     name, shape = spaces.field_name(index), fields[index].shape
     return f"The largest input is the {name}, of shape {shape}.{cure}"

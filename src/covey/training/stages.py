@@ -111,6 +111,11 @@ def _changed(
 def _refuse_other_shapes(before: Setup, after: Setup) -> None:
     if difference := before.metadata.spaces.mismatch(after.metadata.spaces):
         raise UsageError(f"The policy would not fit the environment any more: {difference}.")
+    ours, theirs = (each.metadata.spaces.spec for each in (before, after))
+    if ours.entities and (ours.observation, ours.action) != (theirs.observation, theirs.action):
+        raise UsageError(
+            "That changes the room for entities. Give the most with --max-entities and --max-edges."
+        )
     if before.config.limit.keys() != after.config.limit.keys():
         raise UsageError(f"A limit's value can change, but none can be added. {changes.CURE}")
     if before.config.env_arg != after.config.env_arg and after.config.format >= 3:

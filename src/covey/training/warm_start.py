@@ -75,6 +75,11 @@ def _settings_of(view: View) -> dict[str, Any]:
     found: dict[str, Any] = {"frame_stack": view.frames, "image_channels": view.channels}
     found["network"] = view.network
     found["critic_only"] = view.critic_only
+    if view.entity_width:
+        found |= {
+            name: getattr(view, name)
+            for name in ("entities", "act_on", "entity_width", "entity_layers")
+        }
     return found if view.action_mask == "none" else found | {"action_mask": view.action_mask}
 
 

@@ -37,8 +37,12 @@ def _is_wide(field: Field) -> bool:
 
 def _alike(spec: Spec, index: int, rows: list[tuple[np.ndarray, ...]]) -> np.ndarray:
     """A field's values, with one column for all the elements that share their statistics."""
-    field, seen = spec.observation[index], np.array([row[index] for row in rows], np.float64)
-    size = field.size
+    field, size = spec.observation[index], spec.observation[index].size
+    if field.role == "entity":
+        flags = spec.flags_of(index)
+        seen = np.concatenate([row[index][row[flags]] for row in rows] if flags else [[]])
+        return seen.reshape(-1, field.columns or 1).astype(np.float64)
+    seen = np.array([row[index] for row in rows], np.float64)
     if spec.team and (name := field.name.partition("/")[0]).startswith("group"):
         agents = spec.team.groups[int(name.removeprefix("group"))].names
         status = np.array([row[spec.places("status")[0]] for row in rows])[

@@ -18,6 +18,7 @@ from covey.envs.sources.factory import EnvFactory
 from covey.envs.sources.joint import Joint
 from covey.envs.spaces import masks
 from covey.envs.spaces.checks import OLD_INTERFACE, FaultError
+from covey.envs.spaces.entities import spaces_for
 from covey.envs.spaces.team import TeamSpaces
 from covey.envs.spaces.translation import Spaces, View
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
@@ -92,6 +93,10 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
                 "--frame-stack needs an observation at each step, and these agents take turns. Use"
                 " --recurrent."
             )
+        if view.entities or view.act_on:
+            raise UsageError(
+                f"--entities and --act-on are for a single agent, and {name} has several."
+            )
         state = inner.state_space if reads_state else None
         spaces: Spaces = TeamSpaces(env.observation_space, env.action_space, state, view)
     elif view.opponents or view.frozen or view.sides or view.self_play:
@@ -99,7 +104,7 @@ def spaces_of(env: gym.Env, name: str, wishes: View, reads_state: bool = False) 
             f"--opponent, --frozen, --team and --self-play need several agents, and {name} has one."
         )
     else:
-        spaces = Spaces(env.observation_space, env.action_space, view)
+        spaces = spaces_for(env.observation_space, env.action_space, view)
     spaces.refuse_unfit_critic_only()
     if view.action_mask not in ("auto", spaces.view.action_mask):
         is_discrete = any(own.spec.action.choices for _, own in spaces.agent_spaces())
@@ -129,6 +134,10 @@ def examine(
 ) -> Description:
     """Look for a mask and for faults, and try its state. With `restore` reset it takes no step."""
     form = form_of(env)
+    if spaces.spec.entities and not form.takes_entities:
+        raise UsageError(
+            f"{env.name} is {form.kind}, which cannot have entities. Name what builds one copy."
+        )
     if restore == "state" and not (env.has_state or form.restore):
         raise UsageError(f"--restore state needs get_state() and set_state(state) in {env.name}.")
     steps, warnings, exact = int(restore != "reset"), list[str](), True

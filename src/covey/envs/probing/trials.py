@@ -27,7 +27,7 @@ class LegalPlay:
     def action(self, arrays: Sequence[Any]) -> Any:
         """For the observation that the environment gave last."""
         spaces = self._spaces
-        mask = None if spaces.view.action_mask == "none" else spaces.masks(spaces.copied(arrays))
+        mask = spaces.masks(spaces.copied(arrays)) if spaces.is_masked else None
         action = masks.random_action(spaces.spec.action, mask, self._rng)
         return spaces.to_env(jax.tree.map(lambda leaf: leaf[None], action))[0]
 

@@ -149,6 +149,8 @@ def _reading(name: str) -> Iterator[None]:
 
 def _mismatch(dataset: Any, spaces: Spaces) -> str | None:
     """A dataset may hold more of an observation than the environment gives."""
+    if spaces.spec.entities:
+        return "a dataset cannot be read as entities"
     for role, ours, theirs, routes in [
         ("observation", spaces.observation, dataset.observation_space, spaces.routes),
         ("action", spaces.action, dataset.action_space, spaces.action_routes),

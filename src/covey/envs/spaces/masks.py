@@ -39,6 +39,12 @@ def checked(
                 f"The action mask, {name}, is {checks.shown(value)}. It needs a part for each"
                 f" of {[list(route) for route in routes]}."
             ) from None
+    mask = flattened(value, counts, name)
+    refuse_empty(mask, counts, name)
+    return mask
+
+
+def flattened(value: Any, counts: Sequence[int], name: str) -> np.ndarray:
     parts = list(_arrays(value))
     if not parts or any(part is None for part in parts):
         raise MisfitError(
@@ -63,8 +69,11 @@ def checked(
             f"The action mask, {name}, holds {flags[odd][0]!s}. Use 1 or True for a legal action,"
             " and 0 or False for the others."
         )
-    refuse_empty(mask, counts, name)
     return mask
+
+
+def size_of(value: Any) -> int:
+    return sum(part.size for part in _arrays(value) if part is not None)
 
 
 def refuse_empty(mask: np.ndarray, counts: Sequence[int], name: str) -> None:

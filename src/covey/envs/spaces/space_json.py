@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Tuple
 
 from covey.envs.spaces import keys
+from covey.envs.spaces.entities import spaces_for
 from covey.envs.spaces.team import TeamSpaces
 from covey.envs.spaces.translation import Spaces, View
 from covey.errors import UsageError
@@ -27,11 +28,11 @@ def load(data: dict[str, Any]) -> Spaces:
     view = View(**{"format": 2} | data["view"])  # those before 3 did not note it
     view = view._replace(opponents=tuple(view.opponents), frozen=tuple(view.frozen))
     view = view._replace(sides=tuple(map(tuple, view.sides)))
-    view = view._replace(origins=origins_in(data))
+    view = view._replace(entities=tuple(view.entities), origins=origins_in(data))
     view = view._replace(critic_only=tuple(view.critic_only), signals=tuple(view.signals))
     observation, action = _load(data["observation"]), _load(data["action"])
     if "team" not in data:
-        return Spaces(observation, action, view)
+        return spaces_for(observation, action, view)
     state = data["team"]["state"]
     if "sides" not in data["view"]:  # a team's images were flattened then
         view = view._replace(channels="none")
@@ -48,6 +49,11 @@ def _dump(space: Space) -> dict[str, Any]:
         return {"type": "Dict", "items": items}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "items": [_dump(child) for child in space]}
+    if isinstance(space, Sequence):
+        return {"type": "Sequence", "of": _dump(space.feature_space), "stack": space.stack}
+    if isinstance(space, Graph):
+        edges = None if space.edge_space is None else _dump(space.edge_space)
+        return {"type": "Graph", "nodes": _dump(space.node_space), "edges": edges}
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, Box):
@@ -83,6 +89,11 @@ def _load(data: dict[str, Any]) -> Space:
             return Dict([(keys.load(key), _load(child)) for key, child in data["items"]])
         case "Tuple":
             return Tuple([_load(child) for child in data["items"]])
+        case "Sequence":
+            return Sequence(_load(data["of"]), stack=data["stack"])
+        case "Graph":
+            parts: Any = [each and _load(each) for each in (data["nodes"], data["edges"])]
+            return Graph(*parts)
         case "MultiBinary":
             return MultiBinary(data["n"])
         case "Discrete":

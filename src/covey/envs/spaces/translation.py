@@ -11,32 +11,37 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Tuple
 
 from covey.envs.sources.conventions import Convention
 from covey.envs.spaces import checks, keys, masks
 from covey.envs.spaces.checks import FieldCheck, MisfitError
 from covey.envs.spaces.images import Channels, image_of
+from covey.envs.spaces.leaves import (
+    ActionPart,
+    Leaf,
+    Route,
+    action_spec,
+    assemble,
+    field_of,
+    label,
+    leaves_of,
+    part_at,
+    path,
+)
 from covey.envs.spaces.masks import Source
 from covey.errors import UsageError, suggestion
 from covey.experience import Action, action_mask, join_action, split_action
 from covey.spec import (
     FORMAT,
     GOALS,
-    ActionSpec,
-    Choices,
-    Continuous,
     Field,
     MaskSpec,
-    Mixed,
     Network,
     Origins,
     Role,
     Spec,
 )
-
-Leaf = Box | Discrete | MultiDiscrete | MultiBinary
-Route = tuple[Any, ...]  # the keys that lead to a leaf
 
 
 class View(NamedTuple):
@@ -56,25 +61,33 @@ class View(NamedTuple):
     origins: Origins = ()
     critic_only: tuple[str, ...] = ()  # parts of the observation, by their paths
     signals: tuple[str, ...] = ()  # keys of `info`
+    entities: tuple[str, ...] = ()  # the tables whose rows are, as "KEY:PRESENT"
+    act_on: str | None = None
+    max_entities: int = 0  # that a set is padded to; 0 leaves it to the spaces
+    max_edges: int = 0
+    ordinary_options: int | None = None  # of a choice among entities, if known from another size
+    entity_width: int = 0
+    entity_layers: int | None = None
 
 
 class Spaces:
     """An environment's two spaces, with their `Spec` and the conversions for both."""
 
     _unread: Sequence[Route] = ()
+    _left_out: Sequence[Route] = ()  # of the observation, for a subclass to read
 
     def __init__(self, observation: Space, action: Space, view: View = View()) -> None:  # noqa: B008
         observation, action = keys.plain_space(observation), keys.plain_space(action)
         self.observation, self.action, self._format = observation, action, view.format
-        self.routes, self.leaves = _leaves(observation, "observation")
-        self.action_routes, action_leaves = _leaves(action, "action")
-        self.action_fields = [_field(leaf) for leaf in action_leaves]
-        self._parts = [_ActionPart(leaf) for leaf in action_leaves]
+        self.routes, self.leaves = leaves_of(observation, "observation", self._left_out)
+        self.action_routes, action_leaves = leaves_of(action, "action")
+        self.action_fields = [field_of(leaf) for leaf in action_leaves]
+        self._parts = [ActionPart(leaf) for leaf in action_leaves]
         self._lone_part = None if isinstance(action, Dict | Tuple) else self._parts[0]
         fields = tuple(
             replace(
-                _field(leaf),
-                name="/".join(map(str, route)) or "observation",
+                field_of(leaf),
+                name=path(route),
                 dtype=checks.carrier(leaf),
                 image=image_of(leaf, view.channels, self.field_name(index))
                 if isinstance(leaf, Box)
@@ -88,14 +101,25 @@ class Spaces:
             (self.routes[index], FieldCheck(self.leaves[index], field, self.field_name(index)))
             for index, field in enumerate(fields)
         ]
-        numbers = itertools.count()
-        nesting = _assemble(observation, (next(numbers) if f.is_input else None for f in fields))
-        nesting = _pruned(nesting) if view.critic_only else nesting
-        network = Network(view.network, nesting) if view.network else None
-        spec = Spec(fields, _action_spec(self._parts), view.frames, network=network)
+        self._inputs = [x for x, field in zip(self.routes, fields, strict=True) if field.is_input]
+        spec = Spec(
+            fields, action_spec(self._parts), view.frames, network=self._network(view.network)
+        )
         spec = replace(spec, format=view.format, origins=view.origins, signals=view.signals)
         self.spec, source = self._masked(spec, view.action_mask)
         self.view = view._replace(action_mask=source)  # "none" if the wish cannot be met
+
+    def of_copy(self, observation: Space, action: Space, grows: bool) -> "Spaces":
+        """For one copy of the environment. Only those with entities may differ."""
+        return self
+
+    def fitting(self, observation: Any, mask: Any) -> "Spaces":
+        """Likewise, for one observation of the user's."""
+        return self
+
+    @property
+    def is_masked(self) -> bool:
+        return self.view.action_mask != "none"
 
     @functools.cached_property
     def for_actor(self) -> "Spaces":
@@ -126,14 +150,14 @@ class Spaces:
                 )
             if key.split("/")[0] == masks.KEY:
                 raise UsageError(f"A policy needs its {masks.KEY}, so that is not --critic-only.")
-        if not all(any(field.is_input for field in fields) for fields in everyone):
+        if not all(any(x.is_input or x.role == "entity" for x in fields) for fields in everyone):
             raise UsageError("--critic-only names every part, so the policy would see nothing.")
 
     def split(self, observation: Any, terminal: bool = False) -> list[Any]:
         """An observation's arrays, checked, in the space's order. They may not be copies."""
         arrays = []
         for route, check in self._checks:
-            value = _part(observation, route, terminal) if route else observation
+            value = part_at(observation, route, terminal) if route else observation
             exact = type(value) is np.ndarray and value.shape == check.shape
             arrays.append(value if exact and value.dtype in check.safe else check(value, terminal))
         return arrays
@@ -209,13 +233,13 @@ class Spaces:
         return any(each and not each.bounded for each in parts)
 
     def field_name(self, index: int) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.routes[index])
+        return label(self.routes[index]) if index < len(self.routes) else "action mask"
 
     def action_entries(self) -> Iterator[tuple[str, range]]:
         """The name of each number of an action, and its options unless it is continuous."""
         for route, part in zip(self.action_routes, self._parts, strict=True):
             name, starts = (
-                "action" + "".join(f"[{key!r}]" for key in route),
+                label(route, "action"),
                 np.resize(part.offset, part.size),
             )
             for index, place in enumerate(np.ndindex(part.shape)):
@@ -230,8 +254,8 @@ class Spaces:
         """From the policy's actions, [B, A], to B new values that the action space contains."""
         if self._lone_part is not None:
             return self._lone_part.to_env(actions)
-        values = zip(*map(_ActionPart.to_env, self._parts, self._columns(actions)), strict=True)
-        return [_assemble(self.action, iter(leaves)) for leaves in values]
+        values = zip(*map(ActionPart.to_env, self._parts, self._columns(actions)), strict=True)
+        return [assemble(self.action, iter(leaves)) for leaves in values]
 
     def action_arrays(self, actions: Action, from_origins: bool = False) -> list[Any]:
         """As `to_env`, but an array for each leaf of the space, and for JAX's arrays too."""
@@ -257,7 +281,7 @@ class Spaces:
         """As `split`, for a vector environment's, and copied."""
         arrays = []
         for (route, check), field in zip(self._checks, self.spec.observation, strict=False):
-            value = _part(observation, route, False)
+            value = part_at(observation, route, False)
             shape = getattr(value, "shape", None)
             if shape != (len(terminal), *check.shape) or value.dtype not in check.safe:
                 if not np.iterable(value) or len(value) != len(terminal):  # type: ignore[arg-type]
@@ -281,7 +305,7 @@ class Spaces:
             np.concatenate(continuous, -1).astype(np.float32) if continuous else None,
         )
 
-    def log_unit(self, action: Action) -> float:
+    def log_unit(self, action: Action, seen: Sequence[Any] = ()) -> float:
         """What the log-density of one action gains from the environment's units to the policy's."""
         pairs = zip(
             self._parts, self._columns(jax.tree.map(lambda x: x[None], action)), strict=True
@@ -308,10 +332,10 @@ class Spaces:
 
     def assembled(self, arrays: Sequence[Any]) -> Any:
         """The inverse of `split`."""
-        return _assemble(self.observation, iter(arrays))
+        return assemble(self.observation, iter(arrays))
 
     def assembled_action(self, arrays: Sequence[Any]) -> Any:
-        return _assemble(self.action, iter(arrays))
+        return assemble(self.action, iter(arrays))
 
     def by_choice(self, probabilities: np.ndarray) -> Any:
         """From [C, max(counts)]: an array for a lone choice, or else a list with one for each."""
@@ -332,11 +356,29 @@ class Spaces:
         """Why a policy made for these spaces cannot act in the other ones, if it cannot."""
         if other.spec.agents:
             return "it has one agent, not several"
+        if other.spec.entities:
+            return "it was made without entities"
         if self.action != other.action or self.spec.action != other.spec.action:
             return f"its actions are {self.action}, not {other.action}"
         if self._layout(self._unread) != other._layout(self._unread):
             return f"its observations are {self.observation}, not {other.observation}"
         return None
+
+    def _network(self, name: str | None, sets: Mapping[Route, int] = {}) -> Network | None:
+        """It gets each input, and then each of some sets of entities, where the space has it."""
+        places = {route: number for number, route in enumerate(self._inputs)}
+        places |= {route: len(self._inputs) + number for route, number in sets.items()}
+
+        def nested(space: Space, route: Route) -> Any:
+            if isinstance(space, Dict):
+                return {key: nested(child, (*route, key)) for key, child in space.items()}
+            if isinstance(space, Tuple):
+                return tuple(nested(child, (*route, key)) for key, child in enumerate(space))
+            return places.get(route)
+
+        nesting = nested(self.observation, ())
+        is_partial = self._left_out or len(self._inputs) < len(self.routes)
+        return Network(name, _pruned(nesting) if is_partial else nesting) if name else None
 
     def _layout(self, but: Sequence[Route]) -> list[tuple[Any, ...]]:
         fields = zip(self.routes, self.spec.observation, strict=False)  # without an added mask
@@ -407,47 +449,6 @@ class Spaces:
         return replace(spec, observation=fields, mask=mask if places else None), wish
 
 
-class _ActionPart:
-    """One leaf of an action space, as `size` consecutive numbers of the policy's action."""
-
-    def __init__(self, space: Leaf) -> None:
-        self.space = space
-        field = _field(space)
-        self.shape, self.size = field.shape, field.size
-        self.counts = (2,) * self.size if isinstance(space, MultiBinary) else field.choices
-        self.offset, self.scale = np.array(field.starts or [0]), np.array([1])
-        self.origin: Any = 0
-        if isinstance(space, Box):
-            self.low, self.high = (b.ravel().astype(np.float64) for b in (space.low, space.high))
-            self.integer = space.dtype is not None and space.dtype.kind != "f"
-            # Some environments write "no bound" as the largest float32.
-            both = (space.bounded_below & space.bounded_above).ravel()
-            both &= (self.low > -1e30) & (self.high < 1e30)
-            self.bounded = bool(both.all())
-            # Half a unit more at each end gives every integer an equal share of [-1, 1].
-            margin = 0.5 if self.integer else 0.0
-            low = np.where(both, self.low - margin, -1)
-            high = np.where(both, self.high + margin, 1)
-            self.offset, self.scale = (high + low) / 2, (high - low) / 2
-            if space.dtype == np.float64 and (np.abs(self.offset) > 100 * self.scale).any():
-                self.origin = self.offset
-
-    def to_env(self, actions: np.ndarray) -> Any:
-        if isinstance(self.space, Discrete):
-            return (actions[:, 0] + self.offset).tolist()
-        values = self.scaled(actions).astype(self.space.dtype)
-        return list(values) if self.shape else [value.reshape(()) for value in values[:, None]]
-
-    def scaled(self, actions: Any, origin: Any = 0) -> Any:
-        """[B, size] to [B, *shape], with the values that the space has, less an origin."""
-        values = actions * self.scale[None] + (self.offset - origin)[None]
-        if isinstance(self.space, Box):
-            xp, values = values.__array_namespace__(), values.round() if self.integer else values
-            low, high = self.low - origin, self.high - origin
-            values = xp.minimum(xp.maximum(values, low[None]), high[None])
-        return values.reshape(-1, *self.shape)
-
-
 class _Unread:
     """Takes the place of a field's check."""
 
@@ -471,55 +472,6 @@ def _pruned(tree: Any) -> Any:
     if not isinstance(tree, dict):
         return tree
     return {key: _pruned(part) for key, part in tree.items() if jax.tree.leaves(part)}
-
-
-def _part(observation: Any, route: Route, terminal: bool) -> Any:
-    value = observation
-    for depth, key in enumerate(route):
-        try:
-            value = value[key]
-        except (KeyError, IndexError, TypeError, ValueError):
-            if terminal and value is None:
-                return None
-            name = "observation" + "".join(f"[{each!r}]" for each in route[:depth])
-            has = f"has the keys {list(value)}" if isinstance(value, Mapping) else None
-            raise MisfitError(
-                f"The {name} {has or f'is {checks.shown(value)}'}, but its space has a part"
-                f" {key!r}. Return every part at every step, or correct the space."
-            ) from None
-    return value
-
-
-def _leaves(space: Space, role: str) -> tuple[list[Route], list[Leaf]]:
-    found = list(_walk(space, role, ()))
-    if not any(_field(leaf).size for _, leaf in found):
-        raise UsageError(f"The {role} space {space} is empty.")
-    return [route for route, _ in found], [leaf for _, leaf in found]
-
-
-def _walk(space: Space, role: str, route: Route) -> Iterator[tuple[Route, Leaf]]:
-    if isinstance(space, Dict | Tuple):
-        children = space.items() if isinstance(space, Dict) else enumerate(space)
-        for key, child in children:
-            yield from _walk(child, role, (*route, key))
-    elif isinstance(space, Leaf):
-        yield route, space
-    else:
-        raise UsageError(
-            f"The {role}{''.join(f'[{key!r}]' for key in route)} space is a"
-            f" {type(space).__module__}.{type(space).__name__}, which Covey does not support."
-            " It takes Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, and Dict and"
-            " Tuple of them. Convert it with a wrapper: --wrapper module:name."
-        )
-
-
-def _field(space: Leaf) -> Field:
-    shape, dtype = tuple(int(n) for n in space.shape or ()), str(space.dtype)
-    if isinstance(space, Box | MultiBinary):
-        return Field(shape, dtype)
-    counts = space.n if isinstance(space, Discrete) else space.nvec
-    choices, starts = (tuple(np.ravel(x).tolist()) for x in (counts, space.start))
-    return Field(shape, dtype, choices, starts)
 
 
 def _with_statistics(
@@ -551,23 +503,3 @@ def _with_statistics(
         replace(f, may_be_flags=may_be_flags(f, leaf), columns=columns(f, leaf))
         for f, leaf in pairs
     )
-
-
-def _action_spec(parts: list[_ActionPart]) -> ActionSpec:
-    """All choices share one array and all Boxes another, so that each kind is computed at once."""
-    boxes = [part for part in parts if isinstance(part.space, Box)]
-    others = [part for part in parts if part not in boxes]
-    continuous = Continuous(sum(part.size for part in boxes), all(part.bounded for part in boxes))
-    binary = all(isinstance(part.space, MultiBinary) for part in others)
-    choices = Choices(tuple(count for part in others for count in part.counts), binary)
-    if boxes and others:
-        return Mixed(choices, continuous)
-    return continuous if boxes else choices
-
-
-def _assemble(space: Space, leaves: Iterator[Any]) -> Any:
-    if isinstance(space, Dict):
-        return {key: _assemble(child, leaves) for key, child in space.items()}
-    if isinstance(space, Tuple):
-        return tuple(_assemble(child, leaves) for child in space)
-    return next(leaves)

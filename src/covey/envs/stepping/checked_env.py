@@ -37,7 +37,8 @@ class CheckedEnv:
         evaluates: bool = False,
     ) -> None:
         self.env: Any = env
-        self.spaces, self._name, self._evaluates = spaces, name, evaluates
+        self.spaces = spaces = spaces.of_copy(env.observation_space, env.action_space, evaluates)
+        self._name, self._evaluates, self._is_masked = name, evaluates, spaces.is_masked
         self._measures = list(map(measures.Measure.named, log_info))
         self._reward, self._clip = reward, clip_rewards
         self._plain = keys.are_plain(env.observation_space, env.action_space)
@@ -135,7 +136,7 @@ class CheckedEnv:
         return Episode(total, self.length, measures.finished(self._info))
 
     def _include_mask(self, arrays: list[Any], live: bool, terminal: bool = False) -> None:
-        if self._mask_source != "none":
+        if self._is_masked:
             is_beside = self._mask_source in masks.PASSED_IN and not terminal
             given = self.offered_mask(self._mask_source) if is_beside else None
             self.spaces.include_mask(arrays, given, live)
@@ -168,7 +169,7 @@ class CheckedEnv:
         arrays = self.spaces.split(
             observation if self._plain else self._with_plain_keys(), terminated
         )
-        if self._mask_source != "none":
+        if self._is_masked:
             self._include_mask(arrays, not (terminated or truncated), terminated)
         self._total += reward
         for measure in self._measures:

@@ -67,6 +67,7 @@ class Form:
 
     kind: ClassVar[str] = "an environment"
     unfit: ClassVar[Mapping[str, str]] = {}  # the options that cannot apply, each with its cure
+    takes_entities: ClassVar[bool] = True
     restore: ClassVar[Restore | None] = None  # the only way that it has
     is_vector: ClassVar[bool] = False  # each actor builds one, of several copies
     is_compiled: ClassVar[bool] = False  # it steps on the learner's device, in `acting/scan.py`
@@ -133,7 +134,7 @@ class Vector(Form):
 
     kind, restore, is_vector = "a vector environment", "reset", True
     unfit = _IN_ONE_CALL | {"max_episode_steps": "Give it its own limit, as with --env-arg."}
-    continues_episodes, least_rollout_length = False, 2
+    continues_episodes, least_rollout_length, takes_entities = False, 2, False
 
     def stepper(self, share: Share, stack: ExitStack) -> Lockstep:
         (env,), seed = _vector(share, stack), share.vector_seed
@@ -151,6 +152,7 @@ class Compiled(Form):
     """A JAX environment, whose copies step in one scan with the policy."""
 
     kind, restore, is_compiled = "a JAX environment", "state", True
+    takes_entities = False
     unfit = (
         _IN_ONE_CALL
         | dict.fromkeys(

@@ -103,7 +103,11 @@ class SeparateCopies:
         row = [part[t + 1] for part in rollout.observation]
         ended, reward = rollout.last[t].tolist(), rollout.reward[t]
         lone, signals = row[0] if len(row) == 1 else None, rollout.signals.items()
-        for index, action in enumerate(self._spaces.to_env(actions)):
+        if self._spaces.spec.acted:  # each copy's action has its own size
+            own = [env.spaces.to_env(actions[i : i + 1])[0] for i, env in enumerate(envs)]
+        else:
+            own = self._spaces.to_env(actions)  # type: ignore[assignment]
+        for index, action in enumerate(own):
             if ended[index]:
                 self._episodes[index] += 1
                 arrays = self._reset(index)
@@ -171,7 +175,7 @@ class SeparateCopies:
         """Yields after each step that it takes."""
         if self._mode == "state" and position.state is not None:
             self.envs[index].load(position.state)
-            if not self.exact and self._spaces.view.action_mask != "none":
+            if not self.exact and self._spaces.is_masked:
                 self.begin(0).last[0, index] = True  # the stored mask may no longer hold
             return
         arrived = False
@@ -190,7 +194,7 @@ class SeparateCopies:
         """Gives the observation that it ends on, unless its rewards or its end differ."""
         env, total, last = self.envs[index], 0, False
         arrays = env.reset(self._seed(index, episode))
-        for step, action in enumerate(self._spaces.to_env(trace.actions)):
+        for step, action in enumerate(env.spaces.to_env(trace.actions)):
             if last or not self._is_legal(arrays, trace, step):
                 return None
             arrays, reward, _, last = env.step(action)
@@ -201,7 +205,7 @@ class SeparateCopies:
     def _is_legal(self, arrays: list[Any], trace: Trace, step: int) -> bool:
         """An environment that does not repeat may now forbid what it once allowed."""
         spaces = self._spaces
-        if spaces.view.action_mask == "none":
+        if not spaces.is_masked:
             return True
         action = jax.tree.map(lambda actions: actions[step], trace.actions)
         return masks.is_legal(spaces.spec.action, spaces.masks(spaces.copied(arrays)), action)

@@ -94,6 +94,12 @@ def generator(seed: int) -> np.random.Generator:
 def chooser(spaces: Spaces, rng: np.random.Generator, wanted: Action = None) -> Choose:
     """Of random legal actions, or of the `wanted` one as far as that is legal."""
 
+    if wanted is not None and spaces.spec.acted:  # this copy may have more entities
+        wanted = np.resize(wanted, spaces.spec.action.size)
+        wanted = (
+            wanted % spaces.spec.action.choices.counts if spaces.spec.action.choices else wanted
+        )
+
     def choose(seen: Leaves) -> Action:
         action, mask = wanted, spaces.masks(seen)
         if wanted is None or mask is not None:
@@ -139,7 +145,7 @@ def recorded(
     taken = jax.tree.map(lambda *leaves: np.concatenate(leaves), *actions)
     episode, columns = (
         env.episode._replace(capped=not last),
-        tuple(map(np.stack, zip(*rows, strict=True))),
+        tuple(map(_stacked, zip(*rows, strict=True))),
     )
     return Trajectory(seed, columns, taken, np.array(rewards), terminal, episode, seconds)
 
@@ -180,6 +186,12 @@ def kept(seen: Sequence[np.ndarray]) -> Leaves:
         else np.array([zlib.crc32(x.tobytes()), x.min(), x.max(), x.mean(), x.std()], "d")
         for x in seen
     )
+
+
+def _stacked(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Entities may be padded further at one step than at another."""
+    is_even = all(row.shape == rows[0].shape for row in rows)
+    return np.stack(rows) if is_even else np.fromiter(rows, object)
 
 
 def _has_step(budget: Budget) -> bool:

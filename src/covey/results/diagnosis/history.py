@@ -63,7 +63,7 @@ def hidden_state(lab: Lab) -> Iterator[Finding]:
             is_large = (
                 left > 0.15 and less < 0.4 * left if target else left - less > max(0.08, left / 4)
             )
-            if is_clear and is_large and not (has_clock and len(others) == 1):
+            if is_clear and is_large and not (len(others) == 1 and (has_clock or target)):
                 enough = int(np.argmax(left - others.sum(1) > 0.8 * (left - less)))
                 found.append((left - less + (not target), name, left, less, enough + len(base)))
     if found:

@@ -1,0 +1,56 @@
+"""How far a run's entities and edges are padded, so that all its copies fit."""
+
+from contextlib import closing
+from typing import Any
+
+from covey.envs.probing import trials
+from covey.envs.probing.probe import refusing_faults
+from covey.envs.sources.factory import EnvFactory
+from covey.envs.spaces.entities import EntitySpaces
+from covey.envs.spaces.sets import MOST_EDGES
+from covey.envs.spaces.translation import Spaces
+from covey.envs.stepping.checked_env import checked_env
+from covey.errors import UsageError
+
+_EPISODES, _STEPS = 4, 25
+_SPARE, _FEWEST_EDGES = 2, 4  # times the edges for each node that a trial shows; for each node
+
+
+def settled(factory: EnvFactory, first: Spaces, may_step: bool) -> Spaces:
+    """Those of the largest variant, with room for the others."""
+    view, every, density = first.view._replace(ordinary_options=None), list[EntitySpaces](), 0.0
+    for scenario in factory.scenarios:
+        with closing(scenario()) as env, refusing_faults(factory.name):
+            every.append(own := EntitySpaces(env.observation_space, env.action_space, view))
+            if not view.max_edges:
+                density = max(
+                    density, _density(checked_env(env, own, env.name, evaluates=True), may_step)
+                )
+    largest = max(
+        every, key=lambda own: (own.entity_count + (own.view.ordinary_options or 0), own.capacity)
+    )
+    if largest.unsized:
+        raise UsageError(
+            f"The space of the {largest.unsized[0]} does not say how many entities it can have. Give"
+            " the most that training will meet with --max-entities N."
+        )
+    view, most = largest.view, max(own.capacity for own in every)
+    if len({own.spec.observation for own in every}) > 1:
+        view = view._replace(max_entities=most)
+    if density:
+        edges = min(max(_SPARE * density, _FEWEST_EDGES), max(density, most)) * most
+        view = view._replace(max_edges=min(round(edges), MOST_EDGES))
+    return EntitySpaces(largest.observation, largest.action, view)
+
+
+def _density(env: Any, may_step: bool) -> float:
+    """The most edges for each node in some random play, or 0 if there is no graph."""
+    graphs, found = [each for each in env.spaces.spec.entities.sets if each.links is not None], 0.0
+    for seed in range(trials.SEED, trials.SEED + _EPISODES * bool(graphs)):
+        first = env.spaces.copied(env.reset(seed))
+        taken = trials.steps(trials.LegalPlay(env, seed), env, first, _STEPS * may_step)
+        for row in [first, *(given[0] for _, given in taken)]:
+            found = max(
+                found, 1, *(row[x.links + 1].sum() / max(row[x.present].sum(), 1) for x in graphs)
+            )
+    return found
