@@ -5,7 +5,7 @@ ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,report,minari
 BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
 	overheads masks third_party wine games scale tuning everyday blackjack \
-	privileged_critic ablations regression judging diagnosis
+	privileged_critic ablations regression judging diagnosis entities
 
 .PHONY: hopper install test quick lint parts installs $(BENCHMARKS)
 
@@ -52,5 +52,5 @@ endif
 
 $(VENV)/installed-benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable ".[all]" tensorboard uv \
-		"pettingzoo[classic,butterfly,sisl]" lbforaging minigrid
+		"pettingzoo[classic,butterfly,sisl]" lbforaging minigrid elkai JSSEnv
 	touch $@

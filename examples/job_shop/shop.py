@@ -28,7 +28,9 @@ class Shop(gym.Env):
             self.given = np.reshape(pairs, (jobs, machines, 2))
         self.jobs, self.machines, self.action_space = np.arange(jobs), machines, Discrete(jobs)
         table = Box(-np.inf, np.inf, (jobs, 11))
-        self.observation_space = Dict(jobs=table, shop=Box(0, np.inf, (3,)), action_mask=MultiBinary(jobs))
+        self.observation_space = Dict(
+            jobs=table, shop=Box(0, np.inf, (3,)), action_mask=MultiBinary(jobs)
+        )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
@@ -68,7 +70,9 @@ class Shop(gym.Env):
             self.start = np.maximum(self.ready, self.free[self.next])
             first = np.where(self.work > 0, self.start, np.inf).argmin()
             self.now = self.start[first]
-            self.waiting = (self.start == self.now) & (self.next == self.next[first]) & (self.work > 0)
+            self.waiting = (
+                (self.start == self.now) & (self.next == self.next[first]) & (self.work > 0)
+            )
             if self.waiting.sum() != 1:
                 return
             self._start(first)
@@ -106,4 +110,6 @@ def most_work_remaining(observation: dict[str, np.ndarray]) -> int:
 
 
 def shortest_first(observation: dict[str, np.ndarray]) -> int:
-    return int(np.where(observation["action_mask"], observation["jobs"][:, DURATION], np.inf).argmin())
+    return int(
+        np.where(observation["action_mask"], observation["jobs"][:, DURATION], np.inf).argmin()
+    )

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from covey.experiments.launch import resume, train
     from covey.experiments.search import Search, tune
     from covey.results.diagnosis.diagnosing import Diagnosis, diagnose
-    from covey.results.exports.onnx import export
+    from covey.results.exports.exporting import export
     from covey.results.judging.evaluation import Evaluation, evaluate
     from covey.results.judging.matches import match
     from covey.results.judging.playing import play
@@ -100,7 +100,7 @@ _MODULES = {
     "Run": "runs.run",
     "Runs": "runs.multi_seed",
     "evaluate": "results.judging.evaluation",
-    "export": "results.exports.onnx",
+    "export": "results.exports.exporting",
     "Search": "experiments.search",
     "tune": "experiments.search",
     "list_runs": "results.reports.listing",

@@ -6,6 +6,7 @@ from covey.algorithms.ppo import Targets
 from covey.algorithms.protocol import Algorithm, Metrics, Progress
 from covey.algorithms.protocol import AlgorithmOptions as Options
 from covey.algorithms.returns import gae, vtrace
+from covey.envs.sources.old_gym import old_gym
 from covey.experience import (
     TD_ERROR,
     Observation,
@@ -16,7 +17,7 @@ from covey.experience import (
     Transitions,
 )
 from covey.networks.critics import Critics, QNetwork
-from covey.networks.encoder import Encoder, Inputs
+from covey.networks.encoder import Encoder, EntityInputs, Inputs
 from covey.networks.mlp import MLP
 from covey.networks.normalization import calibrated, tracking, with_batch_norm, with_unit_weights
 from covey.networks.optimizer import Optimizer, polyak_update
@@ -49,6 +50,7 @@ __all__ = [
     "DeterministicHead",
     "DistributionNetwork",
     "Encoder",
+    "EntityInputs",
     "EpsilonGreedyHead",
     "Exploration",
     "Features",
@@ -87,6 +89,7 @@ __all__ = [
     "features_of",
     "gae",
     "masked_mean",
+    "old_gym",
     "perception",
     "polyak_update",
     "reward_factor",

@@ -194,7 +194,7 @@ def _parse_record(summary: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _parse_export(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("export", "covey export RUN --onnx FILE [options]", summary)
+    parser = Parser("export", "covey export RUN [--onnx FILE] [--c FILE] [options]", summary)
     parser.add_argument("policy", metavar="RUN", help="a run folder")
     parser.add_options("the export", ExportSettings)
     return parser.values(arguments)
@@ -235,9 +235,10 @@ def _export(values: dict[str, Any]) -> Result:
         (side[:-1], f"{port['name']}: {port['dtype']} [{shape}]")
         for side, ports in sides.items()
         for port in ports
-        for shape in [", ".join(map(str, ["batch", *port["shape"]]))]
+        for shape in [", ".join(map(str, ["batch"] * ("onnx" in values) + list(port["shape"])))]
     ]
-    return Result({"onnx": values["onnx"]} | sides, table([("wrote", values["onnx"]), *rows]))
+    written = {key: values[key] for key in ("onnx", "c") if key in values}
+    return Result(written | sides, table([*(("wrote", path) for path in written.values()), *rows]))
 
 
 def _report(values: dict[str, Any]) -> Result:

@@ -47,13 +47,21 @@ class Messages(eqx.Module):
         ends = self.ends(nodes).reshape(total, 2 * width)
         places = (graph.links + count * jnp.arange(rows)[:, None, None]).reshape(-1, 2)
         source, target = places[:, 0], places[:, 1]
-        message = _rows(ends[:, :width], source) + _rows(ends[:, width:], target)
+        if isinstance(total, int):
+            message = _rows(ends[:, :width], source) + _rows(ends[:, width:], target)
+        else:  # an export leaves the size open, and has only products for that
+            hits = [
+                (x[:, None] == jnp.arange(total)[None]).astype(jnp.float32)
+                for x in (target, source)
+            ]
+            message = hits[1] @ ends[:, :width] + hits[0] @ ends[:, width:]
         message = jax.nn.relu(message + self.edge(graph.edges).reshape(-1, width))
         message = jnp.where(graph.linked.reshape(-1, 1), message, 0)
-        sums = [
-            jnp.zeros((total, width)).at[x].add(message, mode="promise_in_bounds")
-            for x in (target, source)
-        ]
+        if isinstance(total, int):
+            zeros = jnp.zeros((total, width))
+            sums = [zeros.at[x].add(message, mode="promise_in_bounds") for x in (target, source)]
+        else:
+            sums = [each.T @ message for each in hits]
         x = jnp.concatenate(sums, -1).reshape(rows, count, 2 * width)
         return self.received(x * jax.lax.rsqrt(1 + 0.25 * (x**2).mean(-1, keepdims=True)))
 
@@ -133,7 +141,7 @@ class Attention(eqx.Module):
             lambda x: x.reshape(math.prod(rows), *x.shape[len(rows) :]), (others, sets)
         )
         flags = [x for each in given[1] for x in (each.present, each.linked) if x is not None]
-        most = max(each.present.shape[-1] for each in sets) if self.is_padded else 0
+        most = room(flags, [each.present for each in sets]) if self.is_padded else 0
         found = unpadded(Attention._within, self, given, flags, most)
         return jax.tree.map(lambda x: x.reshape(*rows, *x.shape[1:]), found)
 
@@ -206,6 +214,12 @@ def unpadded(
     filled = jnp.concatenate([order, jnp.full(-count % size, order[-1])]).reshape(-1, size)
     found = jax.lax.map(chunk, jax.tree.map(lambda x: _rows(x, filled), (rows, level)))
     return jax.tree.map(lambda x: _rows(jax.lax.collapse(x, 0, 2), jnp.argsort(order)), found)
+
+
+def room(every: Sequence[jax.Array], entities: Sequence[jax.Array]) -> int:
+    """For the most entities of a kind, by their flags. 0 if an export leaves a size open."""
+    is_known = all(isinstance(flags.shape[1], int) for flags in every)
+    return max(flags.shape[1] for flags in entities) if is_known else 0
 
 
 def padded(x: jax.Array, count: int) -> jax.Array:

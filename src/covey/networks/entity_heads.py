@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.networks.attention import padded, unpadded
+from covey.networks.attention import padded, room, unpadded
 from covey.networks.mlp import Linear
 from covey.spec import Choices, Continuous
 
@@ -94,13 +94,15 @@ class EntityHead(eqx.Module):
         count = (flat.shape[1] - self.whole_size) // (width + 1 + self.action_size)
         ends = self.whole_size + count * width, self.whole_size + count * (width + 1)
         whole, present = flat[:, : self.whole_size], flat[:, ends[0] : ends[1]] > 0
-        entities = flat[:, self.whole_size : ends[0]].reshape(len(flat), count, width)
+        entities = flat[:, self.whole_size : ends[0]].reshape(flat.shape[0], count, width)
         action = (
-            flat[:, ends[1] :].reshape(len(flat), count, self.action_size)
+            flat[:, ends[1] :].reshape(flat.shape[0], count, self.action_size)
             if self.action_size
             else None
         )
-        most = count // 2 if layout.is_padded else 0  # its own work is less than the torso's
+        most = (
+            room([present], [present]) // 2 if layout.is_padded else 0
+        )  # its own work is less than the torso's
         found = unpadded(
             EntityHead._within, self, (whole, entities, action, present), [present], most
         )
@@ -132,7 +134,7 @@ class EntityHead(eqx.Module):
         for block in range(each.shape[-1] // size):
             parts.append(rest[:, block * ordinary : (block + 1) * ordinary])
             parts.append(
-                each[..., block * size : (block + 1) * size].reshape(len(each), count * size)
+                each[..., block * size : (block + 1) * size].reshape(each.shape[0], count * size)
             )
         return jnp.concatenate([part for part in parts if part.shape[1] != 0], -1)
 

@@ -114,7 +114,14 @@ class RecordSettings(TrialSettings):
 
 
 class ExportSettings(Options):
-    onnx: Annotated[PathText, Field(description="the file to write"), Metavar("FILE")]
+    onnx: Annotated[PathText | None, Field(description="write this ONNX file"), Metavar("FILE")] = (
+        None
+    )
+    c: Annotated[
+        PathText | None,
+        Field(description="write this C source, and a header beside it"),
+        Metavar("FILE"),
+    ] = None
     checkpoint: Checkpoint = None
     agent: Annotated[
         str | None, Field(description="only this one of several"), Metavar("AGENT")

@@ -1,161 +1,284 @@
-"""`export`: a policy as one ONNX file, which needs neither JAX nor Covey."""
+"""A policy as an ONNX graph with no loop, of operators that other runtimes than ONNX's own have."""
 
-import logging
-import os
-from collections.abc import Iterator
+import ast
+import functools
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from covey.acting.policy import Policy
-from covey.errors import UsageError, missing_extra
-from covey.results.exports.signature import Port, Signature, signature
-from covey.results.output import MARK, whole
-from covey.results.settings import ExportSettings
-from covey.runs.run import breach, loaded, unmet_limits
-from covey.system import storage
-from covey.system.imports import require
+from covey.results.exports.ports import Port, Signature
+from covey.results.exports.program import Program, Value, is_static
+from covey.results.output import MARK
 
-_OPSET = 21
-_CHECKED_ROWS = 16
+_OPSET, _IR_VERSION = 14, 7  # Unity takes opsets up to 15
 _REFUSAL = "An input is NaN or infinite, or a mask leaves no legal action"
+_DTYPES: dict[str, Any] = {"f": np.float32, "i": np.int32, "b": np.bool_}
+_NAMES = {"logistic": "Sigmoid", "eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater"}
+_NAMES |= {"ge": "GreaterOrEqual", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
+_ARITHMETIC: dict[Any, str] = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", "floordiv": "Div"}
+_ARITHMETIC |= {"max": "Max", "min": "Min", "mod": "Mod"}
 
 
-def export(
-    policy: Policy | str | os.PathLike[str], onnx: str | os.PathLike[str], **options: Any
-) -> dict[str, list[dict[str, Any]]]:
-    """Write a policy's deterministic actions as a function of a batch of raw observations.
-
-    `policy` is a loaded policy or a run. `options` are `checkpoint`, and `agent` for only one of
-    several. Gives the file's `inputs` and `outputs`, each with its `name`, `dtype` and row `shape`.
-    """
-    settings = ExportSettings(onnx=os.fspath(onnx), **options)
-    require("Exporting", "onnx", "jax2onnx", "onnxruntime")
-    if jax.__version_info__ >= (0, 12):  # as after an upgrade of JAX alone
-        raise missing_extra("Exporting takes a JAX before 0.12, and so", "onnx")
-    is_open = isinstance(policy, str | os.PathLike) and settings.checkpoint is None
-    if is_open and (unmet := unmet_limits(policy)):  # type: ignore[arg-type]
-        raise UsageError(
-            f"{breach(policy, unmet)} Resume with more --steps. To export one all the same,"  # type: ignore[arg-type]
-            " name it, as with --checkpoint best."
-        )
-    wanted = signature(loaded(policy, settings.checkpoint), settings.agent)
-    with whole(onnx, [".onnx"]) as path:
-        try:
-            content = _converted(wanted).SerializeToString()
-            _check(content, wanted)
-        except Exception as error:
-            cause = next(iter(str(error).splitlines()), "") or type(error).__name__
-            raise UsageError(
-                f"This policy's network cannot be exported: {cause[:300]}\nBuild it from operations"
-                " that jax2onnx supports, or act through covey.load."
-            ) from error
-        with storage.writing(onnx):
-            path.write_bytes(content)
-    sides = {"inputs": wanted.inputs, "outputs": wanted.outputs}
-    return {
-        side: [{"name": port.name, "shape": port.shape, "dtype": port.dtype} for port in ports]
-        for side, ports in sides.items()
-    }
-
-
-def _converted(wanted: Signature) -> Any:
-    from jax2onnx import to_onnx
+def written(wanted: Signature, program: Program, facts: Mapping[str, Any]) -> bytes:
+    """The program's last output is its fault. `facts` become the file's metadata."""
     from onnx import helper
 
-    rows = [jax.ShapeDtypeStruct(port.shape, _narrow(port)) for port in wanted.inputs]
-    # Traced before the converter patches JAX, so that it meets only JAX's own primitives.
-    traced = jax.make_jaxpr(lambda *row: [*wanted.act(*row), wanted.fault(*row)])(*rows)
-    act = jax.extend.core.jaxpr_as_fun(traced)
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of each untyped constant
-    model = to_onnx(act, rows, model_name="row", opset=_OPSET)
-    for node in model.graph.node:  # a size of 0 means an empty array, and not "as before"
-        if node.op_type == "Reshape" and not node.attribute:
-            node.attribute.append(helper.make_attribute("allowzero", 1))
-    read = {name for node in _nodes(model.graph) for name in node.input}
-    read |= {output.name for output in model.graph.output}
-    for unused in [each for each in model.graph.initializer if each.name not in read]:
-        model.graph.initializer.remove(unused)  # or ONNX Runtime warns of it at every load
-    model.doc_string = MARK
-    model.graph.CopyFrom(_batched(model.graph, wanted))
-    return model
-
-
-def _nodes(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g)
-
-
-def _batched(row: Any, wanted: Signature) -> Any:
-    """A graph that runs one row's over a batch, with the environment's own names and dtypes.
-
-    Given a batch of unknown size, the converter mistakes other first axes for the batch's. ONNX has
-    no assertion, so a faulty row reads past the end of a list, on which the first output depends.
-    """
-    from onnx import TensorProto, helper, numpy_helper
+    graph = _Graph(wanted.inputs)
+    for port, value in zip(wanted.inputs, program.inputs, strict=True):
+        graph.take(port, value)
+    for value in program.steps:
+        graph.compute(value)
+    graph.give(wanted.outputs, *program.outputs)
 
     def declared(port: Port) -> Any:
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
-        return helper.make_tensor_value_info(port.name, kind, ["batch", *port.shape])
+        return helper.make_tensor_value_info(port.name, kind, ["batch", *port.declared])
 
-    def cast(source: str, target: str, like: Any) -> Any:
-        return helper.make_node("Cast", [source], [target], to=like.type.tensor_type.elem_type)
-
-    inputs, outputs = (list(map(declared, ports)) for ports in (wanted.inputs, wanted.outputs))
-    given, made = ([f"{port.name}:32" for port in ports] for ports in (inputs, outputs))
-    nodes, constants, sources = [], {"zero": np.zeros(1, np.float32)}, []
-    for port in wanted.inputs:
-        sources.append(f"{port.name}:moved" if port.origin else port.name)
-        if port.origin:
-            wide, origin = f"{port.name}:64", f"{port.name}:origin"
-            constants[origin] = np.resize(port.origin, port.shape)
-            nodes.append(helper.make_node("Cast", [port.name], [wide], to=TensorProto.DOUBLE))
-            nodes.append(helper.make_node("Sub", [wide, origin], sources[-1:]))
-    nodes += [
-        *map(cast, sources, given, row.input),
-        helper.make_node("Scan", given, [*made, "fault"], body=row, num_scan_inputs=len(given)),
-        helper.make_node("Gather", ["zero", "fault"], ["zeros"], name=_REFUSAL),
-        helper.make_node("ReduceSum", ["zeros"], ["nothing"], keepdims=0),
-        cast("nothing", "nothing:32", row.output[0]),
-        helper.make_node("Add", [made[0], "nothing:32"], ["checked"]),
-    ]
-    for source, port, like in zip(["checked", *made[1:]], wanted.outputs, outputs, strict=True):
-        nodes.append(cast(source, wide := f"{port.name}:64" if port.origin else port.name, like))
-        if port.origin:
-            constants[origin := f"{port.name}:origin"] = np.resize(port.origin, port.shape)
-            nodes.append(helper.make_node("Add", [wide, origin], [port.name]))
-    held = [numpy_helper.from_array(value, name) for name, value in constants.items()]
-    return helper.make_graph(nodes, "policy", inputs, outputs, held)
+    ports = (list(map(declared, each)) for each in (wanted.inputs, wanted.outputs))
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", *ports, graph.constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="covey",
+        doc_string=MARK,
+    )
+    helper.set_model_props(
+        model, {k: x if isinstance(x, str) else json.dumps(x) for k, x in facts.items()}
+    )
+    return model.SerializeToString()
 
 
-def _check(content: bytes, wanted: Signature) -> None:
-    """A converter's mistake would otherwise show only where the policy is deployed."""
+def run(content: bytes, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     from onnxruntime import InferenceSession
 
-    rng = np.random.default_rng(0)
-    arrays = {
-        port.name: (2 * rng.random((_CHECKED_ROWS, *port.shape))).astype(port.dtype)
-        for port in wanted.inputs
-    }
-    is_faulty = np.asarray(jax.jit(jax.vmap(wanted.fault))(*arrays.values())) > 0
-    for array in arrays.values():
-        array[is_faulty] = 1
-    raw = dict(arrays)
-    for port in (port for port in wanted.inputs if port.origin):
-        origin = np.resize(port.origin, port.shape)
-        raw[port.name] = (arrays[port.name] + origin).astype(port.dtype)
-        arrays[port.name] = raw[port.name] - origin
-    theirs = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, raw)
-    ours = jax.jit(jax.vmap(wanted.act))(*arrays.values())
-    for port, got, right in zip(wanted.outputs, theirs, ours, strict=True):
-        got = got - np.resize(port.origin, port.shape) if port.origin else got
-        agree = np.isclose(got, right, 1e-3, 1e-3).reshape(_CHECKED_ROWS, -1).all(1)
-        if agree.mean() < 0.8:  # rounding may settle a near tie between choices either way
-            raise ValueError(f"ONNX Runtime gives another {port.name} than JAX does.")
+    return InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, dict(inputs))
 
 
-def _narrow(port: Port) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(port.carrier or port.dtype)
+class _Graph:
+    """Each of one row's values gets a first axis: the batch's, or of 1 if no input moves it."""
+
+    def __init__(self, inputs: Sequence[Port]) -> None:
+        self.nodes, self.constants = list[Any](), list[Any]()
+        self._tensors, self._batched, self._known = (
+            dict[Value, str](),
+            set[Value](),
+            dict[Any, str](),
+        )
+        self._axes = {"batch": (inputs[0].name, 0)}
+        for port in reversed(inputs):
+            self._axes |= {
+                str(x): (port.name, 1 + i) for i, x in enumerate(port.shape) if not is_static([x])
+            }
+
+    def take(self, port: Port, value: Value) -> None:
+        name = port.name
+        if port.origin:
+            name = self._node("Sub", self._cast(name, np.float64), self._origin(port))
+        is_as_needed = not port.origin and np.dtype(port.dtype) == _DTYPES[value.kind]
+        self._tensors[value] = name if is_as_needed else self._cast(name, _DTYPES[value.kind])
+        self._batched.add(value)
+
+    def compute(self, value: Value) -> None:
+        if value.operation:
+            self._tensors[value] = self._computed(value, *value.operands)
+            self._batched |= {value} if self._batched.intersection(value.operands) else set()
+
+    def give(self, ports: Sequence[Port], *outputs: Value) -> None:
+        """ONNX has no assertion, so a faulty row reads past the end of a list. A runtime that allows
+        that gives NaN for it, or -1.
+        """
+        *values, fault = outputs
+        flags = self._cast(self._for_each(fault), np.int64)
+        zero = self._node("Gather", self._constant(np.zeros(1, np.int32)), flags, name=_REFUSAL)
+        is_faulty = self._node(
+            "Greater", self._node("Add", self._for_each(fault), zero), self._constant(np.int32(0))
+        )
+        for port, value in zip(ports, values, strict=True):
+            kind = "i" if value.kind == "b" else value.kind
+            own = (
+                self._cast(self._tensor(value), np.int32)
+                if value.kind == "b"
+                else self._tensor(value)
+            )
+            marked = self._reshaped(is_faulty, [1] * len(value.shape))
+            own = self._node(
+                "Where",
+                marked,
+                self._constant(np.float32("nan") if kind == "f" else np.int32(-1)),
+                own,
+            )
+            if port.origin:
+                own = self._node("Add", self._cast(own, np.float64), self._origin(port))
+            self._cast(own, port.dtype)
+            self.nodes[-1].output[0] = port.name
+
+    def _computed(self, value: Value, *operands: Value) -> str:
+        options, shape = value.options, value.shape
+        axes = [1 + int(axis) for axis in options.get("axes", ())]
+        match value.operation:
+            case "reshape":
+                return self._reshaped(self._tensor(*operands), shape)
+            case "transpose":
+                return self._node(
+                    "Transpose",
+                    self._tensor(*operands),
+                    perm=[0, *(1 + x for x in options["permutation"])],
+                )
+            case "broadcast_in_dim":
+                own = dict(zip(options["broadcast_dimensions"], operands[0].shape, strict=True))
+                return self._widened(self._tensor(*operands), own, shape)
+            case "iota":
+                size = shape[axis := options["dimension"]]
+                end = self._node("Reshape", self._sizes([size]), self._sizes([]))
+                found = self._node(
+                    "Range", self._constant(np.int64(0)), end, self._constant(np.int64(1))
+                )
+                found = self._node(
+                    "Unsqueeze", self._cast(found, _DTYPES[value.kind]), self._sizes([0])
+                )
+                return self._widened(found, {axis: size}, shape)
+            case "dim_as_value":
+                return self._cast(self._sizes([options["dim"]]), np.int32)
+            case "slice":
+                ends = (self._sizes(options[key]) for key in ("start_indices", "limit_indices"))
+                return self._node(
+                    "Slice", self._tensor(*operands), *ends, self._sizes(range(1, len(shape) + 1))
+                )
+            case "concatenate":
+                each = self._for_each if self._batched.intersection(operands) else self._tensor
+                return self._node("Concat", *map(each, operands), axis=1 + options["dimension"])
+            case "take":
+                return self._reshaped(self._taken(*operands), shape)
+            case "matmul":
+                left, right = operands
+                return self._node("MatMul", self._tensor(left), self._tensor(right, is_bare=True))
+            case "argmax":
+                return self._cast(
+                    self._node("ArgMax", self._tensor(*operands), axis=axes[0], keepdims=0),
+                    np.int32,
+                )
+            case "reduce_sum" if axes:
+                return self._node(
+                    "ReduceSum", self._tensor(*operands), self._sizes(axes), keepdims=0
+                )
+            case "reduce_max" | "reduce_min" if axes:
+                return self._node(
+                    _NAMES[value.operation], self._tensor(*operands), axes=axes, keepdims=0
+                )
+            case "convert_element_type" | "reduce_sum" | "reduce_max" | "reduce_min":
+                return self._cast(self._tensor(*operands), _DTYPES[value.kind])
+        given = [
+            self._tensor(x, is_bare=True)
+            if x.constant is not None or len(x.shape) == len(shape)
+            else self._reshaped(self._tensor(x), [1] * len(shape))
+            for x in operands
+        ]
+        if all(each.constant is not None for each in operands):
+            given[0] = self._reshaped(
+                self._tensor(operands[0]), operands[0].shape or [1] * len(shape)
+            )
+        if value.operation == "select_n":
+            return self._node("Where", given[0], given[2], given[1])
+        return self._node(_NAMES.get(value.operation, value.operation.capitalize()), *given)
+
+    def _taken(self, source: Value, places: Value) -> str:
+        if places.constant is not None:
+            flat = self._reshaped(self._tensor(source), [source.size])
+            return self._node("Gather", flat, self._constant(places.constant.ravel()), axis=1)
+        flat, numbers = (self._reshaped(self._for_each(x), [x.size]) for x in (source, places))
+        return self._node("GatherElements", flat, self._cast(numbers, np.int64), axis=1)
+
+    def _tensor(self, value: Value, is_bare: bool = False) -> str:
+        """A constant that `is_bare` lacks the first axis."""
+        if value.constant is None:
+            return self._tensors[value]
+        return self._constant(value.constant if is_bare else value.constant[None])
+
+    def _for_each(self, value: Value) -> str:
+        if value in self._batched:
+            return self._tensor(value)
+        return self._node("Expand", self._tensor(value), self._sizes(["batch", *value.shape]))
+
+    def _widened(self, tensor: str, own: Mapping[int, Any], shape: Sequence[Any]) -> str:
+        sizes = [own.get(axis, 1) for axis in range(len(shape))]
+        tensor = self._reshaped(tensor, sizes)
+        return (
+            tensor
+            if sizes == list(shape)
+            else self._node("Expand", tensor, self._sizes([1, *shape]))
+        )
+
+    def _reshaped(self, tensor: str, shape: Sequence[Any]) -> str:
+        """There may be no entities, and a size of 0 otherwise means "as before"."""
+        if is_static(shape):
+            return self._node("Reshape", tensor, self._sizes([-1, *shape]))
+        sizes = self._node("Concat", self._size_of(tensor, 0), self._sizes(shape), axis=0)
+        return self._node("Reshape", tensor, sizes, allowzero=1)
+
+    def _sizes(self, sizes: Sequence[Any]) -> str:
+        if is_static(sizes := [int(x) if isinstance(x, np.integer) else x for x in sizes]):
+            return self._constant(np.array(sizes, np.int64))
+        return self._node(
+            "Concat",
+            *(
+                self._evaluated(ast.parse(str(x).replace("^", "**"), mode="eval").body)
+                for x in sizes
+            ),
+            axis=0,
+        )
+
+    def _evaluated(self, size: Any) -> str:
+        """A symbolic size, as a tensor of one number."""
+        if isinstance(size, ast.Name):
+            return self._size_of(*self._axes[size.id])
+        if isinstance(size, ast.Constant):
+            return self._sizes([size.value])
+        if isinstance(size, ast.UnaryOp):
+            return self._node("Neg", self._evaluated(size.operand))
+        if isinstance(size, ast.Call):
+            return self._node(_ARITHMETIC[ast.unparse(size.func)], *map(self._evaluated, size.args))
+        if isinstance(size.op, ast.Pow):
+            return functools.reduce(
+                functools.partial(self._node, "Mul"),
+                [self._evaluated(size.left)] * size.right.value,
+            )
+        return self._node(
+            _ARITHMETIC[type(size.op)], self._evaluated(size.left), self._evaluated(size.right)
+        )
+
+    def _size_of(self, tensor: str, axis: int) -> str:
+        return self._node("Gather", self._node("Shape", tensor), self._sizes([axis]))
+
+    def _origin(self, port: Port) -> str:
+        shape = port.shape if is_static(port.shape) else port.shape[1:]
+        return self._constant(np.resize(np.float64(port.origin), shape))
+
+    def _cast(self, tensor: str, dtype: Any) -> str:
+        from onnx import helper
+
+        return self._node(
+            "Cast", tensor, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), is_new=True
+        )
+
+    def _constant(self, given: Any) -> str:
+        from onnx import numpy_helper
+
+        array = np.asarray(given)
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._known:
+            self._known[key] = f"constant_{len(self.constants)}"
+            self.constants.append(numpy_helper.from_array(array, self._known[key]))
+        return self._known[key]
+
+    def _node(self, operator: str, *inputs: str, is_new: bool = False, **attributes: Any) -> str:
+        """The same as an earlier one, unless it `is_new`."""
+        from onnx import helper
+
+        if is_new or (key := (operator, inputs, repr(attributes))) not in self._known:
+            name = f"{operator}_{len(self.nodes)}"
+            self.nodes.append(
+                helper.make_node(operator, inputs, [name], **{"name": name} | attributes)
+            )
+            return name if is_new else self._known.setdefault(key, name)
+        return self._known[key]

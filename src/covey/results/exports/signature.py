@@ -1,9 +1,8 @@
 """A policy as one pure function from named arrays to named arrays, for a converter."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +16,9 @@ from covey.envs.spaces.team import refuse_unknown_agent
 from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
 from covey.experience import Leaves, Observation
+from covey.results.exports import entities
+from covey.results.exports.ports import Port, Signature, action_ports, observation_ports, stateful
 from covey.spec import Field, Status
-
-
-class Port(NamedTuple):
-    name: str
-    shape: tuple[int, ...]  # of one row
-    dtype: str
-    carrier: str | None = None  # what the policy takes it as, if that differs
-    origin: tuple[float, ...] = ()  # of each of its rows, from which it counts in 32 bits
-
-
-class Signature(NamedTuple):
-    inputs: list[Port]
-    outputs: list[Port]
-    act: Callable[..., Sequence[jax.Array]]  # on one row of each input
-    fault: Callable[..., jax.Array]  # likewise: 1 if no action can follow from it, or else 0
 
 
 def signature(policy: Policy, agent: str | None) -> Signature:
@@ -41,6 +27,8 @@ def signature(policy: Policy, agent: str | None) -> Signature:
         return _of_agents(policy, agent)
     if agent is not None:
         raise UsageError("--agent needs several agents, and this policy has one.")
+    if spaces.spec.entities:
+        return entities.signature(policy)
     network, size = policy._network, policy._network.torso.memory_size
 
     def act(seen: Leaves, state: jax.Array) -> tuple[list[jax.Array], jax.Array]:
@@ -50,8 +38,8 @@ def signature(policy: Policy, agent: str | None) -> Signature:
             x[0] for x in spaces.action_arrays(action, True)
         ], state if after is None else after[0]
 
-    ports = _observations(spaces, "", dict(spaces.spec.origins)), _actions(spaces)
-    return Signature(*_stateful(*ports, spaces.view.frames, size, act), _fault([spaces]))
+    ports = observation_ports(spaces, "", dict(spaces.spec.origins)), action_ports(spaces)
+    return Signature(*stateful(*ports, spaces.view.frames, size, act), _fault([spaces]))
 
 
 def _of_agents(policy: Policy, agent: str | None) -> Signature:
@@ -109,42 +97,12 @@ def _of_agents(policy: Policy, agent: str | None) -> Signature:
         prefix, under = "" if agent else f"{name}.", f"group{seats[name][0]}/"
         player = policy._opponents.get(name)
         origins = origins_in(player.header["spaces"]) if player else joint.spec.origins
-        inputs += _observations(own[name], prefix, {k.removeprefix(under): v for k, v in origins})
-        outputs += _actions(own[name], prefix)
+        inputs += observation_ports(
+            own[name], prefix, {k.removeprefix(under): v for k, v in origins}
+        )
+        outputs += action_ports(own[name], prefix)
     fault = _fault([own[name] for name in chosen])
-    return Signature(*_stateful(inputs, outputs, joint.view.frames, sum(sizes), act), fault)
-
-
-def _stateful(
-    inputs: list[Port],
-    outputs: list[Port],
-    frames: int,
-    hidden_size: int,
-    act: Callable[[Leaves, jax.Array], tuple[list[jax.Array], jax.Array]],
-) -> tuple[list[Port], list[Port], Callable[..., Sequence[jax.Array]]]:
-    """All that lasts between steps is one vector, which is zeros at an episode's start.
-
-    It holds any hidden state, then for a frame stack a 1 and each input's older frames.
-    """
-    older = [(frames - 1) * int(np.prod(port.shape)) for port in inputs]
-    size = hidden_size + (frames > 1) + sum(older)
-    if not size:
-        return inputs, outputs, lambda *seen: act(seen, jnp.zeros(0))[0]
-
-    def step(*arrays: jax.Array) -> list[jax.Array]:
-        *seen, state = arrays
-        kept, start = [jnp.ones(1)] * (frames > 1), hidden_size + 1
-        for index, frame in enumerate(seen if frames > 1 else ()):
-            before = state[start : (start := start + older[index])].reshape(-1, *frame.shape)
-            newest = frame[None].astype(jnp.float32)
-            stack = jnp.concatenate([jnp.where(state[hidden_size] > 0, before, newest), newest])
-            seen[index] = stack.astype(frame.dtype)
-            kept.append(stack[1:].ravel())
-        actions, after = act(tuple(seen), state[:hidden_size])
-        return [*actions, jnp.concatenate([after] * bool(hidden_size) + kept)]
-
-    state = Port("memory", (size,), "float32")
-    return [*inputs, state], [*outputs, state._replace(name="next_memory")], step
+    return Signature(*stateful(inputs, outputs, joint.view.frames, sum(sizes), act), fault)
 
 
 def _fault(agents: Sequence[Spaces]) -> Callable[..., jax.Array]:
@@ -162,22 +120,6 @@ def _fault(agents: Sequence[Spaces]) -> Callable[..., jax.Array]:
     return fault
 
 
-def _observations(spaces: Spaces, prefix: str, origins: dict[str, tuple[float, ...]]) -> list[Port]:
-    fields = spaces.spec.observation
-    declared = [
-        replace(f, dtype=str(leaf.dtype)) for f, leaf in zip(fields, spaces.leaves, strict=False)
-    ]
-    ports = _ports(f"{prefix}observation", spaces.routes, declared)
-    ports += [Port(f"{prefix}action_mask", f.shape, f.dtype) for f in fields if f.role == "mask"]
-    return [
-        port._replace(carrier="float64", origin=origins[field.name])
-        if field.name in origins
-        else port._replace(carrier=field.dtype)
-        for port, field in zip(ports, fields, strict=True)
-        if field.role != "critic"
-    ]
-
-
 def _asked(spaces: Spaces) -> list[Field]:
     return [field for field in spaces.spec.seen if field.role != "critic"]
 
@@ -185,18 +127,6 @@ def _asked(spaces: Spaces) -> list[Field]:
 def _whole(spaces: Spaces, given: Iterator[Any]) -> list[Any]:
     """One agent's leaves, with zeros for those that only critics see."""
     return [_zeros(f) if f.role == "critic" else next(given) for f in spaces.spec.seen]
-
-
-def _actions(spaces: Spaces, prefix: str = "") -> list[Port]:
-    ports = _ports(f"{prefix}action", spaces.action_routes, spaces.action_fields)
-    return [port._replace(origin=x) for port, x in zip(ports, spaces.action_origins, strict=True)]
-
-
-def _ports(name: str, routes: Sequence[tuple[Any, ...]], fields: Sequence[Field]) -> list[Port]:
-    return [
-        Port(".".join([name, *map(str, route)]), field.shape, field.dtype)
-        for route, field in zip(routes, fields, strict=True)
-    ]
 
 
 def _zeros(field: Field) -> jax.Array:
