@@ -102,7 +102,7 @@ def test_such_a_run_resumes_exactly_and_exports_without_the_secret(env, algorith
     run = harness.resume(harness.train(env, "run", algorithm, steps=128, **options), steps=256)
     assert harness.weights(run) == harness.weights(twin)
     assert not any("critic" in name for name in harness.stored(run).arrays if name[:7] == "policy/")
-    pytest.importorskip("jax2onnx")
+    pytest.importorskip("onnxruntime")
     names = [port["name"] for port in covey.export(run, "policy.onnx")["inputs"]]
     assert [name for name in names if "cue" in name]
     assert not [name for name in names if "pay" in name]

@@ -100,7 +100,7 @@ def test_a_limit_that_nothing_met_is_said_and_stops_an_export(caplog):
     caplog.clear()
     covey.load(run)
     assert "was shown to meet the limit on spill" in caplog.text
-    pytest.importorskip("jax2onnx")
+    pytest.importorskip("onnxruntime")
     with pytest.raises(covey.UsageError, match="limit on spill.*--checkpoint best"):
         covey.export(run, "policy.onnx")
     assert not Path("policy.onnx").exists()

@@ -18,7 +18,7 @@ import harness
 import probes
 import teams
 
-pytest.importorskip("jax2onnx")
+pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.slow
 
 BEACONS = harness.TESTS.parent / "examples/own_network/beacons.py"

@@ -102,8 +102,9 @@ class ScanCollector:
                     return worker.evaluate(task)
             count = len(task.seeds)  # each size is compiled anew
             numbers = np.resize(np.array(task.seeds, np.uint32), 1 << (count - 1).bit_length())
+            most = np.int32(task.most_steps or np.iinfo(np.int32).max)
             with user_code(self._config.eval_env.name), jax.default_device(self._device):
-                given = jax.device_get(self._evaluate(network, numbers, task.stochastic))
+                given = jax.device_get(self._evaluate(network, numbers, task.stochastic, most))
             found = [
                 Episode(float(r), int(n), {}, not over, digest=float(digest))
                 for r, n, over, digest in zip(*(x[:count] for x in given), strict=True)
@@ -207,7 +208,7 @@ class ScanCollector:
         return end, rollout if final is None else rollout._replace(extras=final), accounts
 
     def _episodes(
-        self, network: PolicyNetwork, numbers: jax.Array, samples: bool
+        self, network: PolicyNetwork, numbers: jax.Array, samples: bool, most: Array
     ) -> tuple[jax.Array, ...]:
         """Each seed's return and length, whether it ended, and the sum of its observations.
 
@@ -241,7 +242,9 @@ class ScanCollector:
             )
 
         def goes_on(standing: tuple[Any, ...]) -> jax.Array:
-            return (standing[0] < (limit or EVALUATION_CAP)) & ~standing[1].last.all()
+            return (standing[0] < jnp.minimum(limit or EVALUATION_CAP, most)) & ~standing[
+                1
+            ].last.all()
 
         with targeting(self._threads):
             start = (

@@ -42,7 +42,10 @@ ENV is one of:
   my_package.envs:make      a function or class that builds the environment
   envs.py:MyEnv             the same, in a file
   classic/tictactoe-v3      a PettingZoo id
-  gymnax:CartPole-v1        one of gymnax's"""
+  gymnax:CartPole-v1        one of gymnax's
+  exec:./simulator          a program that speaks JSON lines
+  listen:5555               such programs, which connect over TCP
+  fmu:plant.fmu             a model for co-simulation"""
 
 
 _Execute = Callable[[dict[str, Any]], Result]
@@ -322,6 +325,11 @@ def _inspect(values: dict[str, Any]) -> Result:
         "observations": found["observation_space"],
         **dict(row for each in found["fields"] for row in _field_rows(each)),
         "actions": found["action_space"],
+        **(
+            {"units": ", ".join(map("{0[0]} in {0[1]}".format, found["units"].items()))}
+            if "units" in found
+            else {}
+        ),
         "action mask": found["action_mask"],
         "episode limit": str(found["max_episode_steps"] or "none declared"),
         "steps per second": f"{rate:,.{0 if rate >= 10 else 2}f} on one core",

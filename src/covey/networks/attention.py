@@ -228,4 +228,4 @@ def padded(x: jax.Array, count: int) -> jax.Array:
 
 
 def _rows(x: jax.Array, numbers: jax.Array) -> jax.Array:
-    return x.at[numbers].get(mode="promise_in_bounds")
+    return jnp.asarray(x).at[numbers].get(mode="promise_in_bounds")

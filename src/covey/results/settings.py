@@ -14,7 +14,10 @@ from covey.runs.settings import (
     EnvArg,
     EnvCopies,
     EnvIndex,
+    EnvPython,
+    EnvTimeout,
     ImageChannels,
+    Isolate,
     Limit,
     LogInfo,
     MaxEntities,
@@ -48,6 +51,9 @@ class TrialSettings(Options):
     max_episode_steps: MaxEpisodeSteps = None
     wrapper: Wrapper = ()
     env_index: EnvIndex = None
+    env_timeout: EnvTimeout = None
+    isolate: Isolate = False
+    env_python: EnvPython = None
     log_info: LogInfo = ()
     opponent: Opponent = {}
     stochastic_opponents: StochasticOpponents = False
@@ -164,6 +170,9 @@ class InspectSettings(Options):
     wrapper: Wrapper = ()
     env_index: EnvIndex = None
     env_copies: EnvCopies = None
+    env_timeout: EnvTimeout = None
+    isolate: Isolate = False
+    env_python: EnvPython = None
     restore: Restore = "auto"
     image_channels: ImageChannels = "auto"
     action_mask: ActionMask = "auto"

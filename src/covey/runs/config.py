@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from covey.algorithms import registry
+from covey.envs.remote import simulator
 from covey.envs.sources import atari
 from covey.envs.sources.factory import EnvFactory
 from covey.errors import UsageError
@@ -24,7 +25,21 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         given = type(given)
     kind = registry.find(imports.keep(given) if callable(given) else given)
     refuse_unknown(values, [name for group in (kind, Config, Call) for name in group.model_fields])
-    return pick(Config, {**values, "algorithm": pick(kind, values)})
+    config = pick(Config, {**values, "algorithm": pick(kind, values)})
+    return _with_own_reward(config) if simulator.is_foreign(config.env, simulator.FMU) else config
+
+
+def _with_own_reward(config: Config) -> Config:
+    """An FMU has no reward but the user's, so that one is reported too."""
+    reward = imports.name_of(config.reward) if config.reward else config.env_arg.get("reward")
+    if not reward or imports.is_unnamed(reward):
+        raise UsageError(
+            "An FMU needs a reward: --reward file.py:function, or one of its variables, as in"
+            " --env-arg reward=profit."
+        )
+    return config.model_copy(
+        update={"reward": None, "env_arg": config.env_arg | {"reward": reward}}
+    )
 
 
 def flattened(config: Config) -> dict[str, Any]:
@@ -64,6 +79,8 @@ def env_factory(config: Config, *, evaluation: bool = False) -> EnvFactory:
         copies=config.env_copies,
         share=-(-config.algorithm.envs // (config.actors or 1)),
         replaces_limits=config.format >= 3,
+        isolate=config.isolate,
+        python=config.env_python,
     )
 
 

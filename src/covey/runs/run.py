@@ -33,7 +33,7 @@ class Run:
     steps: int
     seconds: float  # over all calls
     eval_return: float | None  # the last evaluation's mean; for several agents, its score
-    verdict: dict[str, Any] | None = None  # with `against` or `limit`: what its best is worth
+    verdict: dict[str, Any] | None = None  # what its best is worth, unless it was quiet
 
     @functools.cached_property
     def policy(self) -> Policy:

@@ -175,6 +175,21 @@ EnvIndex = Annotated[
     Metavar("NAME"),
     Replaceable(),
 ]
+Isolate = Annotated[
+    bool,
+    Field(description="give each copy of the environment a process of its own"),
+    Mark.NEUTRAL,
+    Replaceable(),
+]
+EnvPython = Annotated[
+    PathText | None,
+    Field(
+        description="likewise, in this other Python, which needs only the environment's packages"
+    ),
+    Mark.NEUTRAL,
+    Metavar("PATH"),
+    Replaceable(),
+]
 EnvCopies = Annotated[
     _Count | None,
     Field(description="the most copies of the environment that may be alive at once"),
@@ -291,6 +306,8 @@ class Config(Options):
     env_timeout: EnvTimeout = None
     env_index: EnvIndex = None
     env_copies: EnvCopies = None
+    isolate: Isolate = False
+    env_python: EnvPython = None
     restore: Restore = "auto"
     action_mask: ActionMask = "auto"
     critic_only: Annotated[

@@ -15,7 +15,7 @@ import numpy as np
 from covey import seeds
 from covey.acting.controllers import RANDOM, Constant, Controller
 from covey.envs.spaces.translation import Spaces
-from covey.envs.stepping.episodes import EVALUATION_CAP
+from covey.envs.stepping.episodes import EVALUATION_CAP, is_one_repeated
 from covey.errors import UsageError
 from covey.experience import Action, join_action
 from covey.networks.policies import PolicyNetwork
@@ -167,7 +167,9 @@ class Contest:
             return False
         every = [each for own_episodes in new.values() for each in own_episodes]
         self.left -= sum(each.length for each in every)
-        if most < EVALUATION_CAP and any(each.capped for each in every):
+        if any(each.capped and most < EVALUATION_CAP for each in every):
+            return False
+        if any(len(each) < more for each in new.values()):
             return False
         try:
             scores.reported(self._criteria, self._rivals, new)
@@ -216,10 +218,10 @@ class Contest:
 
     def _row(self, own: Entrant, other: Entrant) -> dict[str, Any]:
         ahead, sign = self._lead(own, other), self._criteria.sign
-        # In a few noisy episodes a good constant action may well come out ahead.
-        is_few = other.count < _ENOUGH and (
-            ahead > 0 or (other.kind == "constant" and -1 < ahead < 0)
-        )
+        # A few episodes show only a clear outcome, or a tie where every seed gives the same.
+        is_exact = all(map(is_one_repeated, own.played.values())) and not ahead
+        is_behind = ahead < (-1 if other.kind == "constant" else 0)
+        is_few = other.count < _ENOUGH and not (is_exact or is_behind)
         verdict = BETTER if ahead > 1 else UNCLEAR if ahead > 0.2 or is_few else NO_BETTER
         excuse = "" if verdict == BETTER or self._broken(own) else self._broken(other)
         return {

@@ -37,6 +37,7 @@ class Closing:
         self._setup, self._config, self._criteria = setup, setup.config, setup.criteria
         self._evaluator, self._arena, self._monitor = evaluator, arena, monitor
         self._is_asked = bool(setup.criteria.limits or setup.against)
+        self._played: Played | None = None  # by the best policy, for a verdict that was asked for
 
     def settled(self, state: TrainState) -> TrainState:
         """With the best policy chosen on new episodes, and any verdict that was asked for."""
@@ -46,6 +47,7 @@ class Closing:
         if is_known or not self._is_asked or not (found := self._judged(state)):
             return state
         (verdict, played), unmet = found, list[str]()
+        self._played = played
         shown = leaders.unmet(self._entry(state, state.best, played))
         for index, (key, own) in enumerate(verdict.limits.items()):
             unmet += [key] * (not own["met"] or (index in shown and key in counters.unmet))
@@ -55,7 +57,7 @@ class Closing:
 
     def verdict(self, state: TrainState) -> Verdict | None:
         """For the closing lines, which also compare the best policy with the baselines."""
-        known, played = state.counters.verdict, None
+        known, played = state.counters.verdict, self._played
         if known:
             verdict = Verdict(**known)
         elif found := self._judged(state):
@@ -70,7 +72,7 @@ class Closing:
     def _compared(self, state: TrainState, played: Played | None) -> dict[str, Any]:
         counters, best, clock = state.counters, state.best, self._monitor.clock
         first = seeds.first_episode_seed(self._config.seed, Purpose.VERDICT)
-        deadline = clock.elapsed + self._monitor.seconds_to_evaluate
+        deadline = self._monitor.deadline
         steps = int(baselines.SHARE * counters.steps)
         assert best is not None
 

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from covey.algorithms.protocol import AnAlgorithm
 from covey.envs.probing import faults, probe, sides, sizes
+from covey.envs.remote import simulator
 from covey.envs.sources import variation
 from covey.envs.sources.copies import SideEffects
 from covey.envs.sources.factory import EnvFactory, is_instance
 from covey.envs.sources.vector import is_batched
 from covey.envs.spaces import masks
+from covey.envs.spaces.entities import spaces_for
 from covey.envs.spaces.translation import Spaces, View
 from covey.envs.stepping.checked_env import checked_env
 from covey.errors import UsageError
@@ -30,6 +32,10 @@ _POINTS = 8  # of a range of --vary, at least, that the default environments tak
 log = logging.getLogger("covey")
 
 
+class SharingError(UsageError):
+    """The copies share something that processes of their own would not."""
+
+
 class Environments(NamedTuple):
     train: EnvFactory
     evaluation: EnvFactory  # the same object, if it builds the same
@@ -38,7 +44,15 @@ class Environments(NamedTuple):
 
 
 def for_one_object(config: Config, call: Call, seeds: int | None) -> Config:
-    """An environment object is one copy, in this process, and has been built already."""
+    """An environment object is one copy, in this process, and has been built already.
+
+    Simulators that connect are served here too, and are as many as `--envs` says.
+    """
+    if simulator.is_foreign(config.env, simulator.LISTEN):
+        if seeds:
+            raise UsageError("Runs side by side cannot share a port. Train each seed by itself.")
+        envs = config.algorithm.envs if "envs" in config.algorithm.model_fields_set else 1
+        return config.model_copy(update={"env_copies": config.env_copies or envs})
     if not is_instance(config.env):
         return config
     if is_batched(config.env):
@@ -112,7 +126,9 @@ def examined(config: Config, first_index: int) -> Environments:
             " --clip-rewards cannot apply. Change that method in a --wrapper."
         )
     with in_process(building=True):
-        is_open = config.origins is None and config.format >= 3
+        is_open, may_step = config.origins is None and config.format >= 3, config.restore != "reset"
+        largest = sizes.settled(train, view, may_step) if config.act_on else None
+        view = sizes.sized(view, largest) if largest else view
         found = probe.probe(
             train, view, algorithm.reads_state, config.restore, logged, hindsight, is_open
         )
@@ -125,10 +141,9 @@ def examined(config: Config, first_index: int) -> Environments:
         asked |= {} if criteria.info_measure else {"maximize": None, "minimize": None}
         found.form.refuse(asked, train.name)
         if found.spaces.spec.entities:
-            found = found._replace(
-                spaces=sizes.settled(train, found.spaces, config.restore != "reset")
-            )
-            view = found.spaces.view
+            largest = largest or sizes.settled(train, view, may_step)
+            view = sizes.sized(found.spaces.view, largest)
+            found = found._replace(spaces=spaces_for(largest.observation, largest.action, view))
         _refuse_missing_keys(config, criteria, train, found)
         _refuse_unlike_variants(train, found.spaces)
         named = _sides(config, train, found) if config.team is None else config.team
@@ -284,7 +299,7 @@ def refuse_shared_copies(environments: Environments, config: Config, envs: int) 
                 probe.refuse_same_object(second, found)
         may_try = config.restore != "reset" and config.format >= 3
         if may_try and (cause := faults.shared(factory, found.spaces)):
-            raise UsageError(cause)
+            raise (SharingError if found.can_be_isolated else UsageError)(cause)
 
 
 def tasks_of(factory: EnvFactory, found: probe.Description, config: Config) -> int:

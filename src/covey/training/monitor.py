@@ -81,6 +81,11 @@ class Monitor:
         """An evaluation may overrun the time limit a little, so that a short one still counts."""
         return max(self._time_limit - self.clock.elapsed, 0) + max(self._time_limit / 10, 5)
 
+    @property
+    def deadline(self) -> float:
+        """On the clock, for what can be left out."""
+        return self._time_limit + max(self._time_limit / 10, 5)
+
     def run(self, state: TrainState, in_callback: bool = False) -> Run:
         counters = state.counters
         spaces = self._metadata.spaces

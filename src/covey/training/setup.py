@@ -15,8 +15,8 @@ from covey.algorithms.protocol import AnAlgorithm
 from covey.algorithms.subclasses import refuse_unused_hooks
 from covey.cluster.pool import Cluster
 from covey.cluster.shipping import within_project
+from covey.envs.remote import simulator
 from covey.envs.sources import datasets, watchdog
-from covey.envs.sources.factory import is_instance
 from covey.envs.spaces import space_json
 from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.reward import RewardFunction
@@ -139,13 +139,22 @@ def set_up(
     algorithm = _fitted(given, examined, config.vary, spread_over)
     dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
     envs = 0 if dataset else algorithm.envs  # that are stepped in training
-    environments.refuse_shared_copies(examined, config, envs)
+    try:
+        environments.refuse_shared_copies(examined, config, envs)
+    except environments.SharingError:
+        log.warning(
+            "Copies of %s share a simulator, so each gets its own process, as with --isolate.",
+            examined.train.name,
+        )
+        apart = config.model_copy(update={"isolate": True})
+        return set_up(apart, call, opponents, cluster, seeds, first_index, is_new)
     _refuse_unknown_size(config.algorithm, spaces)
     opponents = opponents or opponents_named(config.opponent, spaces, config.stochastic_opponents)
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
         available = 1 if cluster else max(available // seeds, 1)
     asked = found.form.actors(config.actors, examined.train, envs)
+    available = 1 if simulator.is_foreign(config.env, simulator.LISTEN) else available
     actors = resources.actors(asked, algorithm, available)
     workers = 1 if seeds else _workers(config, call, examined, actors, cluster)
     if seeds or cluster or not workers:
@@ -236,8 +245,9 @@ def _workers(
             f"{examined.train.name} is a JAX environment, which steps on the learner's device. Drop"
             f" {'--cluster, or use it with --seeds' if cluster else '--workers'}."
         )
-    workers = resources.workers(call.workers, actors, config, cluster)
-    workers = 0 if is_compiled or is_instance(config.env) else workers
+    is_here = examined.train.is_in_one_process
+    workers = 0 if is_here else resources.workers(call.workers, actors, config, cluster)
+    workers = 0 if is_compiled else workers
     if config.env_timeout and not workers and not watchdog.can_interrupt():
         raise UsageError(
             "With no workers, --env-timeout uses a signal, so it needs the main thread and is not"
@@ -325,9 +335,16 @@ def choices(given: Any, resolved: AnAlgorithm) -> str:
 
 
 def cluster_for(call: Call, config: Config, stack: ExitStack) -> Cluster | None:
+    if call.cluster and simulator.is_foreign(config.env, simulator.LISTEN):
+        log.warning(
+            "The simulators connect to this process, wherever they run, so the cluster has no work."
+        )
+        return None
     if not call.cluster:
         return None
-    return stack.enter_context(closing(Cluster(call.cluster, config.ship)))
+    return stack.enter_context(
+        closing(Cluster(call.cluster, (*config.ship, *simulator.files_of(config.env))))
+    )
 
 
 def for_workers(config: Config, cluster: Cluster | None) -> Config:
@@ -335,7 +352,7 @@ def for_workers(config: Config, cluster: Cluster | None) -> Config:
     if cluster is None:
         return config
     references: dict[str, Any] = {
-        "env": within_project(config.env),
+        "env": config.env if simulator.is_foreign(config.env) else within_project(config.env),
         "wrapper": tuple(map(within_project, config.wrapper)),
     }
     for name in ("reward", "against", "init_from"):

@@ -94,10 +94,12 @@ def ruling(against: Mapping[str, Any], limits: Mapping[str, Any], episodes: int)
 
 def beside_baselines(baselines: Sequence[Mapping[str, Any]]) -> list[str]:
     if not baselines:
-        return [
-            "It was not compared with random play, as a twentieth of the run allowed no episode."
-        ]
-    beaten = [f"{x['name']} ({score(x['mean'])})" for x in baselines if x["verdict"] == BETTER]
+        return ["The run was too short to try the baselines, such as a constant action."]
+    beaten = [
+        f"{x['name']} by {_rounded(abs(x['own'] - x['mean']))}"
+        for x in baselines
+        if x["verdict"] == BETTER
+    ]
     lines = [f"It beats {listed(beaten)}."] if beaten else []
     for verdict, words in {UNCLEAR: "cannot be told from", NO_BETTER: "is NO BETTER than"}.items():
         lines += [f"It {words} {margin_over(x)}." for x in baselines if x["verdict"] == verdict]

@@ -24,7 +24,7 @@ from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
 from covey.envs.stepping.episodes import EVALUATION_CAP
 from covey.envs.stepping.measures import cure
-from covey.errors import CoveyError, UsageError, suggestion
+from covey.errors import CoveyError, RaisedError, UsageError, suggestion, user_code
 
 _STEPS, _SECONDS = 1000, 0.5  # of a trial that waits for an episode's end
 _SECONDS_FOR_AN_END = 30
@@ -69,6 +69,8 @@ def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
             def disturb() -> None:
                 other.step(trials.LegalPlay(other).action(other.reset(SEED + 1)))
 
+            with suppress(RaisedError), user_code(two.name):
+                disturb()  # a fault of its own is no sign of sharing
             # One that only differs at times, as Box2D does after some resets, is not at fault. So
             # it must differ whenever the other moves, and never otherwise, in no regular order.
             for moves in (True, False, False, True, True, False):
@@ -80,7 +82,8 @@ def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
     return (
         f"A copy of {factory.name} gives other values while a second is in use, so they share a"
         " simulator or a random generator. Keep all state in the object, and draw from"
-        " self.np_random. If there can be only one in a process, use --env-copies 1."
+        " self.np_random. If there can be only one in a process, use --isolate; if only one at all,"
+        " --env-copies 1."
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from covey.envs.probing import faults, goals, origins, trials
 from covey.envs.probing.trials import FEW_STEPS, SEED, LegalPlay, fingerprint
+from covey.envs.remote.simulator import Simulator, Team
 from covey.envs.sources import atari
 from covey.envs.sources.copies import GENERATORS, Copy, SideEffects, layers
 from covey.envs.sources.factory import EnvFactory
@@ -45,6 +46,15 @@ class Description(NamedTuple):
     innermost: Any  # the object that was built, to tell whether the next is the same
     form: Form
     goals: Goals | None = None  # if they were asked for
+
+    @property
+    def can_be_isolated(self) -> bool:
+        is_plain = self.spaces.view.convention != "turns" and not (self.goals or self.is_atari)
+        return (
+            is_plain
+            and type(self.form) is Form
+            and not isinstance(self.innermost, Simulator | Team)
+        )
 
 
 def probe(

@@ -69,6 +69,11 @@ def columns(spaces: Spaces, played: Sequence[Trajectory]) -> Iterator[Column]:
                     for row in range(len(agents))
                 ]
             is_mask = bool(own.spec.mask and index in own.spec.mask.fields)
+            if (flags := spec.flags_of(index)) is not None:
+                pairs = [zip(x.seen[index][:-1], x.seen[flags], strict=False) for x in played]
+                real = [np.concatenate([rows[mask] for rows, mask in each]) for each in pairs]
+                flat = [each.reshape(len(each), -1) for each in real if each.size]
+                yield Column(f"{own.field_name(index)}[:]", field.row, flat, False)
             if field.is_input:
                 flat = [each.reshape(len(each), -1) for each in found if each.size]
                 yield Column(own.field_name(index) + whose, field, flat, is_mask)
@@ -138,6 +143,8 @@ def flat_reward(played: Sequence[Trajectory]) -> Iterator[Finding]:
 
 def may_show_time(spaces: Spaces, played: Sequence[Trajectory]) -> bool:
     """Whether one agent's observation gives the step's number, or there is too little to tell."""
+    if spaces.spec.entities:  # their number, or any of them, may tell it
+        return True
     x = np.hstack([np.concatenate(each.episodes) for each in columns(spaces, played)]).astype(float)
     steps = np.concatenate([np.arange(each.length) for each in played])
     x = (x - x.mean(0))[:, np.ptp(x, 0) > 0]
@@ -186,7 +193,7 @@ def dead_actions(
         each for each, before in zip(played, totals, strict=False) if before < _REPLAYED_STEPS
     ]
     spaces, steps, rng = env.spaces, sum(each.length for each in played), np.random.default_rng(0)
-    if steps < _LEAST_STEPS:
+    if steps < _LEAST_STEPS or spaces.spec.acted:  # whose entries belong to no one entity
         return
     dead, costly, alike = list[str](), list[str](), list[str]()
     with suppress(SpentError):
@@ -227,6 +234,7 @@ class _Entry(NamedTuple):
     leaf: int  # of the action in the policy's space
     place: tuple[int, ...]
     options: Sequence[int]  # as the environment numbers them; none if it is continuous
+    agent: int | None  # its number in a team, whose observations begin with the statuses
 
 
 class _Edit:
@@ -245,7 +253,7 @@ class _Edit:
         self.count = 0  # of the actions that it changed
 
     def __call__(self, action: Action, seen: Leaves) -> Action:
-        spec, mask, (_, leaf, place, _) = (
+        spec, mask, (_, leaf, place, _, agent) = (
             self._spaces.spec.action,
             self._spaces.masks(seen),
             self._entry,
@@ -260,7 +268,7 @@ class _Edit:
         leaves[leaf][place] = value
         if not masks.is_legal(spec, mask, edited := jax.tree.unflatten(structure, leaves)):
             return action
-        self.count += bool(value != before)
+        self.count += bool(value != before) and (agent is None or seen[0][agent] == Status.ACTING)
         return edited
 
 
@@ -276,7 +284,10 @@ def _entries(spaces: Spaces) -> Iterator[_Entry]:
                 kind = int(not options)
                 place = (row,) * bool(agents) + (next(counters[kind]),)
                 if len(options) != 1:
-                    yield _Entry(name + f" of {agent}" * bool(agents), leaves[kind], place, options)
+                    number = spec.agents.index(str(agent)) if agents else None
+                    yield _Entry(
+                        name + f" of {agent}" * bool(agents), leaves[kind], place, options, number
+                    )
 
 
 def _only_costs(
@@ -333,7 +344,9 @@ def _changes(spaces: Spaces, first: Trajectory, step: Step) -> list[str]:
                 new.size == 1 or spaces.spec.observation[index].size > LARGE,
             )
             places = (
-                [] if is_whole or spaces.spec.agents else np.argwhere(new != rows[number]).tolist()
+                []
+                if is_whole or spaces.spec.agents or new.shape != rows[number].shape
+                else np.argwhere(new != rows[number]).tolist()
             )
             found += [f"{name}{place}" for place in places] or [name]
     if number and np.any(step.reward != first.reward[number - 1]):

@@ -4,27 +4,39 @@ from contextlib import closing
 from typing import Any
 
 from covey.envs.probing import trials
-from covey.envs.probing.probe import refusing_faults
+from covey.envs.probing.probe import refusing_faults, spaces_of, with_offered_mask
 from covey.envs.sources.factory import EnvFactory
 from covey.envs.spaces.entities import EntitySpaces
 from covey.envs.spaces.sets import MOST_EDGES
-from covey.envs.spaces.translation import Spaces
+from covey.envs.spaces.translation import Spaces, View
 from covey.envs.stepping.checked_env import checked_env
+from covey.envs.stepping.forms import form_of
 from covey.errors import UsageError
 
 _EPISODES, _STEPS = 4, 25
 _SPARE, _FEWEST_EDGES = 2, 4  # times the edges for each node that a trial shows; for each node
 
 
-def settled(factory: EnvFactory, first: Spaces, may_step: bool) -> Spaces:
+def sized(view: View, like: Spaces) -> View:
+    own = like.view
+    return view._replace(
+        max_entities=own.max_entities,
+        max_edges=own.max_edges,
+        ordinary_options=own.ordinary_options,
+    )
+
+
+def settled(factory: EnvFactory, view: View, may_step: bool) -> Spaces:
     """Those of the largest variant, with room for the others."""
-    view, every, density = first.view._replace(ordinary_options=None), list[EntitySpaces](), 0.0
+    every, density = list[Any](), 0.0
     for scenario in factory.scenarios:
         with closing(scenario()) as env, refusing_faults(factory.name):
-            every.append(own := EntitySpaces(env.observation_space, env.action_space, view))
-            if not view.max_edges:
+            every.append(own := spaces_of(env, factory.name, view))
+            is_graph = any(each.links is not None for each in every[-1].spec.entities.sets)
+            if is_graph and not view.max_edges and form_of(env).takes_entities:
+                masked = with_offered_mask(env, own, view, False)
                 density = max(
-                    density, _density(checked_env(env, own, env.name, evaluates=True), may_step)
+                    density, _density(checked_env(env, masked, env.name, evaluates=True), may_step)
                 )
     largest = max(
         every, key=lambda own: (own.entity_count + (own.view.ordinary_options or 0), own.capacity)
@@ -44,9 +56,9 @@ def settled(factory: EnvFactory, first: Spaces, may_step: bool) -> Spaces:
 
 
 def _density(env: Any, may_step: bool) -> float:
-    """The most edges for each node in some random play, or 0 if there is no graph."""
+    """The most edges for each node in some random play."""
     graphs, found = [each for each in env.spaces.spec.entities.sets if each.links is not None], 0.0
-    for seed in range(trials.SEED, trials.SEED + _EPISODES * bool(graphs)):
+    for seed in range(trials.SEED, trials.SEED + _EPISODES):
         first = env.spaces.copied(env.reset(seed))
         taken = trials.steps(trials.LegalPlay(env, seed), env, first, _STEPS * may_step)
         for row in [first, *(given[0] for _, given in taken)]:

@@ -3,15 +3,18 @@
 import copy
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import chdir, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
+import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from covey.envs.remote import simulator
 from covey.envs.sources import atari, conventions, jax_env, variation, zoo
 from covey.envs.sources.copies import Copy, InTurn, SideEffects, layers
 from covey.envs.sources.joint import Joint
@@ -50,6 +53,8 @@ class EnvFactory:
     share: int = 1  # of the copies that an actor's vector environment has, if it can be told
     replaces_limits: bool = True  # before format 3, a shorter time limit within the environment won
     variants: tuple[Mapping[str, Any], ...] = ()  # more arguments, which the copies take in turn
+    isolate: bool = False  # each copy has a process of its own
+    python: str | None = None  # likewise, in that other Python
 
     @property
     def name(self) -> str:
@@ -60,7 +65,7 @@ class EnvFactory:
 
     def portable(self) -> "EnvFactory":
         """Carry along an id's registration, which the user's script may have made only here."""
-        if not isinstance(self.source, str) or ":" in self.source:
+        if not isinstance(self.source, str) or ":" in self.source or self.python:
             return self
         if self.source not in gym.registry:
             found, _ = self.find()
@@ -75,7 +80,20 @@ class EnvFactory:
     def may_return_one_object(self) -> bool:
         """Whether the environment comes from a function. A class makes a new one each time."""
         found, _ = self.find()
-        return not (_is_built(found) or isinstance(_creator(found), type | zoo.Registration))
+        return not (
+            self.is_remote
+            or _is_built(found)
+            or isinstance(_creator(found), type | zoo.Registration)
+        )
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.isolate or self.python or simulator.is_foreign(self.source))
+
+    @property
+    def is_in_one_process(self) -> bool:
+        """Whether no worker could have a copy."""
+        return is_instance(self.source) or simulator.is_foreign(self.source, simulator.LISTEN)
 
     @property
     def is_scarce(self) -> bool:
@@ -142,7 +160,40 @@ class EnvFactory:
 
     def find(self) -> tuple[Any, Path]:
         """What builds the environment, imported, and the directory in which it should."""
+        if self.is_remote:
+            return self._recipe(), Path.cwd()
         return _find(self.source) if isinstance(self.source, str) else (self.source, Path.cwd())
+
+    def _recipe(self) -> simulator.Recipe:
+        """A Python environment is built and wrapped on the far side."""
+        own = simulator.Recipe(self.name, self.source, self.timeout)
+        if simulator.is_foreign(self.source):
+            if self.python:
+                raise UsageError(
+                    f"--env-python is for a Python environment, and not for {self.name}."
+                )
+            return own
+        given = [self.source, *self.wrappers]
+        if self.python and not all(isinstance(each, str) for each in given):
+            raise UsageError(
+                "--env-python needs the environment and its wrappers by name, as in file.py:MyEnv."
+            )
+        if is_instance(self.source):
+            raise UsageError(
+                "An environment object is one copy in this process, so --isolate cannot apply."
+            )
+        if not self.python and isinstance(self.source, str) and ":" not in self.source:
+            given[0] = _find(self.source)[0]
+        source, *wrappers = (
+            each if isinstance(each, str) else cloudpickle.dumps(each) for each in given
+        )
+        python = self.python or sys.executable
+        return own._replace(
+            source=source,
+            python=python,
+            wrappers=wrappers,
+            max_episode_steps=self.max_episode_steps,
+        )
 
     def __call__(self, index: int = 0) -> Copy:
         first, *others = self.build(index)
@@ -155,7 +206,8 @@ class EnvFactory:
     ) -> list[Copy]:
         """One environment, which may be a vector of so many; or a SyncVectorEnv's own copies."""
         (found, directory), home = self.find(), Path.cwd()
-        wrappers = [(imports.resolve(each), imports.name_of(each)) for each in self.wrappers]
+        here = () if getattr(found, "wrappers", None) and self.is_remote else self.wrappers
+        wrappers = [(imports.resolve(each), imports.name_of(each)) for each in here]
         own = self.variants[index % len(self.variants)] if self.variants else {}
         arguments = copy.deepcopy({**self.arguments, **own})
         if self.index_name:

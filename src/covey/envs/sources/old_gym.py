@@ -1,9 +1,10 @@
 """Environments whose `reset` or `step` is still the old Gym's."""
 
-import inspect
 from typing import Any
 
 import gymnasium as gym
+
+from covey.envs.remote import far_side
 
 
 def old_gym(env: gym.Env) -> gym.Env:
@@ -20,18 +21,7 @@ def old_gym(env: gym.Env) -> gym.Env:
 
 class _Renewed(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        env: Any = self.env
-        takes_seed = "seed" in inspect.signature(env.reset).parameters
-        if not takes_seed and callable(getattr(env, "seed", None)):
-            env.seed(seed)
-        given = env.reset(seed=seed) if takes_seed else env.reset()
-        is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], dict)
-        return given if is_pair else (given, {})
+        return far_side.started(self.env, seed)
 
     def step(self, action: Any) -> Any:
-        given: Any = self.env.step(action)
-        if len(given) != 4:
-            return given
-        observation, reward, is_over, info = given
-        is_cut = bool(is_over and info and info.get("TimeLimit.truncated"))
-        return observation, reward, bool(is_over) and not is_cut, is_cut, info
+        return far_side.stepped(self.env.step(action))

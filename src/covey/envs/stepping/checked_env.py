@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from covey import shutdown
+from covey.envs.remote.simulator import Simulator
 from covey.envs.sources.copies import Copy, layers
 from covey.envs.sources.joint import Joint
 from covey.envs.sources.vector import AnyCopy
@@ -82,6 +83,15 @@ class CheckedEnv:
             return self._step(action if self._plain else keys.to_own(action, self.env.action_space))
         except MisfitError as misfit:
             raise self._fault(misfit) from None
+
+    @functools.cached_property
+    def announce(self) -> Callable[[Any], None] | None:
+        """Tells a simulator in another process its next action, unless a wrapper might change that."""
+        *outer, inner = layers(self.env)
+        is_direct = self._plain and all(
+            type(each) in (Copy, gym.wrappers.TimeLimit) for each in outer
+        )
+        return inner.announce if is_direct and isinstance(inner, Simulator) else None
 
     def signal(self, key: str) -> Any:
         """That value of the latest step's info, in the shape of its reward."""

@@ -107,6 +107,9 @@ class SeparateCopies:
             own = [env.spaces.to_env(actions[i : i + 1])[0] for i, env in enumerate(envs)]
         else:
             own = self._spaces.to_env(actions)  # type: ignore[assignment]
+        for env, action, is_over in zip(envs, own, ended, strict=True) if envs[0].announce else ():
+            if env.announce and not is_over:
+                env.announce(action)
         for index, action in enumerate(own):
             if ended[index]:
                 self._episodes[index] += 1

@@ -131,7 +131,7 @@ def recorded(
     arrays = env.reset(seed)
     seconds, rows = time.perf_counter() - began, []
     while True:
-        rows.append(kept(seen := spaces.copied(arrays)))
+        rows.append(kept(spaces, seen := spaces.copied(arrays)))
         env.refuse_non_finite(() if terminal else seen)
         if watch:
             watch(seen, terminal, last)
@@ -171,7 +171,7 @@ def replayed(
     arrays = env.reset(first.seed)
     for number in range(first.length + 1):
         seen = spaces.copied(arrays)
-        yield Step(number, kept(seen), reward, terminal, last)
+        yield Step(number, kept(spaces, seen), reward, terminal, last)
         if last or number == first.length:
             return
         budget.take()
@@ -179,12 +179,13 @@ def replayed(
         arrays, reward, terminal, last = env.step(spaces.to_env(action)[0])
 
 
-def kept(seen: Sequence[np.ndarray]) -> Leaves:
+def kept(spaces: Spaces, seen: Leaves) -> Leaves:
+    def summary(x: np.ndarray) -> np.ndarray:
+        return np.array([zlib.crc32(x.tobytes()), x.min(), x.max(), x.mean(), x.std()], np.float64)
+
+    pairs = zip(seen, spaces.spec.observation, strict=True)
     return tuple(
-        x
-        if x.size <= LARGE
-        else np.array([zlib.crc32(x.tobytes()), x.min(), x.max(), x.mean(), x.std()], "d")
-        for x in seen
+        x if x.size <= LARGE or field.role == "entity" else summary(x) for x, field in pairs
     )
 
 

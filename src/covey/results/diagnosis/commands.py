@@ -6,6 +6,7 @@ from typing import Any
 from covey.algorithms import registry
 from covey.envs.probing.signs import Finding
 from covey.options import Mark, marked, words
+from covey.runs.changes import is_new_task
 from covey.runs.config import flattened
 from covey.runs.settings import Config
 from covey.spec import Spec
@@ -37,6 +38,15 @@ def chosen(config: Config, spec: Spec) -> dict[str, Any]:
 def trying(finding: Finding, config: Config, spec: Spec, **changes: Any) -> Finding:
     """With the command for those changes at the end of its cure. None stands for the default."""
     stored = flattened(config)
+    if config.init_from and changes.keys() & {
+        "frame_stack",
+        "recurrent",
+    }:  # which need other networks
+        changes["init_from"] = None
+    if any(is_new_task(each) for each in config.changes):
+        finding = finding._replace(
+            cure=f"{finding.cure[:-1]}, here on the curriculum's latest task:"
+        )
     left_out = {*marked(Config, Mark.INTERNAL | Mark.RECORDED), "log_every", "frame_stack"}
     values = {
         name: stored[name]

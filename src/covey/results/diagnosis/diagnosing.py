@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from covey.acting.policy import Policy
 from covey.envs.probing import signs
 from covey.envs.probing.signs import FEW, Finding
 from covey.envs.stepping.trajectories import LARGE, Budget
-from covey.errors import listed
+from covey.errors import UsageError, listed
 from covey.experience import split_action
 from covey.options import flag, shown
 from covey.processes.children import in_process
@@ -59,9 +59,8 @@ def diagnose(run: str | os.PathLike[str], **options: Any) -> Diagnosis:
     known = records.findings(
         lab.path, flattened(lab.config), metrics.read(RunFolder(run)), lab.ledger
     )
-    if lab.config.restore == "reset":
-        why = "The run has --restore reset, so no action was sent. Only its records were read."
-        return Diagnosis(_ranked(lab, known), untried=[why])
+    if why := lab.obstacle:
+        return Diagnosis(_ranked(lab, known), untried=[f"{why} Only its records were read."])
     steps, seconds = _SHARE * lab.ledger["steps"], _SECONDS - budget.seconds
     if settings.steps or settings.time_limit:
         steps = seconds = math.inf
@@ -72,7 +71,7 @@ def diagnose(run: str | os.PathLike[str], **options: Any) -> Diagnosis:
     has_learned = bool(met) and all(each["verdict"] in (BETTER, None) for each in met)
     if has_learned and not lab.config.eval_env_arg:  # more episodes have overruled the run's own
         known = [each for each in known if each.kind != "not-learning"]
-    kinds = {each.kind for each in found}
+    kinds = {each.kind for each in found} | ({"no-reward"} if has_learned else set())
     findings = _ranked(lab, found + [each for each in known if each.kind not in kinds])
     untried = list(lab.failures)[:3]
     if lab.cut_short:
@@ -105,11 +104,11 @@ def _experiments(lab: Lab) -> tuple[list[Finding], list[dict[str, Any]]]:
     with lab.spending(0.3, "the actions"):
         found += _dead_actions(lab)
     if not (is_game or lab.metadata.opponents):
-        with lab.spending(0.25, "sampled actions"):
+        with lab.spending(0.25, "sampled actions"), suppress(UsageError):  # of a missing measure
             found += _greedy_stuck(lab)
-        with lab.spending(0.2, "the reward's aim"):
+        with lab.spending(0.2, "the reward's aim"), suppress(UsageError):
             found += incentives.opposed(lab)
-    if not spec.agents:
+    if not spec.agents and lab.of(lab.random.name):
         with lab.spending(0.2, "early ends"):
             found += incentives.quitting(lab)
         with lab.spending(0.6, "the discount"):
@@ -130,9 +129,19 @@ def _not_learning(subject: str, met: list[dict[str, Any]]) -> Iterator[Finding]:
 
 def _dead_actions(lab: Lab) -> list[Finding]:
     """In the policy's episodes too, which may reach states that random play does not."""
-    both = (lab.in_one_scenario(lab.of(x.name)) for x in (lab.random, lab.sampling(lab.latest)))
+    found = _dead_in(lab, 0)
+    for scenario in range(1, lab.scenarios):  # an action may matter in only some
+        places = {(each.kind, each.cure) for each in _dead_in(lab, scenario)} if found else ()
+        found = [each for each in found if (each.kind, each.cure) in places]
+    return found
+
+
+def _dead_in(lab: Lab, scenario: int) -> list[Finding]:
+    both = (
+        lab.in_scenario(scenario, lab.of(x.name)) for x in (lab.random, lab.sampling(lab.latest))
+    )
     played = [each for pair in zip(*both, strict=False) for each in pair]
-    with lab.stepping(0, "other actions") as env:
+    with lab.stepping(scenario, "other actions") as env:
         if flaw := signs.difference(env, played[:2], lab.budget):
             lab.failures[
                 f"Its actions were not tried, as the same seed and actions gave {flaw}."
@@ -144,7 +153,10 @@ def _dead_actions(lab: Lab) -> list[Finding]:
 def _greedy_stuck(lab: Lab) -> Iterator[Finding]:
     """Where sampling only does as random play does, nothing has been learned that it could use."""
     sampling, greedy = lab.sampling(lab.latest), lab.greedy(lab.best)
-    value = lab.learned if lab.config.reward and not lab.criteria.measure else lab.judged
+    is_learned = lab.config.reward and not lab.criteria.measure
+    value, label = (
+        (lab.learned, "learned return") if is_learned else (lab.judged, lab.criteria.label)
+    )
     if lab.config.limit or lab.duel(sampling, greedy, value) < 1.5:
         return
     count = min(len(lab.of(each.name)) for each in (sampling, greedy))
@@ -158,7 +170,7 @@ def _greedy_stuck(lab: Lab) -> Iterator[Finding]:
         drawn, own = (score(lab.criteria.sign * x) for x in (drawn, own))
         yield Finding(
             "greedy-stuck",
-            f"In {count} episodes the {lab.criteria.label} is {drawn} with sampled actions, and"
+            f"In {count} episodes the {label} is {drawn} with sampled actions, and"
             f" {own} with greedy ones.",
             "States that need different actions may look alike, so add what tells them apart. Or"
             f" use the policy with deterministic=False: {command}",
@@ -200,7 +212,12 @@ def _with_cure(lab: Lab, finding: Finding, has_cause: bool) -> Finding:
 def _reliance(lab: Lab) -> dict[str, float]:
     """By entry: its share of how far the actions move as one after another is shuffled."""
     spec, policy, played = lab.spaces.spec, lab.best, lab.of(lab.greedy(lab.best).name)[:64]
-    if spec.agents or not played or any(each.size > LARGE for each in spec.observation):
+    if (
+        spec.agents
+        or spec.entities
+        or not played
+        or any(each.size > LARGE for each in spec.observation)
+    ):
         return {}
     rng, length = np.random.default_rng(0), min(min(each.length for each in played), 50)
     if policy._is_stateful:  # [T, B, ...] for each leaf

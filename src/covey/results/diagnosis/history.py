@@ -31,7 +31,11 @@ _ROUNDS, _UPDATES, _BATCH, _SECONDS_TO_FIT = 8, 250, 128, 4
 def hidden_state(lab: Lab) -> Iterator[Finding]:
     spec = lab.spaces.spec
     sizes = [sum(x.choices) or x.size for x in spec.observation if x.is_input]
-    if lab.latest._network.torso.memory_size or sum(sizes) * spec.frames > _MOST_INPUTS:
+    if (
+        lab.latest._network.torso.memory_size
+        or spec.entities
+        or sum(sizes) * spec.frames > _MOST_INPUTS
+    ):
         return
     played = []
     for share, player in ((0.5, lab.random), (0.8, lab.sampling(lab.latest))):
@@ -132,9 +136,8 @@ def _errors(lab: Lab, played: Sequence[Trajectory]) -> tuple[list[str], np.ndarr
         np.vstack(known),
     )
     owner = np.repeat(np.arange(len(played)), [each.length for each in played])
-    is_held = np.array([each.seed % 4 == 0 for each in played])[
-        owner
-    ]  # two players may share a seed's luck
+    seeds = np.array([each.seed for each in played])  # two players may share a seed's luck
+    is_held = np.isin(seeds, np.random.default_rng(0).permutation(np.unique(seeds))[::4])[owner]
     masks = (levels <= np.arange(EVERYTHING + 1)[:, None]).astype(np.float32)
     squares = _fitted(x, y, weight.astype(np.float32), is_held, masks)
     starts = np.flatnonzero(np.diff(owner[is_held], prepend=-1))

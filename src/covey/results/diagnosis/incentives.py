@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covey.envs.probing.signs import Finding
+from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping import trajectories
 from covey.envs.stepping.trajectories import Choose, SpentError, Trajectory
 from covey.errors import UsageError
@@ -174,9 +175,11 @@ def _detours(lab: Lab, length: int) -> Iterator[_Detour]:
         dict.fromkeys(spans), every[:: -(-len(every) // _MOST_CONSTANTS)]
     ):
 
-        def begin(seed: int, steps: range = steps, action: Action = action) -> Choose:
+        def begin(
+            spaces: Spaces, seed: int, steps: range = steps, action: Action = action
+        ) -> Choose:
             own, other = (
-                latest.begin(seed),
+                latest.begin(spaces, seed),
                 trajectories.chooser(spaces, trajectories.generator(seed), action),
             )
             clock = itertools.count()

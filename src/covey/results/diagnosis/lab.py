@@ -14,17 +14,19 @@ from covey.acting.controllers import RANDOM, Controller
 from covey.acting.policy import Policy
 from covey.envs.probing.probe import spaces_of
 from covey.envs.sources.copies import keeping_directory
-from covey.envs.spaces.translation import View
+from covey.envs.spaces.translation import Spaces, View
 from covey.envs.stepping import trajectories
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
 from covey.envs.stepping.episodes import EVALUATION_CAP
 from covey.envs.stepping.reward import RewardFunction
 from covey.envs.stepping.trajectories import LARGE, Budget, Choose, SpentError, Trajectory
-from covey.errors import CoveyError, UsageError, user_code
+from covey.errors import CoveyError, user_code
 from covey.results.judging.trial import Trial, facing
 from covey.results.settings import TrialSettings
+from covey.runs import changes
+from covey.runs.folder import RunFolder
 from covey.runs.metadata import Metadata, opponents_from, policy_from
-from covey.runs.run import code_of, latest_checkpoint
+from covey.runs.run import code_of, latest_checkpoint, load
 from covey.runs.train_state import Counters
 from covey.system import imports
 from covey.training import baselines
@@ -37,7 +39,7 @@ _MOST_EPISODES, _DUEL_STEPS = 256, 12_000
 
 class Player(NamedTuple):
     name: str  # two of one name play alike
-    begin: Callable[[int], Choose]  # for the episode with that seed
+    begin: Callable[[Spaces, int], Choose]  # for the episode with that seed
 
 
 class FailedError(Exception):
@@ -48,14 +50,9 @@ class Lab:
     """It plays in the environment of training, with the reward that is learned from."""
 
     def __init__(self, run: Any, seed: int, budget: Budget) -> None:
-        self._trial = trial = Trial.of(run, TrialSettings())
-        if trial.config is None or trial.folder is None or trial.policy is None:
-            raise UsageError("diagnose needs a run's folder.")
-        self.config, self.path, stored = (
-            trial.config,
-            os.fspath(run),
-            latest_checkpoint(trial.folder),
-        )
+        self._run, self.path, folder = run, os.fspath(run), RunFolder.existing(run)
+        self.config, stored = changes.current(folder), latest_checkpoint(folder)
+        self.best = load(run)
         self.metadata = Metadata.from_header(stored.header)._replace(
             opponents=opponents_from(stored)
         )
@@ -64,13 +61,30 @@ class Lab:
         self.counters = Counters(
             **{k: self.ledger[k] for k in ("rivals", "usual_action") if k in self.ledger}
         )
-        self.best, latest = trial.policy, policy_from(stored)
+        latest = policy_from(stored)
         self.latest = self.best if latest.step == self.best.step else latest
         self.budget, self.failures, self._seed = budget, dict[str, None](), seed
         self._reward = code_of(run).get("reward", self.config.reward)
         self._open: dict[int, CheckedEnv] = {}  # by scenario
         self._played: dict[str, list[Trajectory]] = {}  # by player, in the order of their seeds
         self.tasks, self.cut_short = 1, dict[str, None]()  # the experiments that lacked budget
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot play."""
+        if self.config.restore == "reset":
+            return "The run has --restore reset, so no action was sent."
+        own = {
+            name: code_of(self._run).get(name, getattr(self.config, name))
+            for name in ("env", "wrapper", "reward")
+        }
+        if any(map(imports.is_unnamed, [own["env"], own["reward"], *own["wrapper"]])):
+            return "The run's code has no import path. For experiments, give covey.diagnose the Run that train gave."
+        return None
+
+    @property
+    def scenarios(self) -> int:
+        return len(self._scenarios)
 
     @property
     def random(self) -> Player:
@@ -85,7 +99,7 @@ class Lab:
         )
 
     def player(self, controller: Controller) -> Player:
-        return Player(controller.name, functools.partial(controller.choosing, self.spaces))
+        return Player(controller.name, controller.choosing)
 
     @property
     def everything(self) -> list[Trajectory]:
@@ -126,7 +140,10 @@ class Lab:
 
     def at_least(self, player: Player, steps: int, episodes: int = 1) -> list[Trajectory]:
         """Whole episodes for so many steps, as far as the budget and some memory allow."""
-        numbers = sum(min(field.size, LARGE) for field in self.spaces.spec.observation)
+        numbers = sum(
+            field.size if field.role == "entity" else min(field.size, LARGE)
+            for field in self.spaces.spec.observation
+        )
         steps, found = min(steps, 10_000_000 // numbers), self._played.setdefault(player.name, [])
         taken = sum(each.length for each in found)
         with suppress(SpentError, FailedError):
@@ -138,7 +155,7 @@ class Lab:
         seed = self._seed + number
         with self.stepping(number, player.name) as env:
             return trajectories.recorded(
-                env, seed, player.begin(seed), self.budget, min(most, self._cap)
+                env, seed, player.begin(env.spaces, seed), self.budget, min(most, self._cap)
             )
 
     def duel(self, one: Player, other: Player, value: Callable[..., np.ndarray]) -> float:
@@ -204,11 +221,12 @@ class Lab:
             self.close()
             raise FailedError from None
 
-    def in_one_scenario(self, played: Sequence[Trajectory]) -> list[Trajectory]:
-        """Those that `stepping(0, ...)` can play again."""
-        return [x for x in played if (x.seed - self._seed) % len(self._scenarios) == 0]
+    def in_scenario(self, number: int, played: Sequence[Trajectory]) -> list[Trajectory]:
+        """Those that `stepping(number, ...)` can play again."""
+        return [x for x in played if (x.seed - self._seed) % self.scenarios == number]
 
     def open(self) -> None:
+        self._trial = Trial.of(self._run, TrialSettings())
         env = self._env(0)
         self._cap = max(episode_limit(env.env) or 0, EVALUATION_CAP)
         self.tasks = max(self.tasks, min(len(self._scenarios), 8))
@@ -231,7 +249,6 @@ class Lab:
             factory = self._scenarios[scenario]
             if factory.is_scarce or len(self._open) >= 8:
                 self.close()
-            imports.refuse_unnamed("reward", self._reward)
             reward = self._reward and RewardFunction(self._reward)
             with self._trial.building():
                 env, tasks = factory.with_every_task()

@@ -21,15 +21,18 @@ def findings(
 ) -> list[Finding]:
     """Of the steps since its settings last changed."""
     applied = (settings.get("changes") or [])[: ledger.get("changes", 0)]
-    records = [
-        each for each in records if each["step"] > max((x["step"] for x in applied), default=0)
-    ]
+    since = max((change["step"] for change in applied), default=0)
+    every, records = records, [each for each in records if each["step"] > since]
     learned = "train/learned_return" if settings.get("reward") else "train/return"
     found = list(_no_better(run, (ledger.get("verdict") or {}).get("baselines") or ()))
-    if settings.get("dataset") or (ledger.get("rivals") and any(ledger["rivals"].values())):
-        return found
+    if (
+        settings.get("dataset")
+        or settings.get("opponent")
+        or any((ledger.get("rivals") or {}).values())
+    ):
+        return found  # its training return is not the learner's own
     if not settings.get("init_from"):
-        found += _flat(records, learned)
+        found += _flat(every, learned)
     if not settings.get("limit"):  # which may rightly cost some of either
         found += _opposed(records, learned, Criteria.of(settings))
     return [

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 from covey.acting.policy import Policy
 from covey.envs.spaces.entities import EntitySpaces
 from covey.envs.spaces.leaves import ActionPart
+from covey.envs.spaces.masks import at
 from covey.envs.spaces.sets import GraphSet, Table, row_of
 from covey.experience import Observation
 from covey.networks.entity_heads import EntityHead, resized
@@ -82,7 +83,7 @@ class _Ports:
         self._places = [
             i for i in range(len(spaces.routes)) if spec.observation[i].role != "critic"
         ]
-        self._counts, self.count, self.outputs = dict[int, Any](), None, action_ports(spaces)
+        self._flags, self.count, self.outputs = dict[int, int](), None, action_ports(spaces)
         for own, places in zip(spaces.sets, spec.entities.sets, strict=True):
             is_acted, action = places == spec.acted, spaces.action
             is_fixed = (
@@ -90,16 +91,23 @@ class _Ports:
                 and isinstance(action, Box)
                 and any((x != x[0]).any() for x in (action.low, action.high))
             )
-            count = self._counts[places.present] = (
-                spaces.entity_count if is_fixed else self._size(own.name)
-            )
+            self._flags[places.present] = places.columns[0]
+            count = spaces.entity_count if is_fixed else self._size(own.name)
             self.count = count if is_acted else self.count
             for place, column in zip(places.columns, own.columns, strict=True):
                 self._add(place, count, origins, bounds_of(column.row), str(column.row.dtype))
             if isinstance(own, Table) and own.has_gaps:
-                self._add(places.present, count, origins, name=".".join(map(str, own.routes[-1])))
+                self._add(
+                    places.present,
+                    count,
+                    origins,
+                    None,
+                    str(at(spaces.observation, own.routes[-1]).dtype),
+                    ".".join(map(str, own.routes[-1])),
+                )
             if isinstance(own, GraphSet) and places.links is not None:
-                edges = self._counts[places.links + 1] = self._size(f"{own.name}_edges")
+                self._flags[places.links + 1] = places.links
+                edges = self._size(f"{own.name}_edges")
                 for place, column in zip(places.edge_columns, own.edge_columns, strict=True):
                     self._add(place, edges, origins, bounds_of(column.row), str(column.row.dtype))
                 self._add(places.links, edges, origins, dtype="int64")
@@ -135,9 +143,10 @@ class _Ports:
 
     def leaves(self, given: Any) -> list[Any]:
         spec, found = self.spaces.spec, dict(zip(self._places, given, strict=False))
-        found |= {
-            place: found.get(place, jnp.ones(count, bool)) for place, count in self._counts.items()
-        }
+        for flags, like in self._flags.items():
+            found[flags] = (
+                found[flags] != 0 if flags in found else jnp.ones(found[like].shape[0], bool)
+            )
         if spec.acted and spec.mask:
             flags = jnp.repeat(found[spec.acted.present], self.width)
             first = jnp.ones(self.ordinary, bool)
@@ -177,7 +186,9 @@ class _Ports:
     ) -> None:
         field: Field = self.spaces.spec.observation[place]
         name = name or field.name.removeprefix("observation").replace("/", ".").lstrip(".")
-        carrier = "float64" if field.name in origins else field.dtype
+        carrier = (
+            "float64" if field.name in origins else dtype if field.dtype == "bool" else field.dtype
+        )
         shape, origin = (count, *field.shape[1:]), origins.get(field.name, ())
         self.inputs.append(
             Port(f"observation.{name}".rstrip("."), shape, dtype, carrier, origin, bounds or {})

@@ -81,9 +81,18 @@ def _moved(move: Callable[..., Any], *arrays: Any) -> Any:
 def _places(x: Any, starts: Any, dimension_numbers: Any, slice_sizes: Sequence[int]) -> Any:
     """In the flat array, of what a gather takes. A start that is out of range is clipped."""
     axes, options = list(dimension_numbers.start_index_map), (dimension_numbers, slice_sizes)
-    with jax.ensure_compile_time_eval():
-        numbers = np.arange(x.size, dtype=np.int32).reshape(x.shape)
-        first = np.asarray(lax.gather(numbers, np.zeros(starts.shape, np.int32), *options))
+    first: Any = 0
+    if all(isinstance(size, int) for size in (*x.shape, *starts.shape)):
+        with jax.ensure_compile_time_eval():
+            numbers = np.arange(x.size, dtype=np.int32).reshape(x.shape)
+            first = np.asarray(lax.gather(numbers, np.zeros(starts.shape, np.int32), *options))
+    else:  # Covey's own indexing, which has no batches
+        shape = jax.eval_shape(lambda *given: lax.gather(*given, *options), x, starts).shape
+        kept = [
+            axis for axis in range(x.ndim) if axis not in dimension_numbers.collapsed_slice_dims
+        ]
+        for place, axis in zip(dimension_numbers.offset_dims, kept, strict=True):
+            first += lax.broadcasted_iota(np.int32, shape, place) * math.prod(x.shape[axis + 1 :])
     strides = [math.prod(x.shape[axis + 1 :]) for axis in axes]
     most = [x.shape[axis] - slice_sizes[axis] for axis in axes]
     shift = sum(

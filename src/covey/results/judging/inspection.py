@@ -37,8 +37,15 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         settings.max_episode_steps,
         settings.wrapper,
         index_name=settings.env_index,
+        timeout=settings.env_timeout,
+        isolate=settings.isolate,
+        python=settings.env_python,
     )
+    is_alone = settings.env_copies == 1 or factory.is_in_one_process
     view = View(0, settings.image_channels, action_mask=settings.action_mask)
+    view = view._replace(
+        entities=settings.entities, act_on=settings.act_on, max_entities=settings.max_entities or 0
+    )
     shared = None
     with in_process(building=True), probe.refusing_faults(factory.name):
         with closing(factory() if settings.restore == "reset" else factory.as_it_pays()) as env:
@@ -53,7 +60,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
             guess = sides.guessed(play.env) if len(spaces.spec.agents) > 1 else sides.Guess([])
             flaw = None if settings.restore == "reset" else play.difference(play.env)
             findings = play.findings(repeats=settings.restore != "reset" and not flaw)
-        if settings.env_copies != 1 and settings.restore != "reset":
+        if not is_alone and settings.restore != "reset":
             with closing(factory()) as second:
                 # One with an index may pick from copies that exist already.
                 if not settings.env_index and not found.form.is_compiled:
@@ -62,7 +69,8 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
                     flaw += " in a new copy"
             if not found.form.is_compiled and (shared := faults.shared(factory, spaces)):
                 warnings.append(shared)
-                settings = settings.model_copy(update={"env_copies": 1})
+                cure = {"isolate": True} if found.can_be_isolated else {"env_copies": 1}
+                settings = settings.model_copy(update=cure)
     if spaces.lacks_bounds:
         warnings.append(UNBOUNDED)
     warnings += [*found.warnings, *play.warnings()]
@@ -79,7 +87,9 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         )
     warnings += [f"{each.evidence} {each.cure}" for each in findings]
     episodes, returns = play.episodes, [episode.total_reward for episode in play.episodes]
-    fitting = registry.fitting(spaces.spec)
+    suggested = advice.for_entities(spaces, play.played) if found.form.takes_entities else {}
+    settings, fitting = settings.model_copy(update=suggested), registry.fitting(spaces.spec)
+    fitting = [x for x in fitting if registry.find(x).acts_on_entities or not settings.act_on]
     command, reason = advice.recommended(
         factory.name, settings, spaces.spec, fitting, 1 / play.rate, has_goals, guess.sides
     )
@@ -89,6 +99,7 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         **({"sides": guess.sides} if guess.sides else {}),
         "observation_space": str(spaces.observation),
         "action_space": str(spaces.action),
+        **({"units": units} if (units := env.metadata.get("units")) else {}),
         "fields": [
             {"name": x.name} | _reading(x.field) | _values(x)
             for x in signs.columns(spaces, play.played)
@@ -105,7 +116,9 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
         "algorithms": fitting,
         "warnings": warnings,
         "recommended": command,
-        "reason": reason,
+        "reason": reason
+        + ". Its actions seem to belong to entities, which one network can treat alike"
+        * ("act_on" in suggested),
     }
 
 
@@ -211,6 +224,11 @@ def _reading(field: Field) -> dict[str, str]:
             f"{'s' * (channels > 1)}, from {image.low:g} to {image.high:g}"
         )
         return {"kind": "image", "reading": reading}
+    if field.role == "entity":
+        return {
+            "kind": "entities",
+            "reading": f"{sum(field.choices) or field.size:,} numbers for each",
+        }
     if field.choices:
         count = "a one-hot" if field.size == 1 else f"{field.size} one-hots"
         return {"kind": "one-hot", "reading": f"{count} of {sum(field.choices):,} numbers in all"}

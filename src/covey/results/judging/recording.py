@@ -58,6 +58,10 @@ class _Recorder(gym.Wrapper):
         self._copy, self._spaces = env, spaces_of(env, env.name, View(channels="none"))
         if self._spaces.spec.agents:
             raise UsageError(f"A Minari dataset holds one agent, and {env.name} has several.")
+        if self._spaces.spec.entities:
+            raise UsageError(
+                f"A Minari dataset holds no Sequence or Graph, and {env.name} has one."
+            )
         # Minari can build the environment again from its id, but not Covey's wrappers around it.
         spec = env.env.spec if is_plain and not self._spaces.view.screen_size else None
         if spec and not isinstance(spec.entry_point, str):

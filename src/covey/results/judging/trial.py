@@ -67,6 +67,9 @@ class Trial(NamedTuple):
             or own.replaces_limits
             or settings.max_episode_steps != own.max_episode_steps,
             index_name=settings.env_index,
+            timeout=settings.env_timeout,
+            isolate=settings.isolate,
+            python=settings.env_python,
             team=bool(spaces and spaces.spec.agents),
         )
         return cls(player, factory, settings, folder, config, vary)
@@ -116,6 +119,9 @@ def _with_run_defaults(
         update={
             "env": env,
             "env_index": given.env_index or (own.index_name if same else None),
+            "env_timeout": given.env_timeout or (own.timeout if same else None),
+            "isolate": given.isolate or (same and own.isolate),
+            "env_python": given.env_python or (own.python if same else None),
             "env_arg": (dict(own.arguments) if same else {}) | given.env_arg,
             "max_episode_steps": given.max_episode_steps or own.max_episode_steps,
             "wrapper": (*_inner_wrappers(wrappers, given.wrapper), *given.wrapper),

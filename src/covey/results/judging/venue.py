@@ -16,7 +16,7 @@ from covey.acting.evaluation import covering, played
 from covey.acting.policy import Policy
 from covey.envs.probing.probe import refusing_faults, spaces_of, with_offered_mask
 from covey.envs.probing.trials import fingerprint
-from covey.envs.sources.factory import EnvFactory, is_instance
+from covey.envs.sources.factory import EnvFactory
 from covey.envs.spaces.translation import View
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env
 from covey.envs.stepping.episodes import Episode
@@ -63,8 +63,10 @@ class Venue:
         self, seeds: range, workers: int | None, may_share: bool = False
     ) -> list[list[list[Episode]]]:
         """By scenario, player and seed. With `workers` left open, it `may_share` long work."""
-        if workers and workers > 1 and is_instance(self._factory.source):
-            raise UsageError("An environment object is one copy, so workers cannot apply.")
+        if workers and workers > 1 and self._factory.is_in_one_process:
+            raise UsageError(
+                "That environment is one copy in this process, so workers cannot apply."
+            )
         count = min(cpus() if workers is None else workers, self._factory.copies or 10_000)
         shape = range(len(self._factory.scenarios)), range(len(self._players))
         with in_process(building=True), closing(self):
@@ -78,7 +80,7 @@ class Venue:
                 )
             left, found = deque(map(Game._make, itertools.product(*shape, seeds))), list[Episode]()
             began, is_alone = 0.0, workers is None or count < 2
-            may_share &= workers is None and count > 1 and not is_instance(self._factory.source)
+            may_share &= workers is None and count > 1 and not self._factory.is_in_one_process
             while left and is_alone:
                 found += self.play([game := left.popleft()])
                 began = began or time.monotonic()  # the first one includes compilation

@@ -1,0 +1,1 @@
+"""Simulators in other processes: programs, other Pythons, FMUs, and those that connect."""
