@@ -112,7 +112,8 @@ def knapsacks() -> dict[str, Any]:
     found = dict[str, list[float]](scores=[], minutes=[])
     for seed in range(3):
         with measuring.scratch_run() as run:
-            line = f"ppo knapsack.py:Knapsack --entities items --act-on items --steps 298k --seed {seed}"
+            line = "ppo knapsack.py:Knapsack --entities items --act-on items --steps 298k"
+            line += f" --seed {seed}"
             found["minutes"].append(trained(line, "knapsack", run))
             score = measuring.covey(f"eval {run} --episodes 200", cwd=EXAMPLES / "knapsack")["mean"]
             found["scores"].append(round(score, 3))

@@ -68,7 +68,7 @@ def highest(observation):
 
 
 class Heaviest(gym.Env):
-    """A point for the end of the heavier of two edges from the marked node. Others have edges too."""
+    """A point for the end of the heavier of two edges from the marked node, among others."""
 
     observation_space = Graph(Discrete(2), Box(0, 1, (1,)))
 

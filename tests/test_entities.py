@@ -5,6 +5,8 @@ import gymnasium as gym
 import jax
 import numpy as np
 import pytest
+import sets
+from sets import Bids, Heaviest
 
 import covey
 from covey.networks.attention import unpadded
@@ -13,8 +15,6 @@ from covey.results.settings import InspectSettings
 from covey.training import imitation
 
 import harness
-import sets
-from sets import Bids, Heaviest
 
 SMALL = {"entity_width": 16, "entity_layers": 1}
 TABLE = SMALL | {"entities": "bids:real", "act_on": "bids"}
@@ -187,6 +187,49 @@ def test_inspect_suggests_the_options(env, arguments, flags, monkeypatch):
     assert found["recommended"].endswith(flags)
 
 
+class Flags(Bids):
+    def __init__(self, room=6):
+        super().__init__(room, acts="sign")
+        self.action_space = gym.spaces.MultiBinary(room)
+
+    def step(self, action):
+        return super().step(np.int8(action))
+
+
+def test_a_flag_for_each_entity_follows_it_and_a_rule_may_say_anything_of_padding():
+    run = harness.train(Flags, "run", **TABLE)
+    assert run.policy.act(Flags(9).reset(seed=1)[0]).shape == (9,)
+    found = covey.evaluate(run, episodes=2, against=lambda observation: np.ones(6, np.int8))
+    assert 0 < found.against["mean"] < 3
+
+
+class Later(Bids):
+    """Each step pays 1, and every other state has no entity."""
+
+    def drawn(self):
+        seen, info = super().drawn()
+        return seen | {"real": np.float32(np.arange(self.room) < self.t % 2 * 2)}, info
+
+    def step(self, action):
+        seen, _, _, is_over, info = super().step(action)
+        return seen, 1.0, is_over, False, info
+
+
+def test_sacs_values_do_not_depend_on_how_many_entities_are_absent():
+    options = TABLE | OFF_POLICY | {"gamma": 0.9, "tau": 0.05, "normalize_rewards": False}
+    run = harness.train(Later, "run", "sac", **options | {"steps": 2500}, env_arg={"acts": "sign"})
+    first, _ = Later(acts="sign").reset(seed=0)
+    assert covey.load_q(run)(first, np.zeros(6, int)) == pytest.approx(2.71, abs=0.25)
+
+
+def test_a_sequence_keeps_its_ordinary_option_through_a_curriculum_and_a_new_run():
+    own = LISTED | {"env_arg": {"form": "stack", "room": 3}, "steps": 600}
+    run = harness.train(Bids, "run", **own, changes=[{"step": 9, "env_arg": {"room": 6}}])
+    again = harness.train(Bids, "again", init_from="run", env_arg={"form": "stack"})
+    for each in (run, again):
+        assert each.policy.act({"clock": [0], "bids": np.zeros((0, 2))}, mask=np.ones(7)) == 6
+
+
 def test_a_run_with_entities_is_diagnosed(run):
     found = covey.diagnose(run, steps=3000)
     assert ({x["kind"] for x in found.findings} - {"still-improving"}, found.untried[1:]) == (
@@ -215,7 +258,9 @@ def test_onnx_acts_on_any_number_of_entities(algorithm, env, options, sizes):
         parts = seen._asdict() if isinstance(seen, gym.spaces.GraphInstance) else seen
         inputs = {f"observation.{key}": x for key, x in parts.items()} | info
         (found,) = session.run(None, {name: x[None] for name, x in inputs.items()})[0]
-        if np.size(found):
+        if env is Heaviest:  # nodes that are alike tie
+            assert found in np.flatnonzero((p := run.policy.probabilities(seen)) > p.max() - 1e-6)
+        elif np.size(found):
             right = run.policy.act(seen, mask=info.get("action_mask"))
             np.testing.assert_allclose(
                 found, right[: len(found)] if found.ndim else right, atol=1e-5

@@ -1,13 +1,18 @@
 import importlib.util
+import json
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
+import equinox as eqx
 import gymnasium as gym
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import run_c
 from gymnasium.spaces import Box, Dict
 
 import covey
@@ -58,10 +63,10 @@ def lively(run, seed=0):
     return covey.Policy(jax.tree.map_with_path(shaken, policy._network), policy._spaces)
 
 
-def played(policy, env, agent):
-    """1000 real observations and the policy's actions, by the names of the file's ports."""
+def played(policy, env, agent, count):
+    """Real observations and the policy's actions, by the names of the file's ports."""
     rows, actions, over, team = defaultdict(list), defaultdict(list), True, policy._spaces.spec.team
-    for seed in range(1000):
+    for seed in range(count):
         if over:
             (observation, _), _ = env.reset(seed=seed), policy.reset()
         seen = observation.acting if team else observation
@@ -101,15 +106,17 @@ def played(policy, env, agent):
         ("qmix", "mpe2.simple_spread_v4", {"recurrent": True, "sequence_length": 4}, "agent_2"),
     ],
 )
-def test_onnx_runtime_alone_acts_as_the_policy_does(algorithm, env, options, agent, bare_python):
+def test_onnx_and_c_alone_act_as_the_policy_does(algorithm, env, options, agent, bare_python):
     run = harness.train(env, "run", algorithm, steps=1, eval_episodes=0, **options)
     for seed in range(5):  # a constant policy would prove nothing
-        rows, wanted = played(policy := lively(run, seed), EnvFactory(env)(), agent)
+        policy = lively(run, seed)
+        count = 100 if policy._spaces.spec.has_pixels else 10_000
+        rows, wanted = played(policy, EnvFactory(env)(), agent, count)
         if any(len(np.unique(actions, axis=0)) > 1 for actions in wanted.values()):
             break
     else:
         pytest.fail("every policy was constant")
-    covey.export(policy, "policy.onnx", agent=agent)
+    ports = covey.export(policy, "policy.onnx", c="policy.c", agent=agent)
     np.savez("rows.npz", **rows)
     command, environ = bare_python
     subprocess.run([*command, "policy.onnx", "rows.npz", "got.npz"], env=environ, check=True)
@@ -117,6 +124,65 @@ def test_onnx_runtime_alone_acts_as_the_policy_does(algorithm, env, options, age
     assert set(got) == set(wanted)
     for name, actions in wanted.items():
         np.testing.assert_allclose(got[name], np.array(actions), 0, 1e-5, strict=True)
+    if shutil.which("cc"):
+        got = run_c.outputs(ports, rows)
+        for name, actions in wanted.items():
+            np.testing.assert_allclose(got[name], np.array(actions), 0, 1e-5)
+
+
+def test_files_say_what_they_are_and_flag_an_input_that_is_not_finite():
+    import onnx
+    import onnxruntime
+
+    run = harness.train("Pendulum-v1", "swing ** up", steps=1, eval_episodes=0)
+    ports = covey.export(run, "policy.onnx", c="policy.c")
+    model = onnx.load("policy.onnx")
+    assert not {x.op_type for x in model.graph.node} & {"Scan", "Loop", "If"}
+    facts = {x.key: x.value for x in model.metadata_props}
+    assert (facts["run"], int(facts["step"])) == ("swing ** up", covey.load(run).step)
+    assert json.loads(facts["outputs"])[0]["high"] in (2, [2])
+    assert (
+        "int policy_act(const float *observation, float *action);" in Path("policy.h").read_text()
+    )
+    rows = np.float32([[0, 1, 0], [0, np.inf, 0], [np.nan, 0, 0]])
+    session = onnxruntime.InferenceSession("policy.onnx")
+    for row in rows[1:]:
+        with pytest.raises(Exception, match="not.finite"):
+            session.run(None, {"observation": row[None]})
+    if shutil.which("cc"):
+        found = run_c.outputs(ports, {"observation": rows, "first": [True] * 3})
+        assert found["status"].tolist() == [0, 1, 1]
+
+
+OPERATIONS = {
+    "sorts": lambda x: jnp.concatenate([jnp.sort(x), jax.lax.top_k(x, 2)[0], x[jnp.argsort(x)]]),
+    "places": lambda x: jnp.pad(x.at[jnp.argmin(x)].set(1).at[1].add(x[0]), 1)[::-1].cumsum(),
+    "loops": lambda x: jax.lax.scan(lambda a, b: (jnp.tanh(a + b), a), x[0], x, reverse=True)[1],
+    "branches": lambda x: jax.lax.cond(x[0] > 0.01, jax.nn.gelu, jax.nn.softplus, x) % 0.3,
+    "windows": lambda x: eqx.nn.MaxPool1d(2)(jnp.convolve(x, x[:2] + 1)[None]).ravel(),
+    "norms": lambda x: jax.nn.softmax(jax.nn.standardize(jnp.outer(x, x))).mean(0) + jnp.round(x),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_network_of_the_users_own_may_have_other_operations(name):
+    import onnxruntime
+
+    started = harness.started(
+        "Pendulum-v1",
+        network=lambda observation, key: OPERATIONS[name],
+        normalize_observations=False,
+    )
+    policy = covey.Policy(started[1].policies[0], started[0].metadata.spaces)
+    ports = covey.export(policy, "policy.onnx", c="policy.c")
+    rows = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)
+    wanted = np.array(policy.act_batch(list(rows)))
+    assert wanted.std() > 1e-4
+    (got,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": rows})
+    np.testing.assert_allclose(got, wanted, 0, 1e-6)
+    if shutil.which("cc"):
+        got = run_c.outputs(ports, {"observation": rows, "first": [True] * 200})["action"]
+        np.testing.assert_allclose(got, wanted, 0, 1e-6)
 
 
 def test_what_cannot_be_exported_is_named_and_leaves_the_old_file():

@@ -101,7 +101,7 @@ class Controller(NamedTuple):
         if spaces.spec.agents and isinstance(action, Mapping):  # only those that act are judged
             whole = spaces.to_env(trajectories.chooser(spaces, rng)(seen))[0] | dict(action)
         try:
-            chosen = spaces.checked_action(whole)
+            chosen = spaces.where_present(spaces.checked_action(whole), seen)
         except UsageError as misfit:
             raise FaultError(
                 f"{self._subject} left the action space {env.place}. {misfit}"

@@ -29,7 +29,8 @@ class Tape:
     def step(self, seen: Leaves, action: Any) -> tuple[list[Any], Any, bool, bool]:
         """In place of the environment's."""
         env, spaces = self._env, self._env.spaces
-        taken = self._disturbed(seen, asked := spaces.checked_action(action))
+        asked = spaces.where_present(spaces.checked_action(action), seen)
+        taken = self._disturbed(seen, asked)
         given = env.step(spaces.to_env(jax.tree.map(lambda leaf: leaf[None], taken))[0])
         signals = {key: np.float32(env.signal(key)) for key in spaces.spec.signals}
         self._seen.append(seen)

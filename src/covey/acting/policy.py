@@ -120,7 +120,7 @@ class Policy:
         """
         given = None if mask is None else [mask]
         frame, narrowed, (spaces,) = self._checked([observation], given, mask is not None)
-        chosen = spaces.checked_action(action)
+        chosen = spaces.where_present(spaces.checked_action(action), frame)
         batch = jax.tree.map(lambda x: x[None], chosen)
         found = self._sized(frame).log_prob(*self._seen(frame, None), batch, narrowed)
         # A mask leaves an illegal option a chance that is only as good as none.
@@ -137,7 +137,7 @@ class Policy:
         return spaces.for_user(by_agent, observation)
 
     def for_env(self, env: Any) -> "Policy":
-        """The same policy, for an environment whose spaces have room for other numbers of entities."""
+        """The same policy, for an environment that has room for other numbers of entities."""
         own = env.observation_space, env.action_space
         if difference := self._spaces.mismatch(spaces_for(*own, View(channels="none"))):
             raise UsageError(f"The policy does not fit that environment: {difference}.")

@@ -94,7 +94,7 @@ class BC(AlgorithmOptions):
         encoder = Encoder.create(spec, self.normalize_observations)
         torso = Torso.create(encoder, rng, self.memory_size)
         family = distribution_for(spec.action)
-        make = torso.of_options(lambda *sizes: self.make_actor(*sizes, rng), rng)
+        make = torso.of_options(lambda inputs, outputs: self.make_actor(inputs, outputs, rng), rng)
         actor = DistributionNetwork.around(
             lambda size: make(torso.size, size), family, spec.action, 0.5
         )

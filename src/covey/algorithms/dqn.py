@@ -83,7 +83,7 @@ class QLearning(SingleAgentOptions):
         encoder = Encoder.create(spec, self.normalize_observations)
         torso = Torso.create(encoder, rng, self.memory_size)
         make = torso.of_options(
-            lambda *sizes: self.make_critic(*sizes, rng), rng, first=self.dueling
+            lambda inputs, outputs: self.make_critic(inputs, outputs, rng), rng, first=self.dueling
         )
         critic = make(torso.size, spec.action.choices.counts[0] + self.dueling)
         network = Network(torso, QNetwork(critic, self.dueling))

@@ -173,7 +173,7 @@ class OnPolicyOptions(Hooks):
     def _networks(self, spec: Spec, rng: np.random.Generator) -> tuple[Any, Any, Any, Any]:
         encoder, torso = perception(spec, self.normalize_observations, rng, self.memory_size)
         actor = self._actor(torso.size, spec.action, rng, torso)
-        make = torso.of_whole(lambda *sizes: self.make_critic(*sizes, rng))
+        make = torso.of_whole(lambda inputs, outputs: self.make_critic(inputs, outputs, rng))
         return encoder, torso, actor, make(torso.critic_size, 1)
 
     def _encoded(self, state: State, rollout: Rollout) -> tuple[Inputs, Rollout]:

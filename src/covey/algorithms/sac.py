@@ -79,7 +79,7 @@ class SAC(SACOptions):
         encoder, torso = perception(spec, self.normalize_observations, rng, self.memory_size)
         action, support = spec.action, Support(self.atoms) if self.atoms else None
         logits = sum(action.choices.counts) if action.choices else 0
-        make = torso.of_options(lambda *sizes: self.make_actor(*sizes, rng), rng)
+        make = torso.of_options(lambda inputs, outputs: self.make_actor(inputs, outputs, rng), rng)
         actor = make(torso.size, 2 * noise_sizes(action)[0] + logits)
         values = 0 if action.choices else self.atoms or 1
         make = torso.of_options(functools.partial(self.make_critic, rng=rng), rng, True, values)
@@ -116,7 +116,8 @@ class SAC(SACOptions):
             each = jax.nn.softmax(critics.logits(features, drawn.action))
         else:
             each = jax.nn.softmax(critics.logits_of_options(features, drawn.action))
-            each = (drawn.choices.probabilities()[None, ..., None] * each).sum(-2).mean(-2)
+            each = (drawn.choices.probabilities()[None, ..., None] * each).sum(-2)
+            each = jnp.moveaxis(critics.over_choices(jnp.moveaxis(each, -1, 0), features), 0, -1)
         least = jax.nn.one_hot(support.mean(each).argmin(0), len(each), axis=0)
         reward = batch.reward - batch.discount * self.alphas(model)[0] * drawn.log_prob
         return support.backed_up((least[..., None] * each).sum(0), reward, batch.discount)
@@ -326,7 +327,7 @@ def _expected_q(critics: Critics, features: jax.Array, drawn: Sample, over: str)
     if drawn.choices is None:
         return reduce(critics(features, drawn.action), 0)
     q = reduce(critics.of_options(features, drawn.action), 0)
-    return (drawn.choices.probabilities() * q).sum(-1).mean(-1)
+    return critics.over_choices((drawn.choices.probabilities() * q).sum(-1), features)
 
 
 def _both_sides(model: Model, batch: Batch, noise: Any) -> tuple[jax.Array, Action]:

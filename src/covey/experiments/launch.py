@@ -15,7 +15,7 @@ from covey.experiments import search, seeds
 from covey.experiments.search import Search
 from covey.options import Mark, Replaceable, marked, noted
 from covey.runs import changes, checkpoints, edits
-from covey.runs.config import parse_config, pick
+from covey.runs.config import parse_config, pick, replacing
 from covey.runs.folder import RunFolder, versions
 from covey.runs.metadata import Metadata, opponents_from
 from covey.runs.multi_seed import Runs, read_members, standing
@@ -132,7 +132,7 @@ def resume_numbered(
         stack.enter_context(folder.locked())
         with interruptions.allowed():
             checkpoints.refuse_results_without_checkpoint(folder)
-            config = (before := folder.read_config()).model_copy(update=replaced)
+            config = replacing(before := folder.read_config(), replaced)
             if new:  # refused before the slower work
                 changes.with_change(config, standing(folder).steps, before.steps, new)
             cluster = cluster_for(call, config, stack)
@@ -175,7 +175,7 @@ def _resume_seeds(
         members, changed = read_members(parent), {}
         for folder in members.values():
             checkpoints.refuse_results_without_checkpoint(folder)
-            config = (before := folder.read_config()).model_copy(update=replaced)
+            config = replacing(before := folder.read_config(), replaced)
             _refuse_fewer_steps(folder, before, config, taken := standing(folder).steps)
             if new:
                 config = changes.with_change(config, taken, before.steps, new)

@@ -67,7 +67,7 @@ class Messages(eqx.Module):
 
 
 class Layer(eqx.Module):
-    """Of a transformer (Vaswani et al. 2017). Its small first weights stand in for normalisation."""
+    """Of a transformer (Vaswani et al. 2017). Small first weights stand in for normalisation."""
 
     queries_keys_values: Linear
     attended: Linear
@@ -95,7 +95,7 @@ class Layer(eqx.Module):
 
 
 class Attention(eqx.Module):
-    """The observation's other fields are one more entity, and are also shown to each of the rest."""
+    """The observation's other fields are one more entity, and are also shown to the rest."""
 
     others: Linear
     embeddings: tuple[Linear, ...]  # for each set
@@ -135,7 +135,7 @@ class Attention(eqx.Module):
         return width + len(self.embeddings) * (width + 1)
 
     def __call__(self, others: jax.Array, sets: tuple[EntityInputs, ...]) -> tuple[jax.Array, Any]:
-        """Features of the whole, [..., size], and of each entity that is acted on, [..., N, width]."""
+        """Features of the whole, [..., size], and of each entity acted on, [..., N, width]."""
         rows = others.shape[:-1]
         given = jax.tree.map(
             lambda x: x.reshape(math.prod(rows), *x.shape[len(rows) :]), (others, sets)
@@ -196,9 +196,10 @@ def unpadded(
         return function(weights, rows, lambda x: x)
 
     def at(share: int) -> Callable[..., Any]:
-        return jax.checkpoint(
-            lambda *given: function(*given, lambda x: x[:, : -(-x.shape[1] // share)])
-        )
+        def cut(x: jax.Array) -> jax.Array:
+            return x[:, : -(-x.shape[1] // share)]
+
+        return jax.checkpoint(lambda own, given: function(own, given, cut))
 
     def fits(share: int) -> jax.Array:
         return ~jnp.stack([x[:, -(-x.shape[1] // share) :].any(1) for x in flags]).any(0)

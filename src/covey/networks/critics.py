@@ -67,7 +67,7 @@ class Critics(eqx.Module):
         each = self.logits_of_options(features, action)
         (choices, _) = split_action(self.action, action)
         chosen = (each * jax.nn.one_hot(choices, each.shape[-2])[None, ..., None]).sum(-2)
-        return jax.lax.collapse(chosen.swapaxes(1, 2), 0, 2)
+        return self._where_present(jax.lax.collapse(chosen.swapaxes(1, 2), 0, 2), features)
 
     def logits_of_options(self, features: jax.Array, action: Action) -> jax.Array:
         """As `of_options`, with that last axis."""
@@ -77,6 +77,29 @@ class Critics(eqx.Module):
         if len(counts) > 1:
             outputs = [(each * _own(counts)[:, None, None]).sum(0) for each in outputs]
         return jnp.moveaxis(by_choice(jnp.stack(outputs), counts, fill=0), 2, -1)
+
+    def _shares(self, features: jax.Array) -> jax.Array | None:
+        """[N, C]: what each choice of an entity counts for. With none present, the first does."""
+        if not (choices := self.action.choices) or not choices.row:
+            return None
+        flags = features[:, -choices.size // choices.row :].repeat(choices.row, 1)
+        flags += (np.arange(choices.size) == 0)[None] & (flags.sum(1, keepdims=True) == 0)
+        return flags / flags.sum(1, keepdims=True)
+
+    def over_choices(self, each: jax.Array, features: jax.Array) -> jax.Array:
+        """The mean over the last axis of [..., N, C]."""
+        if (shares := self._shares(features)) is None:
+            return each.mean(-1)
+        return (each * jnp.broadcast_to(shares, each.shape)).sum(-1)
+
+    def _where_present(self, estimates: jax.Array, features: jax.Array) -> jax.Array:
+        """Those of `logits`, where an absent entity has the mean of the rest, and no gradient."""
+        if (shares := self._shares(features)) is None:
+            return estimates
+        each = estimates.reshape(len(self.members), -1, *estimates.shape[1:])
+        shares = shares.T[None, ..., None]
+        mean = jax.lax.stop_gradient((each * shares).sum(1, keepdims=True))
+        return jnp.where(shares > 0, each, mean).reshape(estimates.shape)
 
     def calibrated(self, features: jax.Array, action: Action) -> "Critics":
         """With the statistics of this batch in any batch normalisation."""

@@ -183,7 +183,8 @@ def families(action: ActionSpec) -> tuple[Family, ...]:
     if action.continuous:
         return ("beta", "gaussian", "tanh-gaussian") if action.continuous.bounded else ("gaussian",)
     assert action.choices is not None
-    return ("bernoulli", "categorical") if action.choices.binary else ("categorical",)
+    is_flags = action.choices.binary and not action.choices.row
+    return ("bernoulli", "categorical") if is_flags else ("categorical",)
 
 
 def parameter_size(family: Family, action: ActionSpec) -> int:

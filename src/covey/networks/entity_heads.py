@@ -25,7 +25,7 @@ Make = Callable[[int, int], Any]  # from the sizes of the input and the output t
 class Layout(NamedTuple):
     """Of the entities that are acted on."""
 
-    count: int  # in training
+    rows: int  # in training
     width: int  # of each one's features
     outputs: int  # of each: its options, or the numbers of its action
     ordinary: int  # options that are no entity's
@@ -33,14 +33,14 @@ class Layout(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.count * (self.width + 1)
+        return self.rows * (self.width + 1)
 
     def of_whole(self, make: Make) -> Make:
         """For a network that needs no entity's own features, as a state's value."""
         return lambda inputs, outputs: Whole(make(inputs - self.size, outputs), inputs - self.size)
 
     def of_options(
-        self, make: Make, rng: np.random.Generator, features: int, first: int = 0
+        self, make: Make, rng: np.random.Generator, features: int, first: int, for_critic: bool
     ) -> Make:
         """For one with so many `first` outputs, and then some for each option or number.
 
@@ -48,14 +48,15 @@ class Layout(NamedTuple):
         """
 
         def made(inputs: int, outputs: int) -> EntityHead:
-            whole, action = features - self.size, (inputs - features) // self.count
-            blocks, rest = divmod(outputs - first, self.ordinary + self.count * self.outputs)
+            whole, action = features - self.size, (inputs - features) // self.rows
+            blocks, rest = divmod(outputs - first, self.ordinary + self.rows * self.outputs)
             leading, known = first + rest, whole + self.width * bool(action)
             return EntityHead(
                 make(self.width + action, self.width) if action else None,
                 Linear.orthogonal(known, self.width, 0.5, rng, offset=False) if blocks else None,
                 make(self.width + action, blocks * self.outputs) if blocks else None,
                 make(known, leading + blocks * self.ordinary) if leading or self.ordinary else None,
+                make(known, blocks * self.outputs) if for_critic and blocks and action else None,
                 self,
                 whole,
                 action,
@@ -76,13 +77,15 @@ class Whole(eqx.Module):
 class EntityHead(eqx.Module):
     """Its outputs are some `leading` ones, and then blocks such as the means and the spreads.
 
-    A block has the ordinary options, and then each entity's. An absent entity's are 0.
+    A block has the ordinary options, and then each entity's. An absent entity's are 0, unless
+    it has `idle`.
     """
 
     of_action: Any  # from an entity and its action to what is pooled of them
     context: Linear | None  # from the whole to what each entity is told of it
     each: Any
     whole: Any
+    idle: Any  # with a choice for each entity, the value of a state that has none
     layout: Layout = eqx.field(static=True)
     whole_size: int = eqx.field(static=True)
     action_size: int = eqx.field(static=True)  # of each entity, among the inputs
@@ -122,7 +125,8 @@ class EntityHead(eqx.Module):
         first = whole[:, :0] if self.whole is None else self.whole(whole)
         if self.context is None:
             return first
-        each = jnp.where(flags, self.each(with_action(entities + self.context(whole)[:, None])), 0)
+        each = self.each(with_action(entities + self.context(whole)[:, None]))
+        each = jnp.where(flags, each, 0 if self.idle is None else self.idle(whole)[:, None])
         size, ordinary = self.layout.outputs, self.layout.ordinary
         leading, rest = first[:, : self.leading], first[:, self.leading :]
         if self.leading:  # a dueling head takes off the mean advantage, which padding must not move

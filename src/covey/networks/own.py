@@ -81,8 +81,7 @@ class Recipe:
             start = starts[bool(each.choices)]
             starts[bool(each.choices)] = end = start + (sum(each.choices) or each.size)
             leaves.append(inputs.vector[start:end].reshape(-1 if each.choices else each.shape))
-        leaves += inputs.entities
-        return jax.tree.map(leaves.__getitem__, self.network.nesting)
+        return jax.tree.map([*leaves, *inputs.entities].__getitem__, self.network.nesting)
 
 
 class OwnNetwork(eqx.Module):
@@ -118,7 +117,9 @@ class OwnNetwork(eqx.Module):
         found = jax.tree.leaves_with_path(eqx.filter(module, eqx.is_inexact_array))
         weights = {_name(path): np.asarray(leaf, np.float32) for path, leaf in found}
         recipe = replace(recipe, signature=_signature(recipe, *_built(recipe, 0)))
-        return cls(weights, recipe, features.shape[0], each.shape[1] if encoder.action else 0)
+        return cls(
+            weights, recipe, features.shape[0], each.shape[1] if encoder.action and each else 0
+        )
 
     def __call__(self, inputs: Inputs) -> tuple[jax.Array, Array]:
         """[..., size], and any features of each entity, [..., N, width]."""

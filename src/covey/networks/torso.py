@@ -19,8 +19,8 @@ HiddenState: TypeAlias = Array | None  # [B, M]; None unless the torso is recurr
 
 
 class Torso(eqx.Module):
-    """Features are the vector, then each image's own, then what attention pools of any entities, then
-    the hidden state. Last come the features of each entity that is acted on.
+    """Features are the vector, then each image's own, then what attention pools of any entities,
+    then the hidden state. Last come the features of each entity that is acted on.
 
     With no image and no recurrence it has no weights, and the actor and critic share nothing.
     """
@@ -69,7 +69,7 @@ class Torso(eqx.Module):
     ) -> Make:
         """Likewise, for one that has outputs for each part of the action, or takes that."""
         features = self.critic_size if for_critic else self.size
-        return self.acted.of_options(make, rng, features, first) if self.acted else make
+        return self.acted.of_options(make, rng, features, first, for_critic) if self.acted else make
 
     @property
     def critic_size(self) -> int:

@@ -31,15 +31,21 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 def _with_own_reward(config: Config) -> Config:
     """An FMU has no reward but the user's, so that one is reported too."""
-    reward = imports.name_of(config.reward) if config.reward else config.env_arg.get("reward")
-    if not reward or imports.is_unnamed(reward):
+    name = config.reward and imports.name_of(config.reward)
+    own = config.env_arg | ({"reward_function": name} if name else {})
+    if (name and imports.is_unnamed(name)) or not simulator.has_reward(config.env, own):
         raise UsageError(
             "An FMU needs a reward: --reward file.py:function, or one of its variables, as in"
             " --env-arg reward=profit."
         )
-    return config.model_copy(
-        update={"reward": None, "env_arg": config.env_arg | {"reward": reward}}
-    )
+    return config.model_copy(update={"reward": None, "env_arg": own})
+
+
+def replacing(config: Config, settings: Mapping[str, Any]) -> Config:
+    """As a resume does."""
+    if settings.get("reward") and simulator.is_foreign(config.env, simulator.FMU):
+        raise UsageError("An FMU's reward changes with --env-arg reward_function=file.py:function.")
+    return config.model_copy(update=settings)
 
 
 def flattened(config: Config) -> dict[str, Any]:

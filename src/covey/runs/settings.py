@@ -244,7 +244,7 @@ Entities = Annotated[
     tuple[str, ...],
     OneOrMore,
     Field(
-        description="the rows of that array are entities, and PRESENT flags the real ones; repeatable"
+        description="that array's rows are entities, and PRESENT flags the real ones; repeatable"
     ),
     Metavar("KEY[:PRESENT]"),
 ]
@@ -331,9 +331,7 @@ class Config(Options):
     ] = None
     entity_layers: Annotated[
         Annotated[Whole, Field(ge=0, le=32)] | None,
-        Field(
-            description="its layers of attention, and the edges that a message crosses; by default 2"
-        ),
+        Field(description="its layers of attention, each of which crosses one edge; by default 2"),
         Mark.FIXED,
     ] = None
     wrapper: Annotated[

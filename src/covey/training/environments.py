@@ -127,6 +127,10 @@ def examined(config: Config, first_index: int) -> Environments:
         )
     with in_process(building=True):
         is_open, may_step = config.origins is None and config.format >= 3, config.restore != "reset"
+        later = (dict(change).get("env_arg") for change in config.changes)
+        view = sizes.with_ordinary_options(
+            view, (replace(train, arguments=config.env_arg | each) for each in later if each)
+        )
         largest = sizes.settled(train, view, may_step) if config.act_on else None
         view = sizes.sized(view, largest) if largest else view
         found = probe.probe(

@@ -80,6 +80,8 @@ def _settings_of(view: View) -> dict[str, Any]:
             name: getattr(view, name)
             for name in ("entities", "act_on", "entity_width", "entity_layers")
         }
+    if view.ordinary_options and not view.entities:  # nothing else says which options those are
+        found["max_entities"] = view.max_entities
     return found if view.action_mask == "none" else found | {"action_mask": view.action_mask}
 
 
@@ -202,6 +204,11 @@ def _rows_of_run(folder: RunFolder, setup: Setup, capacity: int) -> Iterator[Col
     if difference := theirs.mismatch(ours.spaces):
         raise UsageError(
             f"--replay-from {folder.path} does not fit this environment: {difference}."
+        )
+    if theirs.spec.entities and theirs.spec.observation != ours.spaces.spec.observation:
+        raise UsageError(
+            f"--replay-from {folder.path} has room for other numbers of entities or edges. Both"
+            " runs need the same --max-entities and --max-edges."
         )
     if missing := [key for key in ours.spaces.spec.signals if key not in theirs.spec.signals]:
         raise UsageError(

@@ -8,6 +8,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,8 +62,11 @@ def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
             return None
         try:
             two = factory(1)
-        except CoveyError:  # it needs a port or a licence, which a failing worker says how to get
-            return None
+        except CoveyError:
+            if not factory.is_remote:
+                with suppress(CoveyError), closing(replace(factory, isolate=True)(1)):
+                    return f"{factory.name} allows one copy in a process. Use --isolate."
+            return None  # it needs a port or a licence, which a failing worker says how to get
         with closing(two):
             other = checked_env(two, spaces, two.name)
 

@@ -1,5 +1,6 @@
 """How far a run's entities and edges are padded, so that all its copies fit."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
@@ -26,6 +27,15 @@ def sized(view: View, like: Spaces) -> View:
     )
 
 
+def with_ordinary_options(view: View, later: Iterable[EnvFactory]) -> View:
+    """A Sequence's action shows those only where it is largest, which a later stage may be."""
+    for factory in later if view.act_on and view.max_entities and not view.entities else ():
+        with closing(factory()) as env, refusing_faults(factory.name):
+            if found := spaces_of(env, factory.name, view).view.ordinary_options:
+                return view._replace(ordinary_options=found)
+    return view
+
+
 def settled(factory: EnvFactory, view: View, may_step: bool) -> Spaces:
     """Those of the largest variant, with room for the others."""
     every, density = list[Any](), 0.0
@@ -43,8 +53,8 @@ def settled(factory: EnvFactory, view: View, may_step: bool) -> Spaces:
     )
     if largest.unsized:
         raise UsageError(
-            f"The space of the {largest.unsized[0]} does not say how many entities it can have. Give"
-            " the most that training will meet with --max-entities N."
+            f"The space of the {largest.unsized[0]} does not say how many entities it can have."
+            " Give the most that training will meet with --max-entities N."
         )
     view, most = largest.view, max(own.capacity for own in every)
     if len({own.spec.observation for own in every}) > 1:

@@ -54,7 +54,8 @@ def encoded(value: Any, is_strict: bool = False) -> Any:
 
 def decoded(value: dict[str, Any]) -> Any:
     """An `object_hook`."""
-    tag, content = next(iter(value.items()), ("", None))
+    content: Any
+    tag, content = next(iter(value.items()), ("", ""))
     if tag == "$array":
         array = np.frombuffer(bytearray(base64.b64decode(content[0])), content[1]).reshape(
             content[2]
@@ -166,11 +167,15 @@ class Server:
                 "action_space": described(env.action_space),
             }
         spaces = ((x, env.observation_space(x), env.action_space(x)) for x in env.possible_agents)
+        if getattr(env, "state_space", None) is not None:
+            found["state_space"] = described(env.state_space)
         return {**found, "agents": [[agent, *map(described, own)] for agent, *own in spaces]}
 
     def answer(self, asked: dict[str, Any]) -> dict[str, Any]:
         if "render" in asked:
             return {"frame": encoded(self._env.render())}
+        if "global_state" in asked:
+            return {"state": encoded(self._env.state())}
         if "get_state" in asked:
             return {"state": encoded(list(map(_saved, self._layers)), is_strict=True)}
         if "set_state" in asked:
@@ -184,8 +189,8 @@ class Server:
             found = dict(zip(keys, stepped(self._env.step(asked["action"]))))
         if self._is_team:
             found["agents"] = list(self._env.agents)
-        elif self._masks and found.get("terminated") is not True:
-            found["info"] = {"action_mask": self._masks(), **(found.get("info") or {})}
+        if self._masks and found.get("agents", not np.any(found.get("terminated"))):
+            found["masks"] = self._masks()
         return encoded(found)
 
     def close(self) -> None:
@@ -196,14 +201,19 @@ def _built(wanted: dict[str, Any]) -> Any:
     source, arguments, limit = wanted["env"], wanted["arguments"], wanted["max_episode_steps"]
     module, _, name = source.rpartition(":") if isinstance(source, str) else ("", "", "")
     holder = _imported(module) if module else None
+    library = "gymnasium" if importlib.util.find_spec("gymnasium") else "gym"
     if isinstance(source, bytes) or (holder and hasattr(holder, name.partition(".")[0])):
         source = _resolved(source)
     else:
         source = name
     if callable(source) and not hasattr(source, "entry_point"):
         env = source(**arguments)
+        for layer in layers(env) if limit else ():
+            if type(layer).__name__ == "TimeLimit":
+                layer._max_episode_steps = max(layer._max_episode_steps, limit)
+        if limit and wanted["wrappers"] and not hasattr(env, "possible_agents"):
+            env = _imported(f"{library}.wrappers").TimeLimit(env, limit)  # it counts inside them
     else:  # a package with a `make` of its own has its own ids
-        library = "gymnasium" if importlib.util.find_spec("gymnasium") else "gym"
         make = getattr(holder, "make", None) or _imported(library).make
         env = make(source, **arguments, **({"max_episode_steps": limit} if limit else {}))
     return reduce(lambda inner, wrapper: _resolved(wrapper)(inner), wanted["wrappers"], env)

@@ -1,4 +1,4 @@
-"""`fmu:FILE.fmu`: an FMI 2 or 3 model for co-simulation, as an environment. Each copy has a process."""
+"""`fmu:FILE.fmu`: an FMI 2 or 3 model for co-simulation. Each copy has a process."""
 
 import shutil
 from collections.abc import Mapping
@@ -8,12 +8,14 @@ from typing import Any
 import fmpy
 import gymnasium as gym
 import numpy as np
+from fmpy.fmi1 import FMICallException
+from fmpy.fmi2 import fmi2Discard, fmi2Terminated
 from gymnasium.spaces import Box, Dict, Discrete
 
 from covey.envs.stepping.reward import RewardFunction
 from covey.errors import UsageError, suggestion
 
-_OPTIONS = ("observe", "act", "step_size", "duration", "reward", "seed_variable")
+_OPTIONS = ("observe", "act", "step_size", "duration", "reward", "reward_function", "seed_variable")
 _REALS = ("Real", "Float32", "Float64")
 
 
@@ -40,15 +42,16 @@ class Model(gym.Env):
             {name: self._space(name, x, is_action=True) for name, x in acted.items()}
         )
         usual = model.defaultExperiment
-        self._start = float(usual and usual.startTime or 0)
+        self._start = float((usual and usual.startTime) or 0)
         self._step = _seconds(settings, "step_size", usual and usual.stepSize)
         duration = _seconds(
             settings, "duration", usual and usual.stopTime and float(usual.stopTime) - self._start
         )
         self._max_episode_steps = max(round(duration / self._step), 1)
         reward, self._seeded = settings.get("reward"), settings.get("seed_variable")
-        self._function = RewardFunction(reward) if reward and ":" in str(reward) else None
-        self._paid = None if self._function or not reward else self._named(reward).name
+        self._paid = self._named(reward).name if reward else None
+        function = settings.get("reward_function")
+        self._function = RewardFunction(function) if function else None
         outputs = (name for name, each in self._variables.items() if each.causality == "output")
         self._shown = [
             x
@@ -60,14 +63,15 @@ class Model(gym.Env):
             "units": {name: unit for name, unit in units.items() if unit},
             "forgets": True,
         }
-        self._folder, self._instance, self._steps = fmpy.extract(file), None, 0
+        self._folder, self._steps = fmpy.extract(file), 0
+        self._instance: Any = None
         if model.coSimulation.canGetAndSetFMUstate and model.coSimulation.canSerializeFMUstate:
             self.__class__ = _SavingModel
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         self._free()
-        self._instance: Any = fmpy.instantiate_fmu(self._folder, self._model, "CoSimulation")
+        self._instance = fmpy.instantiate_fmu(self._folder, self._model, "CoSimulation")
         instance, self._steps = self._instance, 0
         for name, value in self._first.items():
             is_range = (
@@ -89,14 +93,9 @@ class Model(gym.Env):
             self._function.remember(self._seen()[0])
         for name, value in action.items():
             self._set(name, value)
-        outcome = self._instance.doStep(self._start + self._steps * self._step, self._step)
-        self._steps += 1
+        terminated = self._advance()
         observation, info = self._seen()
-        # FMI 3 says whether the model asks to stop.
-        terminated, truncated = (
-            isinstance(outcome, tuple) and bool(outcome[1]),
-            self._steps >= self._max_episode_steps,
-        )
+        truncated = self._steps >= self._max_episode_steps
         reward = float(info[self._paid]) if self._paid else 0.0
         if self._function:
             ends = {"terminated": terminated, "truncated": truncated}
@@ -108,6 +107,18 @@ class Model(gym.Env):
     def close(self) -> None:
         self._free()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _advance(self) -> bool:
+        """Whether the model asks to stop. In FMI 2 it then discards the step."""
+        now, self._steps = self._start + self._steps * self._step, self._steps + 1
+        try:
+            outcome = self._instance.doStep(now, self._step)
+        except FMICallException as error:
+            is_discarded = self._model.fmiVersion[0] == "2" and error.status == fmi2Discard
+            if is_discarded and self._instance.getBooleanStatus(fmi2Terminated):
+                return True
+            raise
+        return isinstance(outcome, tuple) and bool(outcome[1])
 
     def _free(self) -> None:
         instance, self._instance = self._instance, None
@@ -140,9 +151,8 @@ class Model(gym.Env):
 
     def _named(self, name: Any, others: tuple[str, ...] = ()) -> Any:
         if name not in self._variables:
-            raise UsageError(
-                f"The model has no variable {name}.{suggestion(str(name), [*self._variables, *others])}"
-            )
+            nearest = suggestion(str(name), [*self._variables, *others])
+            raise UsageError(f"The model has no variable {name}.{nearest}")
         return self._variables[name]
 
     def _chosen(self, given: Any, option: str, usual: str) -> dict[str, Any]:
@@ -172,7 +182,8 @@ class Model(gym.Env):
         )
         if is_action and not np.isfinite([low, high]).all():
             raise UsageError(
-                f"The model gives {name} no min and max. Give them: --env-arg 'act={{{name}: [0, 1]}}'"
+                f"The model gives {name} no min and max. Give them:"
+                f" --env-arg 'act={{{name}: [0, 1]}}'"
             )
         if is_action and own.type not in _REALS and not own.shape and high - low < 100:
             return Discrete(int(high - low) + 1, start=int(low))

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from covey.envs.remote.protocol import Line, is_readable
+from covey.envs.remote.protocol import Line, is_readable, space_from
 from covey.errors import CoveyError, RaisedError, UsageError
 
 TOKEN = "COVEY_LISTEN_TOKEN"
@@ -107,18 +107,26 @@ class Switchboard:
     def _flaw(self, new: Connection) -> str | None:
         try:
             new.greeting, new.is_strict = new.receive(_SECONDS_TO_GREET), False
-        except CoveyError as error:
-            return str(error)
+        except CoveyError as error:  # what it quotes may hold the token
+            return (
+                str(error).splitlines()[0].removesuffix("Its last output:")
+                if self._token
+                else str(error)
+            )
         given = str(new.greeting.pop("token", "")).encode(errors="replace")
         if self._token and not hmac.compare_digest(given, self._token.encode(errors="replace")):
             return "its token is missing or wrong."
         if "covey" not in new.greeting:
             return "its first message is no greeting."
         spaces = [new.greeting.get(key) for key in ("observation_space", "action_space")]
+        try:
+            list(map(space_from, spaces))
+        except UsageError as error:
+            return str(error)
         self._spaces = self._spaces or spaces
-        return (
-            None if spaces == self._spaces else "its spaces are not those of the first simulator."
-        )
+        if spaces != self._spaces:
+            return "its spaces are not those of the first simulator. To use them, start Covey anew."
+        return None
 
 
 switchboard = functools.cache(Switchboard)

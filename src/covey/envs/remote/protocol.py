@@ -4,6 +4,7 @@ import json
 import math
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -32,6 +33,7 @@ class Line:
     """One simulator's messages. Its other lines are its log, which goes to standard error."""
 
     is_strict = False  # it has no log
+    _longest: float = LONGEST_LINE
 
     def __init__(
         self, name: str, source: Any, read: Callable[[int], bytes], write: Callable[[bytes], Any]
@@ -40,6 +42,7 @@ class Line:
         self._lines, self._rest, self._size = deque[bytes](), list[bytes](), 0
         self._log, self._parse = deque[str](maxlen=10), json.JSONDecoder().decode
         self.is_waiting = False  # for a reply
+        self._seconds_to_listen = 0.05  # for what follows the greeting unasked
 
     def send(self, message: Mapping[str, Any]) -> None:
         """A simulator that has gone shows when its reply is missed."""
@@ -52,23 +55,21 @@ class Line:
         while True:
             while not self._lines:
                 self._fill(deadline, seconds)
-            line = self._lines.popleft().decode("utf-8-sig", "replace").strip()
-            if line[:1] == "{":
-                try:
-                    message = self._parse(line)
-                except (ValueError, RecursionError) as error:
-                    hint = " JSON has no nan or inf." * (
-                        "nan" in line or "inf" in line.replace("info", "")
-                    )
-                    raise MisfitError(
-                        f"It sent a line that is not JSON ({error}).{hint} {self._quoted(line)}"
-                    ) from None
-                if isinstance(message, dict) and not _KEYS.isdisjoint(message):
-                    self.is_waiting = False
-                    return message
-            if self.is_strict and line:
-                raise MisfitError(f"It sent a line that is no message. {self._quoted(line)}")
-            self.logged(line)
+            if (message := self._message(self._next())) is not None:
+                self.is_waiting = False
+                return message
+
+    def refuse_unasked(self) -> None:
+        """Such a message would make each later reply pass for the next one."""
+        seconds, self._seconds_to_listen = self._seconds_to_listen, 0
+        if self._can_wait and is_readable(self._source, seconds):
+            self._fill(None, None)
+        while self._lines:
+            if self._message(line := self._next()) is not None:
+                raise MisfitError(
+                    "It sent a message that was not asked for. After the greeting, send exactly one"
+                    f" reply to each of Covey's. {self._quoted(line)}"
+                )
 
     def logged(self, line: str) -> None:
         if line:
@@ -79,13 +80,47 @@ class Line:
     def close(self) -> None:
         raise NotImplementedError
 
+    @property
+    def _can_wait(self) -> bool:
+        return isinstance(
+            self._source, socket.socket if sys.platform == "win32" else int | socket.socket
+        )
+
+    def _next(self) -> str:
+        return self._lines.popleft().decode("utf-8-sig", "replace").strip()
+
+    def _message(self, line: str) -> dict[str, Any] | None:
+        if line[:1] == "{":
+            try:
+                message = self._parse(line)
+            except (ValueError, RecursionError) as error:
+                is_special = "nan" in line or "inf" in line.replace("info", "")
+                hint = " JSON has no nan or inf." * is_special
+                raise MisfitError(
+                    f"It sent a line that is not JSON ({error}).{hint} {self._quoted(line)}"
+                ) from None
+            if not _KEYS.isdisjoint(message):
+                return dict(message)
+        if self.is_strict and line:
+            raise MisfitError(f"It sent a line that is no message. {self._quoted(line)}")
+        self.logged(line)
+        return None
+
+    def _has_ended(self) -> bool:
+        return False
+
     def _fill(self, deadline: float | None, seconds: float | None) -> None:
-        if deadline and (sys.platform != "win32" or isinstance(self._source, socket.socket)):
-            left = deadline - time.monotonic()
-            if left <= 0 or not is_readable(self._source, left):
+        while self._can_wait:
+            left = deadline - time.monotonic() if deadline else 1
+            if left > 0 and is_readable(self._source, min(left, 1)):
+                break
+            if self._has_ended() and not is_readable(self._source, 0):  # a child holds its output
+                raise RaisedError(f"{self.name} {self._fate()}. {self._quoted()}")
+            if left <= 0:
                 raise RaisedError(
-                    f"{self.name} sent no message for {seconds:.3g} s. It must end each with a newline,"
-                    f" and flush it. If it is just slow, raise --env-timeout. {self._quoted()}"
+                    f"{self.name} sent no message for {seconds:.3g} s. It must end each with a"
+                    " newline, and flush it. If it is just slow, raise --env-timeout."
+                    f" {self._quoted()}"
                 )
         try:
             *whole, rest = (chunk := self._read(1 << 16)).split(b"\n")
@@ -99,7 +134,7 @@ class Line:
         if rest:
             self._rest.append(rest)
             self._size += len(rest)
-        if self._size > LONGEST_LINE:
+        if self._size > self._longest:
             self._rest = [self._rest[0][:200]]
             raise MisfitError(f"It sent a line of over {LONGEST_LINE:,} bytes. {self._quoted()}")
 
@@ -141,9 +176,9 @@ class Program(Line):
                 content = content[os.write(sent, content) :]
 
         super().__init__(name, given, lambda size: os.read(given, size), write)
-        self._parse = (
-            json.JSONDecoder(object_hook=far_side.decoded).decode if is_python else self._parse
-        )
+        if is_python:
+            self._parse = json.JSONDecoder(object_hook=far_side.decoded).decode
+            self._longest = np.inf
         self._errors = threading.Thread(target=self._drain, daemon=True)
         self._errors.start()
 
@@ -159,9 +194,15 @@ class Program(Line):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(seconds)
         finally:
+            if sys.platform != "win32":  # with its children, which may hold a port or a licence
+                with suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             process.wait()
             process.stdout.close()
+
+    def _has_ended(self) -> bool:
+        return self._process.poll() is not None
 
     def _drain(self) -> None:
         errors: Any = self._process.stderr
@@ -240,9 +281,9 @@ def _space(data: Any, depth: int) -> gym.Space:
                 low, high = (x.astype(dtype) if dtype.kind == "f" else x for x in ends)
             return gym.Box(low, high, shape, dtype.type)
         case {"discrete": {"n": int(count), "start": int(start)}}:
-            return gym.Discrete(*_sized([count]), start=start)
+            return gym.Discrete(_sized([count])[0], start=start)
         case {"discrete": int(count)}:
-            return gym.Discrete(*_sized([count]))
+            return gym.Discrete(_sized([count])[0])
         case {"multi_discrete": given}:
             own = given if isinstance(given, dict) else {"n": given}
             _sized([int(np.sum(own["n"]))])

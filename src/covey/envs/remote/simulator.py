@@ -29,6 +29,10 @@ def is_foreign(source: Any, *prefixes: str) -> bool:
     return isinstance(source, str) and source.startswith(prefixes or (EXEC, LISTEN, FMU))
 
 
+def has_reward(source: Any, arguments: Mapping[str, Any]) -> bool:
+    return not is_foreign(source, FMU) or any(map(arguments.get, ("reward", "reward_function")))
+
+
 def files_of(source: Any) -> list[str]:
     """Those in the working directory that its name shows it to need."""
     if not is_foreign(source, EXEC, FMU):
@@ -70,7 +74,12 @@ class Recipe(NamedTuple):
         except UsageError as error:
             link.close()
             raise UsageError(f"In the greeting of {self.name}: {error}") from None
-        return gym.wrappers.TimeLimit(env, limit) if limit else env
+        kind = FarLimit if link.is_python else gym.wrappers.TimeLimit
+        return kind(env, limit) if limit else env
+
+
+class FarLimit(gym.wrappers.TimeLimit):
+    """The far side enforces it too, so it cannot be lengthened here."""
 
 
 class _Link:
@@ -89,7 +98,8 @@ class _Link:
             self.greeting = getattr(self.line, "greeting", None) or self.reply("covey")
             if self.greeting["covey"] != 1:
                 raise UsageError(
-                    f'{recipe.name} greets with "covey": {checks.shown(self.greeting["covey"])}, and this protocol is 1.'
+                    f'{recipe.name} greets with "covey": {checks.shown(self.greeting["covey"])},'
+                    " and this protocol is 1."
                 )
         except BaseException:
             self.close()
@@ -176,7 +186,7 @@ class _Link:
 
 class _Far:
     def __init__(self, link: _Link) -> None:
-        self._link, self._is_sent = link, False
+        self._link, self._is_sent, self._masks = link, False, None
         self.metadata = link.greeting.get("metadata", {}) if link.is_python else {}
 
     def render(self) -> Any:
@@ -188,22 +198,32 @@ class _Far:
     def close(self) -> None:
         self._link.close()
 
+    def action_masks(self) -> Any:
+        return self._masks
+
+    def _reply(self, *keys: str) -> dict[str, Any]:
+        reply = self._link.reply(*keys)
+        self._masks = reply.get("masks") if self._link.is_python else None
+        return reply
+
     def _reset(self, seed: int | None) -> dict[str, Any]:
         """One that `forgets` all at a reset may as well begin in a new process."""
         link, self._is_sent = self._link, False
         if link.line.is_waiting:
             link.reply()
+        if not link.is_python:
+            link.line.refuse_unasked()
         asked = {"reset": {"seed": seed, "args": {} if link.is_python else link.arguments}}
         try:
             link.send(asked)
-            return link.reply("observation")
+            return self._reply("observation")
         except RaisedError:
             if not self.metadata.get("forgets"):
                 raise
         link.close()
         link.open()
         link.send(asked)
-        return link.reply("observation")
+        return self._reply("observation")
 
 
 class _Saving(_Far):
@@ -216,7 +236,7 @@ class _Saving(_Far):
         self._link.reply("state")
 
 
-class Simulator(_Far, gym.Env):  # type: ignore[misc]
+class Simulator(_Far, gym.Env):
     def __init__(self, link: _Link) -> None:
         super().__init__(link)
         self.observation_space, self.action_space = (
@@ -239,13 +259,14 @@ class Simulator(_Far, gym.Env):  # type: ignore[misc]
     def step(self, action: Any) -> Any:
         if not self._is_sent:
             self.announce(action)
-        self._is_sent, reply = False, self._link.reply(*_OUTCOME)
+        self._is_sent, reply = False, self._reply(*_OUTCOME)
         outcome = reply["reward"], reply["terminated"], reply["truncated"], reply.get("info") or {}
         return self._read(reply["observation"]), *outcome
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"The environment lives in another process, so its {name} cannot be reached. Put that into info."
+            f"The environment lives in another process, so its {name} cannot be reached."
+            " Put that into info."
         )
 
 
@@ -260,6 +281,12 @@ class Team(_Far):
             functools.partial(lambda i, agent: own[agent][i], i) for i in (0, 1)
         )
         self.max_cycles = link.greeting["max_episode_steps"]
+        whole = link.greeting.get("state_space")
+        self.state_space = whole and protocol.space_from(whole)
+
+    def state(self) -> Any:
+        self._link.send({"global_state": True})
+        return self._link.reply("state")["state"]
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         self.agents = (reply := self._reset(seed))["agents"]
@@ -267,11 +294,11 @@ class Team(_Far):
 
     def step(self, actions: Any) -> Any:
         self._link.send({"action": actions})
-        self.agents = (reply := self._link.reply(*_OUTCOME))["agents"]
+        self.agents = (reply := self._reply(*_OUTCOME))["agents"]
         return tuple(reply[key] for key in (*_OUTCOME, "info"))
 
 
-class _SavingSimulator(_Saving, Simulator):  # type: ignore[misc]
+class _SavingSimulator(_Saving, Simulator):
     pass
 
 

@@ -183,7 +183,12 @@ class EnvFactory:
                 "An environment object is one copy in this process, so --isolate cannot apply."
             )
         if not self.python and isinstance(self.source, str) and ":" not in self.source:
-            given[0] = _find(self.source)[0]
+            given[0] = own_spec = _find(self.source)[0]
+            is_game = isinstance(own_spec, EnvSpec) and atari.is_game(
+                own_spec, dict(self.arguments)
+            )
+            if is_game and self.screen_size:
+                raise UsageError("Atari games share nothing between copies. Leave out --isolate.")
         source, *wrappers = (
             each if isinstance(each, str) else cloudpickle.dumps(each) for each in given
         )
@@ -263,7 +268,7 @@ class EnvFactory:
             return {}
 
     def _default_of(self, key: str) -> Any:
-        found, _ = self.find()
+        found, _ = replace(self, isolate=False).find()
         with suppress(KeyError, ValueError, TypeError):
             return inspect.signature(_creator(found)).parameters[key].default
         return None
@@ -285,6 +290,7 @@ class EnvFactory:
         if (limit := self.max_episode_steps) is None:
             return env
         inner = [each for each in layers(env) if isinstance(each, gym.wrappers.TimeLimit)]
+        inner = [each for each in inner if not isinstance(each, simulator.FarLimit)]
         for each in inner if self.replaces_limits and not is_instance(self.source) else ():
             each._max_episode_steps = max(each._max_episode_steps, limit)
         return gym.wrappers.TimeLimit(env, limit)

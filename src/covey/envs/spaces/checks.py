@@ -16,7 +16,7 @@ To adapt an environment written for the old Gym, subclass gymnasium.Env, use gym
   reset(self, *, seed=None, options=None) returns (observation, info)
   step(self, action) returns (observation, reward, terminated, truncated, info)
 where `truncated` marks a time limit and `terminated` any other end.
-Or leave it as it is, and add --wrapper covey.parts:old_gym. Every end then counts as a termination."""
+Or add --wrapper covey.parts:old_gym. Every end then counts as a termination."""
 
 _INT32 = np.iinfo(np.int32)
 _NUMBERS = [np.dtype(code) for code in "?bBhHiIlLqQefd"]

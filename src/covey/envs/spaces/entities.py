@@ -20,7 +20,7 @@ from covey.envs.spaces.sets import MOST_EDGES, MOST_ENTITIES, EntitySet, GraphSe
 from covey.envs.spaces.translation import Spaces, View
 from covey.errors import UsageError, suggestion
 from covey.experience import Action
-from covey.spec import Choices, Entities, Field, MaskSpec, SetSpec, Spec
+from covey.spec import Choices, Continuous, Entities, Field, MaskSpec, SetSpec, Spec
 
 WIDTH, LAYERS = 32, 2
 
@@ -88,7 +88,7 @@ class EntitySpaces(Spaces):
             given = part_at(observation, (masks.KEY,)) if self._mask_routes else mask
             if given is not None and self.spec.mask and self.view.action_mask != "none":
                 count = (masks.size_of(given) - self._ordinary) // self._row_options
-            count = max(count, self._acted.read(observation).count)
+            count = max(count, self._acted.read(observation).rows)
         return self._twins(rows, count)
 
     def split(self, observation: Any, terminal: bool = False) -> list[Any]:
@@ -159,6 +159,11 @@ class EntitySpaces(Spaces):
         is_known = (own >= 0) & (own < self.entity_count + self._ordinary)
         found = np.where(own < self.entity_count, own + self._ordinary, own - self.entity_count)
         return np.where(is_known, found, -1).astype(np.int32)
+
+    def where_present(self, action: Action, seen: Sequence[Any]) -> Action:
+        if self._acted and (kind := self.spec.action.choices) and kind.row:
+            return action * np.repeat(seen[self._present][0], kind.row)
+        return action
 
     def log_unit(self, action: Action, seen: Sequence[Any] = ()) -> float:
         if self._acted and (kind := self.spec.action.continuous):  # one at a bound is left out
@@ -255,6 +260,13 @@ class EntitySpaces(Spaces):
 
     def _mask_source(self) -> Source:
         wish = self._wishes.action_mask
+        is_read = any(route in each.routes for each in self.sets for route in self._mask_routes)
+        if self._mask_routes and not (self.spec.action.choices or wish == "none" or is_read):
+            raise UsageError(
+                f"A continuous action has no mask, so {masks.KEY} would go unread. If it flags the"
+                f" real entities, use --entities KEY:{masks.KEY}; if it describes them, --entities"
+                f" KEY,{masks.KEY}; or else --action-mask none."
+            )
         if not self.spec.action.choices or wish == "none":
             return "none"
         return wish if wish in masks.PASSED_IN else "observation" if self._mask_routes else "none"
@@ -266,8 +278,8 @@ class EntitySpaces(Spaces):
             return 0, 0
         if isinstance(action, gym.Dict | gym.Tuple) or not (self._is_choice or action.shape):
             raise UsageError(
-                "--act-on needs a Discrete action that chooses an entity, or a Box, MultiDiscrete or"
-                f" MultiBinary with a row for each, and the action is {action}."
+                "--act-on needs a Discrete action that chooses an entity, or a Box,"
+                f" MultiDiscrete or MultiBinary with a row for each, and the action is {action}."
             )
         size, ordinary = (
             int(action.n) if isinstance(action, gym.Discrete) else (action.shape or [0])[0],
@@ -282,8 +294,8 @@ class EntitySpaces(Spaces):
                 f"option{f', and {ordinary} more' * bool(ordinary)}" if self._is_choice else "row"
             )
             raise UsageError(
-                f"With --act-on {acted.name}, each of the {acted.rows} entities needs its own {kind},"
-                f" and the action is {action}."
+                f"With --act-on {acted.name}, each of the {acted.rows} entities needs its own"
+                f" {kind}, and the action is {action}."
             )
         return size - ordinary, ordinary
 
@@ -317,7 +329,8 @@ class EntitySpaces(Spaces):
             edges = range(present + 1, present + 1 + len(each.edge_columns))
             links = len(fields) - 2 if isinstance(each, GraphSet) else None
             found.append(SetSpec(tuple(range(first, present)), present, tuple(edges), links))
-        action, mask, acted = spec.action, spec.mask, self._acted and self.sets.index(self._acted)
+        action, mask = spec.action, spec.mask
+        acted = self.sets.index(self._acted) if self._acted else None
         if mask and spec.observation[count:]:
             fields, mask = (
                 [*fields, *spec.observation[count:]],
@@ -356,19 +369,20 @@ class EntitySpaces(Spaces):
         row = own.size // self.entity_count
         if isinstance(own, Choices):
             return replace(own, counts=own.counts[:row] * capacity, row=row)
-        return replace(own, size=row * capacity, row=row)  # type: ignore[call-arg]
+        assert isinstance(own, Continuous)
+        return replace(own, size=row * capacity, row=row)
 
     def _padded(self, own: EntitySet, observation: Any, capacity: int) -> list[np.ndarray]:
         read, edges = own.read(observation), self.view.max_edges
-        if own is self._acted and read.count > self.entity_count:
+        if own is self._acted and read.rows > self.entity_count:
             cure = "Give it room for the most" + ", and raise --max-entities." * bool(
                 self.view.max_entities
             )
             raise MisfitError(
-                f"The {own.shown} has {read.count:,} entities, and the action has room for"
+                f"The {own.shown} has {read.rows:,} entities, and the action has room for"
                 f" {self.entity_count:,}. {cure.rstrip('.')}."
             )
-        capacity = self._room(read.count, capacity, MOST_ENTITIES, own, "entities")
+        capacity = self._room(read.rows, capacity, MOST_ENTITIES, own, "entities")
         if read.links is not None:
             edges = self._room(len(read.links), edges, MOST_EDGES, own, "edges")
         return own.padded(read, capacity, edges)
@@ -387,16 +401,17 @@ class EntitySpaces(Spaces):
         return max(1 << (count - 1).bit_length(), 8)
 
     def _mask(self, present: np.ndarray, offered: Sequence[Any], name: str) -> np.ndarray:
-        """An absent entity cannot be chosen, and of a choice of its own has only the first option."""
+        """An absent entity cannot be chosen, and its own choice has only the first option."""
         ordinary, width = self._ordinary, self._row_options
         legal = np.concatenate([np.ones(ordinary, bool), present.repeat(width)])
         for value in offered:
-            # That of a Sequence may have flags for only the entities that there are.
+            # That of a Sequence may have flags for only the entities that there are. With ordinary
+            # options, its size is what tells a loaded policy their numbers.
             count = self.entity_count
             if (
                 self._acted
-                and not self._acted.rows
-                and masks.size_of(value) == ordinary + width * present.sum()
+                and not (self._acted.rows or ordinary)
+                and masks.size_of(value) == width * present.sum()
             ):
                 count = int(present.sum())
             flags = masks.flattened(value, [count * width + ordinary], name)
@@ -443,8 +458,8 @@ def _action_for(action: Any, count: int, ordinary: int) -> Any:
         )
     if (own.low != own.low[0]).any() or (own.high != own.high[0]).any():
         raise MisfitError(
-            f"Each entity's action has bounds of its own, and those of {count} entities are unknown."
-            " Use policy.for_env(env)."
+            f"Each entity's action has bounds of its own, and those of {count} entities are"
+            " unknown. Use policy.for_env(env)."
         )
     return gym.Box(np.resize(own.low, shape), np.resize(own.high, shape), shape, own.dtype.type)
 

@@ -33,7 +33,7 @@ def walk(
     also: tuple[type, ...] = (),
     but: Sequence[Route] = (),
 ) -> Iterator[tuple[Route, Any]]:
-    """Spaces of the kinds in `also` count as leaves, and those under the routes in `but` as none."""
+    """The kinds in `also` count as leaves, and what lies under a route in `but` is left out."""
     if route in but:
         return
     if isinstance(space, Dict | Tuple):

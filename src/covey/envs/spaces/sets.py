@@ -6,7 +6,7 @@ A set is a `Sequence`, a `Graph`, or the rows of some arrays that `--entities` n
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium.spaces as gym
 import numpy as np
@@ -34,10 +34,8 @@ class Column:
         """A row that is not `present` may hold anything."""
         field = self.field
         found = np.zeros((capacity, *field.shape), field.dtype)
-        if present is not None and np.shape(array := checks.as_numbers(value)) == (
-            count,
-            *field.shape,
-        ):
+        array = None if present is None else checks.as_numbers(value)
+        if array is not None and array.shape == (count, *field.shape):
             filler = np.reshape(field.starts, field.shape) if field.starts else 0
             value = np.where(present.reshape(count, *[1] * len(field.shape)), array, filler)
         if count:
@@ -50,7 +48,7 @@ class Column:
 class Read(NamedTuple):
     """One observation's set, as the environment gave it."""
 
-    count: int
+    rows: int
     columns: list[Any]
     present: np.ndarray | None = None
     edges: Sequence[Any] = ()
@@ -93,9 +91,9 @@ class EntitySet:
 
     def padded(self, read: Read, capacity: int, edges: int) -> list[np.ndarray]:
         present = np.zeros(capacity, bool)
-        present[: read.count] = True if read.present is None else read.present
+        present[: read.rows] = True if read.present is None else read.present
         pairs = zip(self.columns, read.columns, strict=True)
-        return [*(each.padded(x, read.count, capacity, read.present) for each, x in pairs), present]
+        return [*(each.padded(x, read.rows, capacity, read.present) for each, x in pairs), present]
 
     @staticmethod
     def _columns(space: Any, name: str, shown: str) -> list[Column]:
@@ -140,19 +138,20 @@ class GraphSet(EntitySet):
                 len(columns[0]),
                 [masks.at(edges, x.route) if len(links) else () for x in self.edge_columns],
             )
-            is_whole = np.shape(given) == links.shape or not len(links)
+            is_whole = given is None or not len(links) or np.shape(given) == links.shape
         except (KeyError, IndexError, TypeError, ValueError):
             is_whole = False
         if not is_whole or links.dtype.kind not in "iuf":
             raise MisfitError(
-                f"The {self.shown} is {checks.shown(value)}, and should be a GraphInstance of nodes,"
-                " edges and edge_links, where the last has two nodes' numbers in a row for each edge."
+                f"The {self.shown} is {checks.shown(value)}, and should be a GraphInstance of"
+                " nodes, edges and edge_links, which has a row of two nodes for each edge."
             )
         if (wrong := ~((links >= 0) & (links < count) & (links == np.floor(links)))).any():
             edge = int(wrong.any(1).argmax())
             raise MisfitError(
-                f"Edge {edge} of the {self.shown} links {links[edge].tolist()}, and there is no node"
-                f" {links[wrong][0]} among its {count}. Number the nodes from 0, as they now stand."
+                f"Edge {edge} of the {self.shown} links {links[edge].tolist()}, and there is no"
+                f" node {links[wrong][0]} among its {count}. Number the nodes from 0, as they now"
+                " stand."
             )
         return Read(count, columns, None, own, links)
 
@@ -181,8 +180,8 @@ class Table(EntitySet):
                 raise UsageError(f"In --entities {text}, {flags} should be one flag for each row.")
         found = [route for key in keys.split(",") for route in _named(key, leaves, text)]
         found = [route for route in dict.fromkeys(found) if route != self._flags]
-        self.routes, self.has_gaps = found + [self._flags] * bool(flags), bool(flags)
-        sizes = {label(route): leaves[route].shape[:1] for route in self.routes}
+        self.routes, self.has_gaps = [*found, self._flags] if self._flags else found, bool(flags)
+        sizes = {label(route): (leaves[route].shape or ())[:1] for route in self.routes}
         if (
             not found
             or len(set(sizes.values())) > 1
@@ -198,7 +197,7 @@ class Table(EntitySet):
     def count_in(self, observation: Any) -> int:
         """Of an observation that need not be of this size."""
         value = part_at(observation, self.routes[0])
-        return len(value) if np.iterable(value) else self.rows
+        return len(value) if hasattr(value, "__len__") else self.rows
 
     def read(self, observation: Any) -> Read:
         present = None
@@ -219,7 +218,7 @@ class Table(EntitySet):
 def sets_in(space: Any, tables: Sequence[str]) -> list[EntitySet]:
     leaves = dict(walk(space, "observation", also=(gym.Sequence, gym.Graph)))
     found: list[EntitySet] = [
-        (GraphSet if isinstance(each, gym.Graph) else EntitySet)(route, each)
+        GraphSet(route, each) if isinstance(each, gym.Graph) else EntitySet(route, each)
         for route, each in leaves.items()
         if isinstance(each, gym.Sequence | gym.Graph)
     ]
@@ -250,7 +249,7 @@ def row_of(space: Any, shown: str) -> Leaf:
         return (
             gym.MultiBinary(space.shape[1:])
             if len(space.shape) > 1
-            else gym.Box(0, 1, (), np.bool_)
+            else gym.Box(0, 1, (), cast(Any, np.bool_))
         )
     if (space.nvec != space.nvec[0]).any() or (space.start != space.start[0]).any():
         raise UsageError(f"The rows of the {shown} are entities', so each needs the same options.")

@@ -330,6 +330,10 @@ class Spaces:
                 return found
         raise UsageError(f"The action {checks.shown(action)} is not in {self.action}.")
 
+    def where_present(self, action: Action, seen: Sequence[Any]) -> Action:
+        """Without what one of the user's says of entities that are absent from that batch of one."""
+        return action
+
     def assembled(self, arrays: Sequence[Any]) -> Any:
         """The inverse of `split`."""
         return assemble(self.observation, iter(arrays))

@@ -86,7 +86,7 @@ class CheckedEnv:
 
     @functools.cached_property
     def announce(self) -> Callable[[Any], None] | None:
-        """Tells a simulator in another process its next action, unless a wrapper might change that."""
+        """Tells a simulator in another process its action, unless a wrapper might change it."""
         *outer, inner = layers(self.env)
         is_direct = self._plain and all(
             type(each) in (Copy, gym.wrappers.TimeLimit) for each in outer

@@ -79,7 +79,10 @@ class Lab:
             for name in ("env", "wrapper", "reward")
         }
         if any(map(imports.is_unnamed, [own["env"], own["reward"], *own["wrapper"]])):
-            return "The run's code has no import path. For experiments, give covey.diagnose the Run that train gave."
+            return (
+                "The run's code has no import path. For experiments, give covey.diagnose the Run"
+                " that train gave."
+            )
         return None
 
     @property

@@ -38,8 +38,8 @@ static inline void dense(const float *restrict x, const float *restrict w, float
     "sign": "static inline float sign(float x) { return (float)((x > 0) - (x < 0)); }",
     "larger": "static inline float larger(float a, float b) { return a > b ? a : b; }",
     "smaller": "static inline float smaller(float a, float b) { return a < b ? a : b; }",
-    "larger_int": "static inline int32_t larger_int(int32_t a, int32_t b) { return a > b ? a : b; }",
-    "smaller_int": "static inline int32_t smaller_int(int32_t a, int32_t b) { return a < b ? a : b; }",
+    "max_int": "static inline int32_t max_int(int32_t a, int32_t b) { return a > b ? a : b; }",
+    "min_int": "static inline int32_t min_int(int32_t a, int32_t b) { return a < b ? a : b; }",
 }
 
 Element = Callable[[str], str]  # from a flat index to an expression
@@ -105,7 +105,8 @@ def _header(prototype: str, ports: Sequence[tuple[str, Port]], facts: Mapping[st
     if any(port.name == "memory" for _, port in ports):
         about.append("Begin each episode with zeros in memory. next_memory may be the same array.")
     about.append(
-        "It gives 0. If an input is not finite, or a mask allows nothing, it gives 1 and writes nothing."
+        "It gives 0. If an input is not finite, or a mask allows nothing, it gives 1 and writes"
+        " nothing."
     )
     # A name or a path must not end the comment, by any spelling.
     safe = (re.sub(r"\*/|/\*|\?\?|\\", "_", line) for line in about)
@@ -148,7 +149,7 @@ class _Body:
             self._elements[value] = lambda i: f"({own}){name}[{i}]"
 
     def give(self, ports: Sequence[tuple[str, Port]], *outputs: Value) -> None:
-        """The check comes first. Nothing is written until all is computed, as arrays may overlap."""
+        """The check comes first. Outputs are written last, as they may overlap the inputs."""
         *values, fault = outputs
         self._compute(fault)
         self.lines += [f"if ({self._at(fault)('0')}) return 1;", ""] * (fault.constant is None)
@@ -217,10 +218,7 @@ class _Body:
                 each, start, step = [self._at(x) for x in operands], 0, _strides(shape)
                 name = self._declared(value, "joined")
                 for part, element in zip(operands, each, strict=True):
-                    self._loop(
-                        part.size,
-                        lambda i: f"{name}[{_index(i, part.shape, step, start)}] = {element(i)};",
-                    )  # noqa: B023
+                    self._copied(name, part, element, step, start)
                     start += part.shape[options["dimension"]] * step[options["dimension"]]
             case "matmul":
                 self._multiplied(value, *operands)
@@ -228,6 +226,11 @@ class _Body:
                 self._reduced(value, first)
             case _:
                 self._elements[value] = self._elementwise(value, operands)
+
+    def _copied(self, name: str, part: Value, at: Element, strides: list[int], start: int) -> None:
+        self._loop(
+            part.size, lambda i: f"{name}[{_index(i, part.shape, strides, start)}] = {at(i)};"
+        )
 
     def _moved(self, value: Value, source: Value, strides: Sequence[int], start: int = 0) -> None:
         shape, is_whole = value.shape, _index("i", value.shape, strides, start) == "i"
@@ -269,7 +272,7 @@ class _Body:
                 return f"({a} {_OPERATORS[name] * (1 + (kind == 'b'))} {more[0]})"
             function = _FUNCTIONS.get(name, f"{name}f")
             if kind == "i" and name in ("max", "min"):
-                return f"{function}_int({a}, {more[0]})"
+                return f"{name}_int({a}, {more[0]})"
             return (
                 f"(int32_t){function}((float){a})"
                 if kind == "i"

@@ -142,19 +142,19 @@ class _Ports:
         return (sum(choices.counts[: choices.row]) or 1) if choices else 0
 
     def leaves(self, given: Any) -> list[Any]:
-        spec, found = self.spaces.spec, dict(zip(self._places, given, strict=False))
+        spec, found = self.spaces.spec, dict[int, Any](zip(self._places, given, strict=False))
         for flags, like in self._flags.items():
             found[flags] = (
                 found[flags] != 0 if flags in found else jnp.ones(found[like].shape[0], bool)
             )
         if spec.acted and spec.mask:
-            flags = jnp.repeat(found[spec.acted.present], self.width)
+            allowed = jnp.repeat(found[spec.acted.present], self.width)
             first = jnp.ones(self.ordinary, bool)
             if self._mask is not None:
-                mask, size = given[self._mask], flags.shape[0]
-                flags &= jax.lax.slice_in_dim(jnp.concatenate([mask, flags]), 0, size)
+                mask, size = given[self._mask], allowed.shape[0]
+                allowed &= jax.lax.slice_in_dim(jnp.concatenate([mask, allowed]), 0, size)
                 first = jnp.concatenate([first, mask])[mask.shape[0] :]
-            found[len(spec.observation) - 1] = jnp.concatenate([first, flags])
+            found[len(spec.observation) - 1] = jnp.concatenate([first, allowed])
         elif self._mask is not None:
             found[len(spec.observation) - 1] = given[self._mask]
         return [

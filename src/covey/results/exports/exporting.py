@@ -41,7 +41,8 @@ def export(
     both. Other `options` are `checkpoint`, and `agent` for only one of several. Gives the `inputs`
     and `outputs`, each with its `name`, `dtype` and row `shape`.
     """
-    settings = ExportSettings(onnx=onnx, **options)
+    options["onnx"] = onnx
+    settings = ExportSettings(**options)
     if not (settings.onnx or settings.c):
         raise UsageError("Name the file to write, with --onnx policy.onnx or --c policy.c.")
     if settings.onnx:
@@ -49,8 +50,8 @@ def export(
     run = os.fspath(policy) if isinstance(policy, str | os.PathLike) else None
     if run and settings.checkpoint is None and (unmet := unmet_limits(run)):
         raise UsageError(
-            f"{breach(run, unmet)} Resume with more --steps. To export one all the same, name it, as"
-            " with --checkpoint best."
+            f"{breach(run, unmet)} Resume with more --steps. To export one all the same, name it,"
+            " as with --checkpoint best."
         )
     own = loaded(policy, settings.checkpoint)
     if settings.c and own._spaces.spec.entities:
@@ -59,7 +60,7 @@ def export(
     sides = {"inputs": wanted.inputs, "outputs": wanted.outputs}
     facts: dict[str, Any] = {"run": Path(run).resolve().name} if run else {}
     facts |= {"step": own.step, "covey": __version__}
-    facts |= {side: [_described(x) | x.bounds for x in ports] for side, ports in sides.items()}
+    facts |= {side: [{**_described(x), **x.bounds} for x in ports] for side, ports in sides.items()}
     with ExitStack() as stack:
         try:
             _write(own, wanted, facts, settings, stack)

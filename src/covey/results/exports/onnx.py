@@ -36,9 +36,9 @@ def written(wanted: Signature, program: Program, facts: Mapping[str, Any]) -> by
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
         return helper.make_tensor_value_info(port.name, kind, ["batch", *port.declared])
 
-    ports = (list(map(declared, each)) for each in (wanted.inputs, wanted.outputs))
+    inputs, outputs = (list(map(declared, each)) for each in (wanted.inputs, wanted.outputs))
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "policy", *ports, graph.constants),
+        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="covey",
@@ -86,8 +86,8 @@ class _Graph:
             self._batched |= {value} if self._batched.intersection(value.operands) else set()
 
     def give(self, ports: Sequence[Port], *outputs: Value) -> None:
-        """ONNX has no assertion, so a faulty row reads past the end of a list. A runtime that allows
-        that gives NaN for it, or -1.
+        """ONNX has no assertion, so a faulty row reads past the end of a list. A runtime that
+        allows that gives NaN for it, or -1.
         """
         *values, fault = outputs
         flags = self._cast(self._for_each(fault), np.int64)
@@ -119,16 +119,16 @@ class _Graph:
         axes = [1 + int(axis) for axis in options.get("axes", ())]
         match value.operation:
             case "reshape":
-                return self._reshaped(self._tensor(*operands), shape)
+                return self._reshaped(self._tensor(operands[0]), shape)
             case "transpose":
                 return self._node(
                     "Transpose",
-                    self._tensor(*operands),
+                    self._tensor(operands[0]),
                     perm=[0, *(1 + x for x in options["permutation"])],
                 )
             case "broadcast_in_dim":
                 own = dict(zip(options["broadcast_dimensions"], operands[0].shape, strict=True))
-                return self._widened(self._tensor(*operands), own, shape)
+                return self._widened(self._tensor(operands[0]), own, shape)
             case "iota":
                 size = shape[axis := options["dimension"]]
                 end = self._node("Reshape", self._sizes([size]), self._sizes([]))
@@ -144,7 +144,7 @@ class _Graph:
             case "slice":
                 ends = (self._sizes(options[key]) for key in ("start_indices", "limit_indices"))
                 return self._node(
-                    "Slice", self._tensor(*operands), *ends, self._sizes(range(1, len(shape) + 1))
+                    "Slice", self._tensor(operands[0]), *ends, self._sizes(range(1, len(shape) + 1))
                 )
             case "concatenate":
                 each = self._for_each if self._batched.intersection(operands) else self._tensor
@@ -156,19 +156,19 @@ class _Graph:
                 return self._node("MatMul", self._tensor(left), self._tensor(right, is_bare=True))
             case "argmax":
                 return self._cast(
-                    self._node("ArgMax", self._tensor(*operands), axis=axes[0], keepdims=0),
+                    self._node("ArgMax", self._tensor(operands[0]), axis=axes[0], keepdims=0),
                     np.int32,
                 )
             case "reduce_sum" if axes:
                 return self._node(
-                    "ReduceSum", self._tensor(*operands), self._sizes(axes), keepdims=0
+                    "ReduceSum", self._tensor(operands[0]), self._sizes(axes), keepdims=0
                 )
             case "reduce_max" | "reduce_min" if axes:
                 return self._node(
-                    _NAMES[value.operation], self._tensor(*operands), axes=axes, keepdims=0
+                    _NAMES[value.operation], self._tensor(operands[0]), axes=axes, keepdims=0
                 )
             case "convert_element_type" | "reduce_sum" | "reduce_max" | "reduce_min":
-                return self._cast(self._tensor(*operands), _DTYPES[value.kind])
+                return self._cast(self._tensor(operands[0]), _DTYPES[value.kind])
         given = [
             self._tensor(x, is_bare=True)
             if x.constant is not None or len(x.shape) == len(shape)
@@ -190,7 +190,7 @@ class _Graph:
         flat, numbers = (self._reshaped(self._for_each(x), [x.size]) for x in (source, places))
         return self._node("GatherElements", flat, self._cast(numbers, np.int64), axis=1)
 
-    def _tensor(self, value: Value, is_bare: bool = False) -> str:
+    def _tensor(self, value: Value, *, is_bare: bool = False) -> str:
         """A constant that `is_bare` lacks the first axis."""
         if value.constant is None:
             return self._tensors[value]
@@ -253,7 +253,7 @@ class _Graph:
 
     def _origin(self, port: Port) -> str:
         shape = port.shape if is_static(port.shape) else port.shape[1:]
-        return self._constant(np.resize(np.float64(port.origin), shape))
+        return self._constant(np.resize(port.origin, shape))
 
     def _cast(self, tensor: str, dtype: Any) -> str:
         from onnx import helper

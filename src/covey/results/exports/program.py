@@ -6,7 +6,7 @@ operations are rewritten by `rewrites.py`. A size may be symbolic.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -133,7 +133,7 @@ class _Inliner:
             ]
             found = jax.tree.leaves(equation.primitive.bind(*arrays, **options))
             weight = operands[0].name if len(operands) == 1 else ""
-            return [Value(**vars(self._constant(each)) | {"name": weight}) for each in found]
+            return [replace(self._constant(each), name=weight) for each in found]
         if name in REWRITES and not is_simple(name, given, options):
             return self._rewritten(name, operands, given, options)
         name = "matmul" if name == "dot_general" else name

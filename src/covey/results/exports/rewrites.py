@@ -1,4 +1,4 @@
-"""JAX's operations in terms of the few that `program.py` keeps. Each takes that operation's options."""
+"""JAX's operations in terms of the few that `program.py` keeps. Each takes JAX's options."""
 
 import functools
 import math
@@ -87,7 +87,7 @@ def _places(x: Any, starts: Any, dimension_numbers: Any, slice_sizes: Sequence[i
             numbers = np.arange(x.size, dtype=np.int32).reshape(x.shape)
             first = np.asarray(lax.gather(numbers, np.zeros(starts.shape, np.int32), *options))
     else:  # Covey's own indexing, which has no batches
-        shape = jax.eval_shape(lambda *given: lax.gather(*given, *options), x, starts).shape
+        shape = jax.eval_shape(lambda a, b: lax.gather(a, b, *options), x, starts).shape
         kept = [
             axis for axis in range(x.ndim) if axis not in dimension_numbers.collapsed_slice_dims
         ]
@@ -273,7 +273,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "round": lambda x, **_: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "is_finite": lambda x: jnp.abs(x) < np.inf,
-    "ne": lambda a, b: ~(a == b),  # noqa: SIM201
+    "ne": lambda a, b: ~(a == b),
     "xor": lambda a, b: (a | b) & ~(a & b),
     "eq": lambda a, b: _whole(a) == _whole(b),
     "max": lambda a, b: a | b,
@@ -296,7 +296,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "slice": lambda x, **options: _moved(lambda numbers: lax.slice_p.bind(numbers, **options), x),
     "rev": lambda x, dimensions: _moved(lambda numbers: np.flip(numbers, dimensions), x),
     "pad": lambda x, filler, padding_config: _moved(
-        lambda *each: lax.pad(*each, padding_config), x, filler
+        lambda a, b: lax.pad(a, b, padding_config), x, filler
     ),
     "gather": _gather,
     "dynamic_slice": lambda x, *starts, slice_sizes: flat_take(x, _window(x, starts, slice_sizes)),
