@@ -5,7 +5,7 @@ ARGS ?=
 TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,fmu,report,minari
 BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
 	overheads masks third_party wine games scale tuning everyday blackjack \
-	privileged_critic ablations regression judging diagnosis entities
+	privileged_critic ablations regression judging diagnosis entities remote
 
 .PHONY: hopper install test quick lint parts installs $(BENCHMARKS)
 

@@ -37,6 +37,10 @@ COMMANDS = {
     "grid": [f"train ddpg --config 14_buses.yaml {_SHORT} --workers 0"],
     "video": [_CARTPOLE, "play run --video run.mp4", "play run --video run.gif"],
     "onnx": [_CARTPOLE, "export run --onnx run.onnx"],
+    "fmu": [
+        f"train ppo fmu:room.fmu {_SHORT} --env-arg step_size=60 --env-arg duration=1200"
+        " --env-arg reward=energy"
+    ],
     "report": [_CARTPOLE, "report run", "report run --out report.png"],
     "minari": [
         _CARTPOLE,
@@ -63,13 +67,15 @@ def check(name: str, wheel: Path, python: str, directory: Path) -> None:
         wanted += [line for line in frozen.split() if line.startswith("jax==")]
     subprocess.run([*UV, "pip", "install", "--python", venv, *wanted], check=True)
     for part in ["bare", *LOWEST] if name == "lowest" else [name]:
-        example = {"grid": "power_grid", "cluster": "ported_simulator"}.get(part)
+        example = {"grid": "power_grid", "cluster": "ported_simulator", "fmu": "fmu"}.get(part)
         if example:
             shutil.copytree(ROOT / "examples" / example, directory / part)
         (directory / part).mkdir(exist_ok=True)
         if part == "cluster":
             kill_and_resume_on_a_cluster(venv / "bin/covey", directory / part)
             continue
+        if part == "fmu":
+            subprocess.run([venv / "bin/python", "room.py"], cwd=directory / part, check=True)
         for line in COMMANDS[part]:
             command = [venv / "bin/covey", *shlex.split(line), "--json"]
             json.loads(subprocess.check_output(command, cwd=directory / part))

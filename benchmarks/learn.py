@@ -147,13 +147,6 @@ TASKS = {
     "sac-cue": cue("sac", "--recurrent --eval-episodes 40", 1),
     "dqn-cue-feedforward": cue("dqn", "--eval-episodes 40", 0.5),
     "sac-cue-feedforward": cue("sac", "--eval-episodes 40", 0.5),
-    "ppo-knapsack": Task(
-        "ppo knapsack.py:Knapsack --network items.py:ItemNetwork --hidden --steps 5e5"
-        " --eval-episodes 100 --eval-every 1e5",
-        7.5,
-        episodes=200,
-        directory=EXAMPLES / "knapsack",
-    ),
     "dqn-topology": Task(
         "--config 5_buses.yaml",
         0.8,

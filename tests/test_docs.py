@@ -33,6 +33,11 @@ SHORTER = {
         "covey train": "--max-episode-steps 10 --eval-episodes 1 --hidden 8",
         "covey export": "--checkpoint best",
     },
+    "docs/entities.md": {
+        "covey train": "--envs 2 --rollout-length 16 --eval-episodes 1 --entity-layers 0",
+        "covey eval": "--episodes 2",
+    },
+    "docs/other-simulators.md": {"covey train": "--envs 1 --rollout-length 16 --eval-episodes 1"},
     "docs/batched.md": {"covey train": "--eval-episodes 1 --envs 4"},
     "docs/experiments.md": {
         "covey tune": "--leaders 1 --workers 1 --envs 2 --eval-episodes 1",
@@ -90,6 +95,8 @@ def run_line(line, shorter, monkeypatch):
         case ["cd", folder]:
             monkeypatch.chdir(folder)
             monkeypatch.syspath_prepend(Path.cwd())
+        case ["cc", *arguments]:
+            subprocess.run(["cc", *arguments], check=True)
         case ["make", target]:
             subprocess.run(["make", "--dry-run", "-C", ROOT, target], check=True)
         case ["pip", "install", wanted]:
@@ -121,7 +128,7 @@ def test_a_page_can_be_followed_from_top_to_bottom(page, monkeypatch):
             for line in code.splitlines():
                 run_line(line.partition(" #")[0], SHORTER.get(page, {}), monkeypatch)
         else:
-            assert language in ("", "py")  # a diagram, or signatures
+            assert language in ("", "py", "text", "c")  # a diagram, signatures or output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=NAMES)

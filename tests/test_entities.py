@@ -219,7 +219,7 @@ def test_sacs_values_do_not_depend_on_how_many_entities_are_absent():
     options = TABLE | OFF_POLICY | {"gamma": 0.9, "tau": 0.05, "normalize_rewards": False}
     run = harness.train(Later, "run", "sac", **options | {"steps": 2500}, env_arg={"acts": "sign"})
     first, _ = Later(acts="sign").reset(seed=0)
-    assert covey.load_q(run)(first, np.zeros(6, int)) == pytest.approx(2.71, abs=0.25)
+    assert covey.load_q(run)([first], [np.zeros(6, int)]) == pytest.approx([2.71], abs=0.25)
 
 
 def test_a_sequence_keeps_its_ordinary_option_through_a_curriculum_and_a_new_run():

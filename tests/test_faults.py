@@ -78,6 +78,7 @@ def first_rollout(form, env, arguments, fault):
     algorithm = "ippo" if form in ("parallel", "turns") else "ppo"
     setup, state = harness.started(env, algorithm, **options)
     config = setup.worker_config
+    assert setup.config.isolate == (fault == "shared")
     if form == "jax":
         collector = ScanCollector(config, jax.devices()[0])
     else:
@@ -124,6 +125,8 @@ def test_a_fault_is_refused_or_the_result_is_right(form, env, arguments, fault, 
             first_rollout(form, env, arguments, fault)
         return
     rollout = first_rollout(form, env, arguments, fault)
+    if fault == "shared":
+        return
     seen = rollout.observation[form in ("parallel", "turns")]
     if fault == "mask":
         assert (rollout.reward[rollout.valid] == 1).all()

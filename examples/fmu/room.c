@@ -1,4 +1,4 @@
-/* A heated room, as the least of FMI 2 or 3 that Covey calls. build.py makes an FMU of it. */
+/* A heated room, as the least of FMI 2 or 3 that Covey calls. room.py makes an FMU of it. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>

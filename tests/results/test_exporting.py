@@ -147,7 +147,7 @@ def test_files_say_what_they_are_and_flag_an_input_that_is_not_finite():
     rows = np.float32([[0, 1, 0], [0, np.inf, 0], [np.nan, 0, 0]])
     session = onnxruntime.InferenceSession("policy.onnx")
     for row in rows[1:]:
-        with pytest.raises(Exception, match="not.finite"):
+        with pytest.raises(Exception, match="NaN or infinite"):
             session.run(None, {"observation": row[None]})
     if shutil.which("cc"):
         found = run_c.outputs(ports, {"observation": rows, "first": [True] * 3})

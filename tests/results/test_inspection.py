@@ -45,7 +45,7 @@ def test_copies_that_share_a_generator_are_found_out():
     found = inspect(Sharing, max_episode_steps=5)
     assert not found["repeatable"]
     assert "share a simulator or a random generator" in found["warnings"][0]
-    assert "--env-copies 1" in found["recommended"]
+    assert "--isolate" in found["recommended"]
 
 
 @pytest.mark.parametrize("env", TIDY)

@@ -66,6 +66,7 @@ class Line:
             self._fill(None, None)
         while self._lines:
             if self._message(line := self._next()) is not None:
+                self._lines.appendleft(line.encode())  # for whoever tries again
                 raise MisfitError(
                     "It sent a message that was not asked for. After the greeting, send exactly one"
                     f" reply to each of Covey's. {self._quoted(line)}"

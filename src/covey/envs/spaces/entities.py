@@ -162,7 +162,7 @@ class EntitySpaces(Spaces):
 
     def where_present(self, action: Action, seen: Sequence[Any]) -> Action:
         if self._acted and (kind := self.spec.action.choices) and kind.row:
-            return action * np.repeat(seen[self._present][0], kind.row)
+            return action * np.repeat(seen[self._present], kind.row)
         return action
 
     def log_unit(self, action: Action, seen: Sequence[Any] = ()) -> float:

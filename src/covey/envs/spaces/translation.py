@@ -331,7 +331,7 @@ class Spaces:
         raise UsageError(f"The action {checks.shown(action)} is not in {self.action}.")
 
     def where_present(self, action: Action, seen: Sequence[Any]) -> Action:
-        """Without what one of the user's says of entities that are absent from that batch of one."""
+        """The user's action, with 0 for each entity that is absent from that observation."""
         return action
 
     def assembled(self, arrays: Sequence[Any]) -> Any:

@@ -60,7 +60,8 @@ def written(
     body.give(made, *program.outputs)
     text = "\n".join(f"    {line}" for line in body.lines)
     helpers = [code for name, code in _HELPERS.items() if f"{name}(" in text]
-    source = [f'/* {MARK} */\n#include "{header}"\n\n#include <math.h>', *body.tables, *helpers]
+    tables = [code for name, code in body.tables.items() if re.search(rf"\b{name}\b", text)]
+    source = [f'/* {MARK} */\n#include "{header}"\n\n#include <math.h>', *tables, *helpers]
     return "\n\n".join([*source, f"{prototype} {{\n{text}\n}}\n"]), _header(prototype, ports, facts)
 
 
@@ -130,7 +131,7 @@ class _Body:
     """A value is an expression of its flat index, until something needs it in an array."""
 
     def __init__(self, program: Program, taken: Sequence[str]) -> None:
-        self.lines, self.tables, self._names = list[str](), list[str](), set(taken)
+        self.lines, self.tables, self._names = list[str](), dict[str, str](), set(taken)
         self._elements, self._arrays = dict[Value, Element](), dict[Value, str]()
         self._uses = Counter(x for value in program.steps for x in value.operands)
         self._uses.update(program.outputs)
@@ -364,7 +365,7 @@ class _Body:
         rows = textwrap.fill(
             numbers, 100, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False
         )
-        self.tables.append(f"static const {kind} {name}[{array.size}] = {{\n{rows}\n}};")
+        self.tables[name] = f"static const {kind} {name}[{array.size}] = {{\n{rows}\n}};"
         return name
 
     def _new_name(self, stem: str, is_numbered: bool = False) -> str:
