@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
-TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,fmu,report,minari
+TEST_EXTRAS ?= ,grid,atari,mpe,cluster,video,onnx,fmu,report,logs
 BENCHMARKS := compare learn footprint replay actors team_compile cluster gpu faults disk_faults \
 	overheads masks third_party wine games scale tuning everyday blackjack \
-	privileged_critic ablations regression judging diagnosis entities remote
+	privileged_critic ablations regression judging diagnosis entities remote logs
 
 .PHONY: hopper install test quick lint parts installs $(BENCHMARKS)
 

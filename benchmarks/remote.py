@@ -88,7 +88,7 @@ def safety() -> dict[str, Any]:
 
 def sumo() -> dict[str, Any]:
     """Copies are isolated with no flag."""
-    return _outside(f"ppo {measuring.HERE}/simulators.py:junction --envs 2 --steps 2e4", 2)
+    return _outside(f"ppo {measuring.HERE}/simulators.py:junction --envs 2 --steps 1e4", 2)
 
 
 def _outside(line: str, episodes: int) -> dict[str, Any]:
@@ -122,8 +122,10 @@ def fmu() -> dict[str, Any]:
                 pass
             time.sleep(0.1)
         first, *_, last = (np.median(x, 0).round().tolist() for x in np.array_split(held, 4))
+        said = Path("log").read_text()
+        assert not process.returncode, said
         return {
-            "restarts": Path("log").read_text().count("is restarted after"),
+            "restarts": said.count("is restarted after"),
             "megabytes_files_processes": {"first_quarter": first, "last_quarter": last},
             "same_weights": are_alike("calm", "rough"),
         }

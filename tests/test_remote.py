@@ -17,12 +17,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
+from covey.envs.probing import faults
 from covey.envs.remote import far_side, listening, protocol, simulator
 from covey.envs.sources.factory import EnvFactory
 from covey.results.judging import inspection
 from covey.results.settings import InspectSettings
 
 import harness
+import probes
 
 pytestmark = pytest.mark.slow
 
@@ -324,6 +326,52 @@ def test_what_allows_one_copy_in_a_process_is_isolated_with_its_mask_and_its_lim
     assert covey.evaluate(run, episodes=1, wrapper="single.py:Twice").mean == 5
     varied = EnvFactory("single.py:Single", isolate=True).varying({"leak": "0:1"}, 3)
     assert [x["leak"] for x in varied.variants] == [0, 0.5, 1]
+
+
+FRAGILE = """
+import os, pathlib, gymnasium as gym, numpy as np
+
+class Env(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1e9, (1,), "d"), gym.spaces.Discrete(2)
+
+    def __init__(self, at):
+        self.at = at
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        return np.array([1e5]), {}
+
+    def step(self, action):
+        self.t += 1
+        if self.t == self.at and not (mark := pathlib.Path("crashed")).exists():
+            mark.touch()
+            os.kill(os.getpid(), 9)
+        return np.array([1e5 + 10 * self.t]), action, False, self.t == 9, {}
+"""
+
+
+@pytest.mark.parametrize("at", [1, 3])
+def test_a_crash_in_the_first_trial_changes_nothing(at):
+    Path("fragile.py").write_text(FRAGILE)
+    setup, _ = harness.started("fragile.py:Env", isolate=True, envs=1, env_arg={"at": at})
+    assert (Path("crashed").exists(), setup.config.origins) == (True, {})
+
+
+def test_copies_that_hang_each_other_are_isolated(monkeypatch):
+    monkeypatch.setattr(faults, "_SECONDS_BESIDE_ANOTHER", 0.2)
+    world = {}
+
+    class Waiting(probes.Constant):
+        def reset(self, **options):
+            world["owner"] = self
+            return super().reset(**options)
+
+        def step(self, action):
+            while world["owner"] is not self:
+                pass
+            return super().step(action)
+
+    assert harness.started(Waiting, envs=2, max_episode_steps=5)[0].config.isolate
 
 
 @needs_compiler

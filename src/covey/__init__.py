@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from covey.algorithms.bc import BC
     from covey.algorithms.dqn import DQN
     from covey.algorithms.impala import IMPALA
+    from covey.algorithms.iql import IQL
     from covey.algorithms.maddpg import MADDPG
     from covey.algorithms.mappo import IPPO, MAPPO
     from covey.algorithms.ppo import PPO
     from covey.algorithms.qmix import QMIX
     from covey.algorithms.sac import SAC
     from covey.algorithms.td3 import DDPG, TD3
+    from covey.algorithms.td3bc import TD3BC
     from covey.experiments.launch import resume, train
     from covey.experiments.search import Search, tune
     from covey.results.diagnosis.diagnosing import Diagnosis, diagnose
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from covey.results.judging.matches import match
     from covey.results.judging.playing import play
     from covey.results.judging.recording import record
+    from covey.results.logs.importing import import_logs
     from covey.results.reports.listing import list_runs
     from covey.results.reports.reporting import report
     from covey.runs.multi_seed import Runs
@@ -42,12 +45,14 @@ __all__ = [
     "DQN",
     "IMPALA",
     "IPPO",
+    "IQL",
     "MADDPG",
     "MAPPO",
     "PPO",
     "QMIX",
     "SAC",
     "TD3",
+    "TD3BC",
     "ApeX",
     "CoveyError",
     "Diagnosis",
@@ -63,6 +68,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "export",
+    "import_logs",
     "list_runs",
     "load",
     "load_q",
@@ -84,6 +90,9 @@ _MODULES = {
     "DDPG": "algorithms.td3",
     "DQN": "algorithms.dqn",
     "IMPALA": "algorithms.impala",
+    "IQL": "algorithms.iql",
+    "TD3BC": "algorithms.td3bc",
+    "import_logs": "results.logs.importing",
     "ApeX": "algorithms.apex",
     "MADDPG": "algorithms.maddpg",
     "MAPPO": "algorithms.mappo",

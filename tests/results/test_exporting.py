@@ -154,6 +154,13 @@ def test_files_say_what_they_are_and_flag_an_input_that_is_not_finite():
         assert found["status"].tolist() == [0, 1, 1]
 
 
+def test_a_category_out_of_range_is_flagged():
+    run = harness.train("FrozenLake-v1", "run", steps=1, eval_episodes=0)
+    ports = covey.export(run, c="policy.c")
+    found = run_c.outputs(ports, {"observation": [-1, 0, 15, 16], "first": [True] * 4})
+    assert found["status"].tolist() == [1, 0, 0, 1]
+
+
 OPERATIONS = {
     "sorts": lambda x: jnp.concatenate([jnp.sort(x), jax.lax.top_k(x, 2)[0], x[jnp.argsort(x)]]),
     "places": lambda x: jnp.pad(x.at[jnp.argmin(x)].set(1).at[1].add(x[0]), 1)[::-1].cumsum(),

@@ -1,5 +1,6 @@
 """A trained policy as its user sees it."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -135,6 +136,11 @@ class Policy:
             if agent in asked and str(agent) not in self._opponents
         }
         return spaces.for_user(by_agent, observation)
+
+    @property
+    def columns(self) -> dict[str, dict[str, list[str] | None]]:
+        """If it learned from logs: the observation's and the action's, each with any categories."""
+        return dict(json.loads(self._spaces.view.columns or "{}"))
 
     def for_env(self, env: Any) -> "Policy":
         """The same policy, for an environment that has room for other numbers of entities."""

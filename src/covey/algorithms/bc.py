@@ -143,13 +143,18 @@ class BC(AlgorithmOptions):
         return replace(state, model=replace(model, encoder=model.encoder.including(rollout)))
 
     def following(self, algorithm: Any, spec: Spec) -> Any:
-        family = distribution_for(spec.action)
-        if dict(algorithm).get("distribution", family) not in ("auto", family):
-            raise UsageError(f"The cloned policy needs --distribution {family}.")
-        chosen = defaults.preferred(spec, algorithm, cloned=True) | {"distribution": family}
-        return algorithm.preferring(
-            **{k: v for k, v in chosen.items() if k in type(algorithm).model_fields}
-        )
+        return following(algorithm, spec)
+
+
+def following(algorithm: Any, spec: Spec) -> Any:
+    """That algorithm, with the defaults for a start from a policy that a dataset gave."""
+    family = distribution_for(spec.action)
+    if dict(algorithm).get("distribution", family) not in ("auto", family):
+        raise UsageError(f"The cloned policy needs --distribution {family}.")
+    chosen = defaults.preferred(spec, algorithm, cloned=True) | {"distribution": family}
+    return algorithm.preferring(
+        **{k: v for k, v in chosen.items() if k in type(algorithm).model_fields}
+    )
 
 
 def distribution_for(action: ActionSpec) -> Family:

@@ -62,6 +62,7 @@ RULES = (
     # Convolutions take most of an update, and their features need no more layers.
     _rule("ppo ippo impala bc", "convolved", hidden=()),
     _rule("ppo ippo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
+    _rule("offline", "pixels", envs=320, batch_size=32, learning_rate=3e-4),
     _rule("ppo", "pixels", batch_size=256, epochs=4, learning_rate=4e-4),
     _rule("impala", "pixels", epochs=1, learning_rate=6e-4),
     _rule("apex", "pixels", batch_size=128, learning_rate=2.5e-4),

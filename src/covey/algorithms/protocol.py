@@ -54,6 +54,7 @@ class AlgorithmOptions(Options):
     acts_on_entities: ClassVar[bool] = False  # it builds its networks through `Torso.of_options`
     takes_limits: ClassVar[bool] = False  # it learns well from a reward that `--limit` keeps moving
     offline: ClassVar[bool] = False  # its rollouts come from `--dataset`, and not from actors
+    counts_updates: ClassVar[bool] = False  # as its steps; each column is one random transition
     is_clone: ClassVar[bool] = False  # its model is what others' `with_clone` takes
 
     @property
@@ -82,6 +83,10 @@ class AlgorithmOptions(Options):
     def state_values(self, state: Any, observation: Observation) -> jax.Array:
         """For `Run.values`: [N], likewise."""
         raise UsageError("Values come from PPO, IMPALA, SAC, TD3, DDPG, DQN or Ape-X.")
+
+    def errors(self, state: Any, rollout: Rollout) -> Metrics:
+        """Of an offline algorithm, on steps that it has not learned from."""
+        return {}
 
     def with_clone(self, model: Any, clone: Any) -> Any:
         """For `init_from` a controller or a run of bc: a model that acts as that clone does."""

@@ -23,6 +23,8 @@ BUILT_IN = {
     "ippo": "covey.algorithms.mappo:IPPO",
     "qmix": "covey.algorithms.qmix:QMIX",
     "bc": "covey.algorithms.bc:BC",
+    "iql": "covey.algorithms.iql:IQL",
+    "td3bc": "covey.algorithms.td3bc:TD3BC",
 }
 
 

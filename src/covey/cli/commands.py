@@ -1,10 +1,12 @@
 """The commands. Each reads its flags, calls the library, and gives a result to print."""
 
 import argparse
+import dataclasses
 import functools
 import importlib
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +24,7 @@ from covey.results.settings import (
     DiagnoseSettings,
     EvalSettings,
     ExportSettings,
+    ImportSettings,
     InspectSettings,
     MatchSettings,
     PlaySettings,
@@ -71,6 +74,7 @@ def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, 
 
 def _parse_train(summary: str, arguments: list[str], command: str = "train") -> dict[str, Any]:
     usage = f"covey {command} ALGORITHM ENV [options]"
+    usage += "\n       covey train ALGORITHM --dataset DIR [options]" * (command == "train")
     usage += f"\n       covey {command} --config FILE.yaml [options]"
     epilog = (
         f"ALGORITHM is one of: {', '.join(registry.BUILT_IN)}."
@@ -116,7 +120,7 @@ def _parse_train(summary: str, arguments: list[str], command: str = "train") -> 
     if is_stored and typed.get("preset") not in (None, in_file.get("preset")):
         parser.error("A run's config.yaml sets every hyperparameter, so --preset would change none")
     values = in_file | typed
-    if values.get("algorithm") is None or values.get("env") is None:
+    if values.get("algorithm") is None or not (values.get("env") or values.get("dataset")):
         parser.error("Name an algorithm and an environment, as in `covey train ppo CartPole-v1`")
     if "callback" in values:
         parser.error("A callback can be given only in Python")
@@ -196,6 +200,14 @@ def _parse_record(summary: str, arguments: list[str]) -> dict[str, Any]:
     return parser.values(arguments)
 
 
+def _parse_import(summary: str, arguments: list[str]) -> dict[str, Any]:
+    usage = "covey import FILE... --observation COLUMN... --action COLUMN... --reward COLUMN"
+    parser = Parser("import", f"{usage} --out DIR [options]", summary)
+    parser.add_argument("logs", nargs="+", metavar="FILE", help="with a row for each step")
+    parser.add_options("the columns", ImportSettings)
+    return parser.values(arguments)
+
+
 def _parse_export(summary: str, arguments: list[str]) -> dict[str, Any]:
     parser = Parser("export", "covey export RUN [--onnx FILE] [--c FILE] [options]", summary)
     parser.add_argument("policy", metavar="RUN", help="a run folder")
@@ -227,9 +239,36 @@ def _trained(run: "covey.Run | covey.Runs | covey.Search") -> Result:
         data["runs"] = [_trained(each).data for each in run]
         return Result(data | {"mean": run.mean, "interval": run.interval})
     data |= {"steps": run.steps, "seconds": run.seconds, "return": run.eval_return}
+    data |= {"held_out": run.held_out} if run.held_out else {}
     if verdict := run.verdict:
         data |= {key: verdict[key] for key in ("limits", "against") if verdict[key]}
     return Result(data | ({"verdict": verdict} if verdict else {}))
+
+
+def _import(values: dict[str, Any]) -> Result:
+    found = covey.import_logs(*values.pop("logs"), **values)
+    rows = [("wrote", f"{found.out}: {found.steps:,} steps in {found.episodes:,} episodes")]
+    unused = (f"{count:,} {why}" for why, count in found.unused.items() if count)
+    rows.append(
+        (
+            "read",
+            f"{found.rows:,} rows; of those that are no step, {', '.join(unused) or 'there are none'}",
+        )
+    )
+    for each in found.columns:
+        facts = [", ".join(f"{i} is {x}" for i, x in enumerate(each.get("categories", ())))]
+        facts[0] = facts[0] or "{low:.6g} to {high:.6g}, spread {std:.3g}".format(**each)
+        if (share := each.get("variation")) is not None:
+            form = (
+                "a choice, which differs in {:.0%} of like states"
+                if each["is_choice"]
+                else "in like states {:.0%} of that"
+            )
+            facts.append(form.format(share))
+        facts += [f"{each['empty']:,} empty"] * bool(each["empty"])
+        rows.append((each["role"], f"{each['name']}: {'; '.join(facts)}"))
+    command = f"To train:\n  covey train iql --dataset {shlex.quote(found.out)}"
+    return Result(dataclasses.asdict(found), "\n\n".join([table(rows), *found.notes, command]))
 
 
 def _export(values: dict[str, Any]) -> Result:
@@ -373,6 +412,7 @@ _COMMANDS: dict[str, tuple[_Parse, _Execute]] = {
         _parse_record,
         lambda values: judging.evaluated(covey.record(**values), out=values["out"]),
     ),
+    "import": (_parse_import, _import),
     "export": (_parse_export, _export),
     "report": (_parse_report, _report),
     "inspect": (_parse_inspect, _inspect),

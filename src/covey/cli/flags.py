@@ -147,7 +147,9 @@ def _form(field: FieldInfo) -> dict[str, Any]:
     words = "|".join(part for part in parts if isinstance(part, str))
     number = "N" if int in parts else "X" if float in parts else ""
     form: dict[str, Any] = {"metavar": given or "|".join(filter(None, [words, number]))}
-    if tuple in parts:
+    if given and given.endswith("..."):
+        form |= {"metavar": given.removesuffix("..."), "nargs": "+", "action": "extend"}
+    elif tuple in parts:
         form |= {"nargs": "*"} if number else {"action": "append"}
     return form
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "match": "play games between runs, in both seats",
     "play": "watch a run's policy in a window, or film it",
     "record": "write episodes of a run's policy as a Minari dataset",
+    "import": "write a plant's logs, from CSV, Parquet or spreadsheets, as a dataset",
     "export": "write a run's policy as an ONNX file, or as C",
     "report": "compare runs on a page, in a figure or in a table",
     "inspect": "check an environment, and show its spaces, speed and random return",

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, overload
 
 from covey.algorithms import registry
@@ -35,17 +36,22 @@ log = logging.getLogger("covey")
 
 
 @overload
-def train(algorithm: AnAlgorithm | str, env: Any, *, seeds: int, **options: Any) -> Runs: ...
+def train(algorithm: AnAlgorithm | str, env: Any = None, *, seeds: int, **options: Any) -> Runs: ...
 @overload
-def train(algorithm: AnAlgorithm | str, env: Any, **options: Any) -> Run: ...
+def train(algorithm: AnAlgorithm | str, env: Any = None, **options: Any) -> Run: ...
 def train(
-    algorithm: AnAlgorithm | str, env: Any, *, callback: Callback | None = None, **options: Any
+    algorithm: AnAlgorithm | str,
+    env: Any = None,
+    *,
+    callback: Callback | None = None,
+    **options: Any,
 ) -> Run | Runs:
     """Train a policy in a new run folder, or with `seeds` so many side by side.
 
     `algorithm` is an object such as `covey.PPO(gamma=0.995)`, or a name such as "ppo". `env` is
     a Gymnasium id, a `module:name`, any callable that builds the environment, or an environment
-    object, which is then the only copy. `options` are those of `covey train`, hyperparameters
+    object, which is then the only copy. With a `dataset` it may be left out.
+    `options` are those of `covey train`, hyperparameters
     included. `callback(record, run)` sees each metrics record, and stops that run by returning
     False.
     """
@@ -70,7 +76,8 @@ def train(
                 ),
             )
         session = Session(call, callback, clock, interruptions)
-        label = f"{imports.name_of(env).rpartition(':')[2]}-{registry.name_of(config.algorithm)}"
+        source = Path(config.dataset or "").name if env is None else imports.name_of(env)
+        label = f"{source.rpartition(':')[2]}-{registry.name_of(config.algorithm)}"
         folder = RunFolder.reserve(label) if call.out is None else RunFolder(call.out)
         is_new = call.out is None or not folder.root.exists()
         with folder.locked():
@@ -132,7 +139,7 @@ def resume_numbered(
         stack.enter_context(folder.locked())
         with interruptions.allowed():
             checkpoints.refuse_results_without_checkpoint(folder)
-            config = replacing(before := folder.read_config(), replaced)
+            config = replacing(before := folder.read_config(), replaced, call)
             if new:  # refused before the slower work
                 changes.with_change(config, standing(folder).steps, before.steps, new)
             cluster = cluster_for(call, config, stack)
@@ -175,7 +182,7 @@ def _resume_seeds(
         members, changed = read_members(parent), {}
         for folder in members.values():
             checkpoints.refuse_results_without_checkpoint(folder)
-            config = replacing(before := folder.read_config(), replaced)
+            config = replacing(before := folder.read_config(), replaced, session.call)
             _refuse_fewer_steps(folder, before, config, taken := standing(folder).steps)
             if new:
                 config = changes.with_change(config, taken, before.steps, new)

@@ -1,6 +1,7 @@
 """The options of the commands that use a trained policy, and of inspecting."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -117,6 +118,65 @@ class PlaySettings(TrialSettings):
 
 class RecordSettings(TrialSettings):
     out: Annotated[PathText, Field(description="the dataset's new folder"), Metavar("DIR")]
+
+
+class ImportSettings(Options):
+    observation: Annotated[
+        tuple[str, ...],
+        OneOrMore,
+        Field(description="what was seen", min_length=1),
+        Metavar("COLUMN..."),
+    ]
+    action: Annotated[
+        tuple[str, ...],
+        OneOrMore,
+        Field(description="what was done on seeing it", min_length=1),
+        Metavar("COLUMN..."),
+    ]
+    reward: Annotated[
+        str | Callable[..., Any],
+        Field(description="what followed; or a function of the columns, as module:name"),
+        Metavar("COLUMN"),
+    ]
+    out: Annotated[PathText, Field(description="the dataset's new folder"), Metavar("DIR")]
+    episode: Annotated[
+        str | None, Field(description="each of its values is a batch or a unit"), Metavar("COLUMN")
+    ] = None
+    time: Annotated[
+        str | None, Field(description="dates or numbers that order the rows"), Metavar("COLUMN")
+    ] = None
+    terminated: Annotated[
+        str | None, Field(description="1 where nothing can follow that step"), Metavar("COLUMN")
+    ] = None
+    max_gap: Annotated[
+        Seconds | None,
+        Field(description="between the rows of an episode; by default 1.5 usual intervals"),
+        Metavar("SECONDS"),
+    ] = None
+    bounds: Annotated[
+        dict[str, str],
+        Field(description="of a continuous action; by default what was logged; repeatable"),
+        Metavar("COLUMN=LOW:HIGH"),
+    ] = {}
+    category: Annotated[
+        tuple[str, ...],
+        OneOrMore,
+        Field(description="read it as categories, numbered in that order; repeatable"),
+        Metavar("COLUMN[=A,B,C]"),
+    ] = ()
+    missing: Annotated[
+        tuple[str, ...],
+        OneOrMore,
+        Field(description="it stands for an empty cell; repeatable"),
+        Metavar("TEXT"),
+    ] = ()
+    decimal_comma: Annotated[bool, Field(description="numbers are written as 1.234,5")] = False
+    day_first: Annotated[
+        bool | None, Field(description="whether 01/02/2026 is in February, if no date shows it")
+    ] = None
+    encoding: Annotated[
+        Literal["utf-8", "utf-16", "latin-1"], Field(description="of CSV files")
+    ] = "utf-8"
 
 
 class ExportSettings(Options):

@@ -7,10 +7,14 @@ from covey.algorithms import registry
 from covey.envs.remote import simulator
 from covey.envs.sources import atari
 from covey.envs.sources.factory import EnvFactory
+from covey.envs.sources.logged import NO_ENV, Logged
 from covey.errors import UsageError
+from covey.experience import OnPolicy
 from covey.options import Options, refuse_unknown
 from covey.runs.settings import Call, Config
 from covey.system import imports
+
+_USUAL_UPDATES = 30_000
 
 Chosen = TypeVar("Chosen", bound=Options)
 
@@ -18,6 +22,8 @@ Chosen = TypeVar("Chosen", bound=Options)
 def parse_config(values: Mapping[str, Any]) -> Config:
     """The options of a `Call` may be among the values, and are ignored."""
     given = values.get("algorithm")
+    if values.get("env") is None and values.get("dataset"):
+        values = {"eval_episodes": 0, **values, "env": NO_ENV}
     if given is None or values.get("env") is None:
         raise UsageError("Name an algorithm and an environment: covey train ppo CartPole-v1")
     if isinstance(given, Options):
@@ -26,7 +32,21 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     kind = registry.find(imports.keep(given) if callable(given) else given)
     refuse_unknown(values, [name for group in (kind, Config, Call) for name in group.model_fields])
     config = pick(Config, {**values, "algorithm": pick(kind, values)})
+    if "steps" not in values and kind.counts_updates:
+        config = config.model_copy(update={"steps": _USUAL_UPDATES})
+    config = with_updates(config, values)
     return _with_own_reward(config) if simulator.is_foreign(config.env, simulator.FMU) else config
+
+
+def with_updates(config: Config, values: Mapping[str, Any]) -> Config:
+    """With the steps that `updates`, if among the values, stands for."""
+    updates, own = pick(Call, {"updates": values.get("updates")}).updates, config.algorithm
+    if updates is None:
+        return config
+    if not own.offline or not isinstance(data := own.data(), OnPolicy):
+        raise UsageError("--updates is the budget for learning from a --dataset. Use --steps.")
+    steps = updates if own.counts_updates else -(-updates * data.batch_size // data.epochs)
+    return config.model_copy(update={"steps": steps})
 
 
 def _with_own_reward(config: Config) -> Config:
@@ -41,11 +61,11 @@ def _with_own_reward(config: Config) -> Config:
     return config.model_copy(update={"reward": None, "env_arg": own})
 
 
-def replacing(config: Config, settings: Mapping[str, Any]) -> Config:
+def replacing(config: Config, settings: Mapping[str, Any], call: Call) -> Config:
     """As a resume does."""
     if settings.get("reward") and simulator.is_foreign(config.env, simulator.FMU):
         raise UsageError("An FMU's reward changes with --env-arg reward_function=file.py:function.")
-    return config.model_copy(update=settings)
+    return with_updates(config.model_copy(update=settings), dict(call))
 
 
 def flattened(config: Config) -> dict[str, Any]:
@@ -74,6 +94,8 @@ def code_in(config: Config) -> dict[str, Any]:
 
 
 def env_factory(config: Config, *, evaluation: bool = False) -> EnvFactory:
+    if config.env == NO_ENV:
+        return EnvFactory(Logged, {"dataset": config.dataset})
     return EnvFactory(
         config.env,
         config.env_arg | (config.eval_env_arg if evaluation else {}),

@@ -35,6 +35,13 @@ class Run:
     eval_return: float | None  # the last evaluation's mean; for several agents, its score
     verdict: dict[str, Any] | None = None  # what its best is worth, unless it was quiet
 
+    @property
+    def held_out(self) -> dict[str, float]:
+        """With no environment: its latest errors on the episodes that it did not learn from."""
+        last = self.metrics[-1:] if self.eval_return is None else []
+        found = (key.partition("held_out/") + (x,) for each in last for key, x in each.items())
+        return {name: x for before, _, name, x in found if not before}
+
     @functools.cached_property
     def policy(self) -> Policy:
         """The best policy, or in a callback the current one. It is made once, and then kept."""

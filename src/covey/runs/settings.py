@@ -403,7 +403,7 @@ class Config(Options):
     ] = None
     dataset: Annotated[
         PathText | None,
-        Field(description="the Minari dataset that bc imitates: a folder or a local id"),
+        Field(description="the Minari dataset of iql, td3bc or bc: a folder or a local id"),
         Metavar("PATH"),
         Replaceable("the same dataset, if it has moved"),
     ] = None
@@ -477,6 +477,9 @@ class Call(Options):
         Field(description="stop after so long, such as 90, 30m or 1h"),
         Mark.COMMON,
         Metavar("SECONDS"),
+    ] = None
+    updates: Annotated[
+        Steps | None, Field(description="in place of --steps, for learning from a --dataset")
     ] = None
     quiet: Annotated[bool, Field(description="show no progress")] = False
     out: Annotated[

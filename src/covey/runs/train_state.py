@@ -35,6 +35,7 @@ class Counters:
     learned_steps: int = 0  # in batches, counting each use
     lag: float = 0.0
     losses: dict[str, float] = field(default_factory=dict)
+    held_out: dict[str, float] = field(default_factory=dict)  # errors, if it has no environment
     at_bound: float | None = None  # of the latest round's continuous actions
     usual_action: list[list[Any]] | None = None  # of that round, by its leaves
     evaluation_due: int = 0  # the step of the next one, once it is scheduled

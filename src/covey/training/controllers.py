@@ -4,6 +4,8 @@ import logging
 from contextlib import closing
 from typing import Any
 
+from gymnasium.spaces import Box, Discrete
+
 from covey.acting.controllers import Controller
 from covey.acting.evaluation import played
 from covey.acting.policy import Policy
@@ -11,6 +13,7 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import AlgorithmOptions
 from covey.envs.probing import probe, trials
 from covey.envs.sources.factory import EnvFactory
+from covey.envs.spaces.entities import spaces_for
 from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.checked_env import checked_env
 from covey.errors import UsageError
@@ -80,8 +83,20 @@ def of_run(
 
 
 def refuse_misfit(controller: Controller, spaces: Spaces, name: str) -> None:
-    if difference := controller.spaces(spaces).mismatch(spaces):
+    own = controller.spaces(spaces)
+    if own.view.columns and _is_within(own.action, spaces.action):  # logs may show only a part
+        spaces = spaces_for(
+            spaces.observation, own.action, spaces.view._replace(action_mask="none")
+        )
+    if difference := own.mismatch(spaces):
         raise UsageError(f"{controller.name} does not fit {name}: {difference}.")
+
+
+def _is_within(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, Box) and isinstance(theirs, Box) and ours.shape == theirs.shape:
+        return bool((ours.low >= theirs.low).all() and (ours.high <= theirs.high).all())
+    is_choice = isinstance(ours, Discrete) and isinstance(theirs, Discrete)
+    return is_choice and ours.start in theirs and ours.start + ours.n - 1 in theirs
 
 
 def _try(controller: Controller, factory: EnvFactory, spaces: Spaces, may_step: bool) -> None:

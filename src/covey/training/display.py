@@ -19,6 +19,7 @@ from covey.runs.folder import RunFolder
 from covey.runs.metrics import Record
 from covey.runs.train_state import Counters
 from covey.system.streams import lenient
+from covey.training import held_out
 from covey.training.clock import Clock
 from covey.training.setup import Setup
 from covey.training.verdict import NO_BETTER, Verdict, score, shortfall
@@ -39,7 +40,7 @@ class Display:
         self.train_return: float | None = None
         self._costs: dict[str, str] = {}  # at the latest evaluation
         self._limits: dict[str, float] = {}
-        self._printed = 0.0
+        self._printed, self._unit = 0.0, "steps"
         self._replay: Replaying | None = None
         self._arguments = "observation"  # that the policy will need
 
@@ -63,6 +64,7 @@ class Display:
 
     def open(self, setup: Setup, folder: RunFolder, is_under_way: bool) -> None:
         self._limits = setup.config.limit
+        self._unit = "updates" if setup.config.algorithm.counts_updates else "steps"
         if is_under_way:
             return
         envs, workers, cluster = setup.worker_config.envs, setup.workers, setup.cluster
@@ -72,7 +74,7 @@ class Display:
         source = (
             f"{envs} environment{'s' * (envs > 1)}"
             if envs
-            else f"from {setup.config.dataset}, evaluating"
+            else f"from {setup.config.dataset}{'' if setup.held_out else ', evaluating'}"
         )
         self.say(
             f"{f'Resuming at step {steps:,}' if steps else 'Training'}: {setup.label},"
@@ -127,7 +129,10 @@ class Display:
         self, reason: str, folder: RunFolder, counters: Counters, verdict: Verdict | None = None
     ) -> None:
         path = shlex.quote(str(folder.path))
-        self.say(f"{reason}: {counters.steps:,} steps in {_duration(counters.seconds)}.")
+        self.say(f"{reason}: {counters.steps:,} {self._unit} in {_duration(counters.seconds)}.")
+        if counters.held_out:
+            for line in held_out.lines(counters.held_out, counters.losses):
+                self.say(line)
         if counters.best_score is None:
             self.say(
                 f"The policy, not yet evaluated, is in {folder.path / folder.checkpoints.name}"
@@ -145,7 +150,7 @@ class Display:
         elif counters.unmet:
             log.warning("%s", shortfall(counters.unmet))
         doubled = 2 * (self._total if counters.steps < 2 * self._total else counters.steps)
-        more = f" --steps {doubled}" if counters.steps >= self._total else ""
+        more = f" --{self._unit} {doubled}" if counters.steps >= self._total else ""
         flag, argument = "", ""
         if verdict and verdict.sampled is not None:
             self.say(
@@ -153,7 +158,10 @@ class Display:
                 " way."
             )
             flag, argument = " --stochastic", ", deterministic=False"
-        self.say(f"  Evaluate it:  covey eval {path}{flag}")
+        if counters.held_out:
+            self.say(f"  Export it:    covey export {path} --onnx policy.onnx")
+        else:
+            self.say(f"  Evaluate it:  covey eval {path}{flag}")
         doubt = verdict.doubt if verdict else None
         if doubt or (verdict and verdict.baselines == []):
             self.say(f"  {'Find out why:' if doubt else 'Compare it:  '} covey diagnose {path}")
@@ -172,13 +180,13 @@ class Display:
     def _facts(self) -> dict[str, str]:
         counters, marks = self._counters, list(self._marks)
         done = min(counters.steps / self._total, 1)
-        facts = {"step": f"{counters.steps:,} of {self._total:,} ({done:.0%})"}
+        facts = {self._unit[:-1]: f"{counters.steps:,} of {self._total:,} ({done:.0%})"}
         if replay := self._replay:
             facts["replaying"] = f"{replay.done:,} of {replay.total:,} steps"
         if len(marks) > 1 and marks[-1][1] > marks[0][1]:
             rate = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
             left = _duration(max(self._total - counters.steps, 0) / rate)
-            facts["speed"] = f"{rate:,.{0 if rate >= 10 else 2}f} steps/s, {left} left"
+            facts["speed"] = f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s, {left} left"
         if self.train_return is not None:
             facts["training return"] = score(self.train_return)
         if counters.eval_score is not None and counters.best_score is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from covey.algorithms.protocol import AnAlgorithm
 from covey.envs.probing import faults, probe, sides, sizes
 from covey.envs.remote import simulator
-from covey.envs.sources import variation
+from covey.envs.sources import datasets, variation
 from covey.envs.sources.copies import SideEffects
 from covey.envs.sources.factory import EnvFactory, is_instance
 from covey.envs.sources.vector import is_batched
@@ -103,6 +103,7 @@ def examined(config: Config, first_index: int) -> Environments:
         max_edges=config.max_edges or 0,
         entity_width=config.entity_width or 0,
         entity_layers=config.entity_layers,
+        columns=datasets.columns_of(config.dataset) if config.dataset else "",
     )
     if config.env_index in config.env_arg | config.eval_env_arg | config.vary:
         raise UsageError(f"--env-index sets {config.env_index}, so drop that from --env-arg.")

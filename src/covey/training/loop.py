@@ -28,6 +28,7 @@ from covey.training import habits, imitation, multipliers, self_play
 from covey.training.arena import Arena
 from covey.training.closing import Closing
 from covey.training.evaluator import Evaluator
+from covey.training.held_out import Examiner
 from covey.training.learner import Learner
 from covey.training.monitor import BY_CALLBACK, TIME_IS_UP, Monitor, OutOfTimeError, Session
 from covey.training.offline import DatasetCollector
@@ -68,6 +69,9 @@ class Loop:
         self._evaluator = Evaluator(setup, self._arena, monitor)
         self._closing = Closing(setup, self._evaluator, self._arena, monitor)
         self._first_step = state.counters.steps
+        own, spaces = self._config.algorithm, setup.metadata.spaces
+        rows = own.envs * own.rollout_length
+        self._examiner = setup.held_out and Examiner(setup.held_out, own, spaces, rows)
         self._is_whole = True  # false while the buffer is ahead of the rest
         self.state = self._evaluator.started(state)
         self.state = replace(self.state, algorithm=self._learner.placed(state.algorithm))
@@ -185,6 +189,9 @@ class Loop:
             return stop
         evaluates = evaluator.is_due(self.state, ending)
         if monitor.is_record_due(self.state.counters, forced=evaluates or ending):
+            if self._examiner and steps:
+                errors = self._examiner(self.state.algorithm)
+                self.state = self.state.with_counters(held_out=errors)
             state = monitor.holding_record(self.state)
             self.state = evaluator.begun(state) if evaluates else state
             reason = self._log_held(ending) or reason
@@ -254,7 +261,9 @@ def _collector(setup: Setup, state: TrainState, folder: RunFolder, stack: ExitSt
     if setup.dataset is None:
         return workers
     like = setup.metadata.example(state.policies[0])
-    return DatasetCollector(setup.dataset, like, setup.worker_config.frames, config.seed, workers)
+    own, frames = config.algorithm, setup.worker_config.frames
+    updates = -(-own.envs // own.data().batch_size) if own.counts_updates else None
+    return DatasetCollector(setup.dataset, like, frames, config.seed, workers, updates)
 
 
 def _worker_pool(setup: Setup, folder: RunFolder, stack: ExitStack) -> WorkerPool:

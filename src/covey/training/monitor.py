@@ -141,6 +141,7 @@ class Monitor:
         values = means(counters.episodes, "train/") | self._speed(counters.steps)
         values |= {f"learn/{name}": value for name, value in counters.losses.items()}
         values |= {f"learn/multiplier_{k}": x["value"] for k, x in counters.multipliers.items()}
+        values |= counters.held_out
         if counters.at_bound is not None:
             values["train/actions_at_bound"] = counters.at_bound
         values["data/policy_lag"] = counters.lag

@@ -1,5 +1,6 @@
 """A collector whose rounds come from a dataset. Its workers only evaluate."""
 
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 
@@ -35,6 +36,15 @@ class Dataset:
             checksum = zlib.crc32(np.ascontiguousarray(leaf).data, checksum)
         self.description = f"{(~self._rows.last).sum():,} steps with the checksum {checksum:08x}"
 
+    @functools.cached_property
+    def transitions(self) -> np.ndarray:
+        """The rows that begin one."""
+        return np.flatnonzero(~self._rows.last)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        return np.flatnonzero(self._rows.first)
+
     def rollout(self, starts: np.ndarray, length: int, frames: int) -> Rollout:
         """With a column from each of these rows on, and its frames stacked."""
         ids = (starts[None] + np.arange(length + 1)[:, None]) % self.size
@@ -47,17 +57,26 @@ class Dataset:
 
 
 class DatasetCollector:
-    """Each column begins at a random row, and goes on from round to round."""
+    """Each column begins at a random row, and goes on from round to round.
+
+    Where a round counts as so many `updates`, each column is drawn anew.
+    """
 
     def __init__(
-        self, dataset: Dataset, like: Rollout, frames: int, seed: int, evaluating: Collector
+        self,
+        dataset: Dataset,
+        like: Rollout,
+        frames: int,
+        seed: int,
+        evaluating: Collector,
+        updates: int | None,
     ) -> None:
         """Its rollouts have the shapes of the one that they are `like`."""
         self._dataset, self._like, self._frames = dataset, like, frames
         self._starts = seeds.generator(seed, Purpose.DATASET).integers(
             dataset.size, size=len(like.env)
         )
-        self._evaluating, self._round = evaluating, 0
+        self._evaluating, self._round, self._seed, self._updates = evaluating, 0, seed, updates
 
     def restore(self, positions: Positions, on_replay: Callable[[Replaying], None]) -> None:
         """The number of a round says where it begins."""
@@ -67,12 +86,16 @@ class DatasetCollector:
 
     def collect(self) -> Round:
         length = len(self._like.reward)
-        rollout = self._dataset.rollout(self._starts + self._round * length, length, self._frames)
+        starts = self._starts + self._round * length
+        if self._updates:
+            rng = seeds.generator(self._seed, Purpose.DATASET, self._round)
+            starts = rng.choice(self._dataset.transitions, len(starts))
+        rollout = self._dataset.rollout(starts, length, self._frames)
         rollout = rollout._replace(memory=self._like.memory)
-        return Round(rollout, int(rollout.valid.sum()), {}, True, 0.0, 0.0, set())
+        return Round(rollout, self._updates or int(rollout.valid.sum()), {}, True, 0.0, 0.0, set())
 
     def state(self) -> list[Position | None]:
-        return [None] * len(self._starts)
+        return [] if self._updates else [None] * len(self._starts)
 
     def evaluate(self, network: PolicyNetwork, tasks: Sequence[Evaluate]) -> Scoring:
         return self._evaluating.evaluate(network, tasks)

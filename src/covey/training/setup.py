@@ -15,14 +15,15 @@ from covey.algorithms.protocol import AnAlgorithm
 from covey.algorithms.subclasses import refuse_unused_hooks
 from covey.cluster.pool import Cluster
 from covey.cluster.shipping import within_project
-from covey.envs.remote import simulator
+from covey.envs.remote import protocol, simulator
 from covey.envs.sources import datasets, watchdog
+from covey.envs.sources.logged import NO_ENV
 from covey.envs.spaces import space_json
 from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.reward import RewardFunction
-from covey.errors import UsageError
+from covey.errors import CoveyError, UsageError
 from covey.experience import Goals, OffPolicy, OnPolicy
-from covey.options import shown
+from covey.options import flag, shown
 from covey.processes.packing import pack
 from covey.processes.starting import cpus, end_head_start
 from covey.runs import edits
@@ -32,7 +33,7 @@ from covey.runs.run import is_run, opponents_named
 from covey.spec import Spec
 from covey.system import compilation, imports
 from covey.system.memory import refuse_beyond_memory
-from covey.training import controllers, environments, resources
+from covey.training import controllers, environments, held_out, resources
 from covey.training.criteria import Criteria
 from covey.training.environments import Environments
 from covey.training.offline import Dataset
@@ -42,6 +43,9 @@ UNBOUNDED = (
     " and high. If the useful values lie within a few units of 0, --distribution gaussian also"
     " does."
 )
+
+_NEEDING_AN_ENV = ["against", "limit", "maximize", "minimize", "target_return", "eval_episodes"]
+_NEEDING_AN_ENV += ["env_arg", "eval_env_arg", "wrapper", "log_info"]
 
 log = logging.getLogger("covey")
 
@@ -61,6 +65,7 @@ class Setup(NamedTuple):
     first_state: np.ndarray | None  # of the environment, after a reset
     against: Controller | None = None
     teacher: Controller | None = None  # that is cloned
+    held_out: Dataset | None = None  # where there is no environment
     choices: str = ""  # for the user: what the hyperparameters that were left out became
 
     @property
@@ -100,7 +105,8 @@ class Setup(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{registry.name_of(self.config.algorithm)} on {self.worker_config.train_env.name}"
+        name = registry.name_of(self.config.algorithm)
+        return name if self.held_out else f"{name} on {self.worker_config.train_env.name}"
 
 
 def set_up(
@@ -125,7 +131,7 @@ def set_up(
     processor = resources.processor(device, config.learner_threads or threads)
 
     travelling = for_workers(config, cluster)
-    examined = environments.examined(travelling, first_index)
+    examined = _examined(travelling, first_index)
     found, spaces = examined.description, examined.description.spaces
     if config.screen_size and not found.is_atari:
         raise UsageError("--screen-size applies only to the id of an Atari game.")
@@ -137,7 +143,12 @@ def set_up(
     if is_new and config.init_from and not is_run(config.init_from):
         given = controllers.following_clone(given, spaces.spec, config.decay_steps or config.steps)
     algorithm = _fitted(given, examined, config.vary, spread_over)
-    dataset = None if config.dataset is None else Dataset(datasets.episodes(config.dataset, spaces))
+    dataset = held = None
+    if config.dataset is not None:
+        episodes = datasets.episodes(config.dataset, spaces, is_own=config.env == NO_ENV)
+        dataset, held = (
+            held_out.split(episodes) if config.env == NO_ENV else (Dataset(episodes), None)
+        )
     envs = 0 if dataset else algorithm.envs  # that are stepped in training
     try:
         environments.refuse_shared_copies(examined, config, envs)
@@ -180,13 +191,33 @@ def set_up(
         first_state=found.first_state,
         against=against,
         teacher=teacher,
+        held_out=held,
     )
+
+
+def _examined(config: Config, first_index: int) -> Environments:
+    """A rare crash of a simulator must neither refuse a run, nor change what its trial shows."""
+    for _ in range(2):
+        before = protocol.Program.crashes
+        try:
+            found = environments.examined(config, first_index)
+            if protocol.Program.crashes == before:
+                return found
+        except CoveyError:
+            if protocol.Program.crashes == before:
+                raise
+        log.warning("The simulator crashed in its trial, which begins again.")
+    return environments.examined(config, first_index)
 
 
 def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool) -> None:
     given = config.algorithm
     for name in ("env", "wrapper", "reward"):
         imports.refuse_unnamed(name, getattr(config, name))
+    if config.env == NO_ENV:
+        asked = dict(config) | dict(call)
+        for name in (x for x in _NEEDING_AN_ENV if asked[x] not in (None, 0, (), {})):
+            raise UsageError(f"{flag(name)} needs an environment. Name one, or leave that out.")
     if call.target_return is not None and config.eval_episodes == 0:
         raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
     for name in ("against", "limit", "maximize", "minimize"):
@@ -197,6 +228,8 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
             f"{type(given).__name__} cannot train within a --limit. Use ppo or sac, or for a team"
             " ippo or mappo. `covey eval --limit` checks any policy."
         )
+    if config.dataset and given.counts_updates and (config.reward or config.clip_rewards):
+        raise UsageError("A dataset has its own rewards. Change them with `covey import --reward`.")
     if config.vary and config.dataset:
         raise UsageError("--vary cannot apply to a dataset. Give it to `covey eval`.")
     if (config.pool_size or config.pool_every) and not config.self_play:
@@ -207,7 +240,7 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
         raise UsageError(
             f"{type(given).__name__} learns from a Minari dataset. Name one with --dataset PATH."
             if given.offline
-            else "--dataset is for bc. To learn from it and from new steps, use --replay-from."
+            else "--dataset is for iql, td3bc and bc. To learn from it and from new steps, use --replay-from."
         )
     if is_sweep_on_cluster and call.device == "gpu":
         raise UsageError(
@@ -245,7 +278,7 @@ def _workers(
             f"{examined.train.name} is a JAX environment, which steps on the learner's device. Drop"
             f" {'--cluster, or use it with --seeds' if cluster else '--workers'}."
         )
-    is_here = examined.train.is_in_one_process
+    is_here = examined.train.is_in_one_process or config.env == NO_ENV
     workers = 0 if is_here else resources.workers(call.workers, actors, config, cluster)
     workers = 0 if is_compiled else workers
     if config.env_timeout and not workers and not watchdog.can_interrupt():

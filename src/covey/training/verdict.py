@@ -100,7 +100,10 @@ def beside_baselines(baselines: Sequence[Mapping[str, Any]]) -> list[str]:
         for x in baselines
         if x["verdict"] == BETTER
     ]
-    lines = [f"It beats {listed(beaten)}."] if beaten else []
+    counts = sorted({x["episodes"] for x in baselines if x["verdict"] == BETTER})
+    count = " to ".join(map(str, dict.fromkeys(counts[:1] + counts[-1:])))
+    evidence = f"in {count} episode{'s' * (count != '1')} each"
+    lines = [f"It beats {listed(beaten)}, {evidence}."] if beaten else []
     for verdict, words in {UNCLEAR: "cannot be told from", NO_BETTER: "is NO BETTER than"}.items():
         lines += [f"It {words} {margin_over(x)}." for x in baselines if x["verdict"] == verdict]
     return lines + [

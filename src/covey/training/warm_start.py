@@ -243,7 +243,11 @@ def _inherited(state: Any, run: str, ours: Metadata) -> Any:
     stored, model = _source(run), state.model
     theirs = Metadata.from_header(stored.header)
     if difference := theirs.spaces.mismatch(ours.spaces):
-        raise UsageError(f"--init-from {run} does not fit this environment: {difference}.")
+        cure = " Train it on its dataset again, with this environment named."
+        raise UsageError(
+            f"--init-from {run} does not fit this environment: {difference}."
+            + cure * bool(theirs.spaces.view.columns)
+        )
     if set(then := theirs.spaces.view.critic_only) != set(ours.spaces.view.critic_only):
         flags = " ".join(f"--critic-only {key}" for key in then) or "no --critic-only"
         raise UsageError(f"--init-from {run} was trained with {flags}, and needs the same.")

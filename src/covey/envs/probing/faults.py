@@ -15,7 +15,7 @@ import numpy as np
 
 from covey.envs.probing import trials
 from covey.envs.probing.trials import SEED, fingerprint
-from covey.envs.sources import jax_env, vector
+from covey.envs.sources import jax_env, vector, watchdog
 from covey.envs.sources.conventions import Turns
 from covey.envs.sources.copies import GENERATORS, layers
 from covey.envs.sources.factory import EnvFactory
@@ -28,7 +28,7 @@ from covey.envs.stepping.measures import cure
 from covey.errors import CoveyError, RaisedError, UsageError, suggestion, user_code
 
 _STEPS, _SECONDS = 1000, 0.5  # of a trial that waits for an episode's end
-_SECONDS_FOR_AN_END = 30
+_SECONDS_FOR_AN_END, _SECONDS_BESIDE_ANOTHER = 30, 2
 _STEPS_BESIDE_ANOTHER, _EPISODES_OF_REWARDS = 8, 20
 _STATISTICS = ("obs_rms", "return_rms")  # where Gymnasium's wrappers, and their copies, keep them
 
@@ -58,8 +58,12 @@ def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
                     return False
             return is_same
 
+        began = time.monotonic()
         if not repeats(lambda: None):
             return None
+        # One whose clock the other has moved may wait for ever, as SUMO's does.
+        patience: float | None = _SECONDS_BESIDE_ANOTHER + 30 * (time.monotonic() - began)
+        patience = patience if watchdog.can_interrupt() and not factory.timeout else None
         try:
             two = factory(1)
         except CoveyError:
@@ -79,7 +83,7 @@ def shared(factory: EnvFactory, spaces: Spaces) -> str | None:
             # it must differ whenever the other moves, and never otherwise, in no regular order.
             for moves in (True, False, False, True, True, False):
                 is_same = False
-                with suppress(Exception):  # as it had not without the other
+                with suppress(Exception), watchdog.limit(patience):  # as it had not alone
                     is_same = repeats(disturb if moves else lambda: None)
                 if is_same == moves:
                     return None

@@ -25,7 +25,7 @@ from covey.envs.spaces.translation import Spaces, View
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env, episode_limit
 from covey.envs.stepping.forms import Form, form_of
 from covey.envs.stepping.position import Restore
-from covey.errors import CoveyError, UsageError, user_code
+from covey.errors import CoveyError, RaisedError, UsageError, user_code
 from covey.experience import Goals
 
 USUAL = View(frames=0)  # as a wish, 0 leaves the frames to the kind of environment
@@ -156,8 +156,13 @@ def examine(
             spaces = with_offered_mask(env, spaces, wishes, bool(steps))
             checked = checked_env(env, spaces, env.name, log_info)
             repeats, seeded = _twice(checked, steps)
-        except Exception:
-            if steps and not spaces.spec.agents and spaces.view.action_mask == "none":
+        except Exception as error:
+            is_unacted = spaces.spec.entities and not spaces.spec.acted
+            if is_unacted and spaces.spec.action.choices and isinstance(error, RaisedError):
+                hint = "If the action chooses an entity, add --act-on, which rules out absent ones."
+                raise RaisedError(f"{error}\n{hint}") from error
+            is_own = not (spaces.spec.agents or isinstance(env.unwrapped, Simulator))
+            if steps and is_own and spaces.view.action_mask == "none":
                 _refuse_old_interface(env.unwrapped, env.name)
             raise
         env.isolate(SideEffects(True, seeded))

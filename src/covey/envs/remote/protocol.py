@@ -153,6 +153,8 @@ class Line:
 class Program(Line):
     """A child process, on its standard input and output."""
 
+    crashes = 0  # that this process has met
+
     def __init__(
         self,
         name: str,
@@ -215,6 +217,7 @@ class Program(Line):
         with suppress(subprocess.TimeoutExpired):
             status = self._process.wait(2)
             self._errors.join(1)
+            Program.crashes += status < 0
             return (
                 f"ended with status {status}" if status >= 0 else f"was ended by signal {-status}"
             )

@@ -1,9 +1,12 @@
 """Minari datasets, read as rollouts and written from episodes. Nothing is ever downloaded."""
 
 import itertools
+import json
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from covey.system.imports import require
 _VERSIONED = re.compile(r"[\w./-]*\w-v\d+")  # as Minari's ids are
 _EPISODES_OF_REWARDS = 20  # that show whether a constant hides their differences
 _ACCEPTED = "accept_jpeg"  # in a dataset's metadata
+_COLUMNS = "columns"  # likewise, if it was imported
 
 
 def is_dataset(name: str) -> bool:
@@ -38,13 +42,15 @@ def located(name: str) -> str:
     return str(path.absolute()) if path.exists() else name
 
 
-def episodes(name: str, spaces: Spaces) -> Iterator[Rollout]:
-    """Each as a checked rollout of single frames, [T, 1], whose final row is `last`."""
-    if spaces.spec.agents:
-        raise UsageError(f"A Minari dataset such as {name} holds one agent, and here are several.")
+@contextmanager
+def opened(name: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Minari's dataset, and its metadata."""
     if not is_dataset(name):
         lack = "has no data/metadata.json" if Path(name).expanduser().exists() else "does not exist"
-        raise UsageError(f"{name} {lack}. Name a Minari dataset by its folder or its local id.")
+        raise UsageError(
+            f"{name} {lack}. Name a Minari dataset by its folder or its local id. `covey import`"
+            " makes one of logs."
+        )
     require("A Minari dataset", "minari", "minari", "h5py", "PIL")
     import minari
 
@@ -55,21 +61,44 @@ def episodes(name: str, spaces: Spaces) -> Iterator[Rollout]:
         if not all(key in metadata for key in ("observation_space", "action_space")):
             raise UsageError(f"The dataset {name} does not record its spaces.")
         dataset = minari.MinariDataset(folder)
-        if difference := _mismatch(dataset, spaces):
-            raise UsageError(f"The dataset {name} does not fit this environment: {difference}.")
         if not dataset.total_steps:
             raise UsageError(f"The dataset {name} has no steps.")
+        yield dataset, metadata
+
+
+def columns_of(name: str) -> str:
+    """For `View.columns`. Only a dataset that was imported has any."""
+    with opened(name) as (_, metadata):
+        found = dict[str, Any]()
+        for each in metadata.get(_COLUMNS, ()):
+            found.setdefault(each["role"], {})[each["name"]] = each.get("categories")
+    return json.dumps(found) if found else ""
+
+
+def episodes(name: str, spaces: Spaces, is_own: bool = False) -> Iterator[Rollout]:
+    """Each as a checked rollout of single frames, [T, 1], whose final row is `last`.
+
+    The spaces are an environment's, unless they are the dataset's own.
+    """
+    if spaces.spec.agents:
+        raise UsageError(f"A Minari dataset such as {name} holds one agent, and here are several.")
+    with opened(name) as (dataset, metadata):
+        columns = None if is_own or spaces.spec.entities else metadata.get(_COLUMNS)
+        if difference := None if columns else _mismatch(dataset, spaces):
+            raise UsageError(f"The dataset {name} does not fit this environment: {difference}.")
         is_checked = spaces.view.format >= 3  # an earlier run goes on as it was
         if is_checked and metadata.get("jpeg_encoding", True) and not metadata.get(_ACCEPTED):
-            _refuse_jpeg(name, folder, spaces)
+            _refuse_jpeg(name, dataset.storage.data_path, spaces)
         some = itertools.islice(dataset.iterate_episodes(), _EPISODES_OF_REWARDS)
         if is_checked and (cause := hidden_by_constant(np.hstack([x.rewards for x in some]))):
             raise UsageError(f"In the dataset {name}, {cause}")
         for episode in filter(len, dataset.iterate_episodes()):
             try:
+                episode = _laid_out(episode, columns, spaces) if columns else episode
                 rollout = _rollout(episode, spaces)
                 if is_checked:
-                    _refuse_other_units(episode, rollout, dataset.observation_space, spaces)
+                    declared = None if columns else dataset.observation_space
+                    _refuse_other_units(episode, rollout, declared, spaces)
             except MisfitError as misfit:
                 raise UsageError(
                     f"In episode {episode.id} of the dataset {name}: {misfit}"
@@ -83,25 +112,102 @@ class Writer:
     """Appends episodes to a new dataset. Images are stored as they are, and not as JPEG."""
 
     def __init__(self, folder: Path, name: str, spaces: Spaces, spec: EnvSpec | None) -> None:
-        import minari
-
         for role, space in {"observation": spaces.observation, "action": spaces.action}.items():
             if odd := [key for key in _keys(space) if not isinstance(key, str) or "/" in key]:
                 raise UsageError(
                     f"Minari cannot store the {role}'s key {odd[0]!r}, as it needs text without a"
                     " slash. Rename it in a --wrapper."
                 )
-        self._storage = minari.dataset.minari_storage.MinariStorage.new(
-            folder / "data", spaces.observation, spaces.action, spec, jpeg_encoding=False
-        )
-        name = name if _VERSIONED.fullmatch(name) else re.sub(r"[^\w-]", "_", name) + "-v0"
-        self._storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+        self._storage = _new(folder, name, spaces.observation, spaces.action, spec)
 
     def append(self, seed: int | None, steps: dict[str, Any]) -> None:
         """`steps` has the fields of Minari's episodes, each with a first axis of time."""
         from minari.data_collector import EpisodeBuffer
 
         self._storage.update_episodes([EpisodeBuffer(seed=seed, **steps)])
+
+
+def write(
+    folder: Path,
+    name: str,
+    observation: Space,
+    action: Space,
+    columns: list[dict[str, Any]],
+    each: Iterable[dict[str, Any]],
+) -> None:
+    """Episodes of logs. Minari's own writer takes far longer, as it counts them all for each one."""
+    import h5py
+
+    storage, steps = _new(folder, name, observation, action, None), 0
+    with h5py.File(folder / "data/main_data.hdf5", "w") as file:
+        for number, episode in enumerate(each):
+            group, steps = file.create_group(f"episode_{number}"), steps + len(episode["rewards"])
+            group.attrs.update(id=number, total_steps=len(episode["rewards"]))
+            for path, array in jax.tree.leaves_with_path(episode):
+                group[jax.tree_util.keystr(path, simple=True, separator="/")] = array
+    totals = {"total_episodes": number + 1, "total_steps": steps, _COLUMNS: columns}
+    path = folder / "data/metadata.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | totals | {"dataset_size": storage.get_size()})
+    )
+
+
+def key_for(column: str) -> str:
+    """In a Dict. HDF5 takes a slash for a folder."""
+    return column.replace("/", "_")
+
+
+def _new(folder: Path, name: str, observation: Space, action: Space, spec: EnvSpec | None) -> Any:
+    import minari
+
+    storage = minari.dataset.minari_storage.MinariStorage.new(
+        folder / "data", observation, action, spec, jpeg_encoding=False
+    )
+    name = name if _VERSIONED.fullmatch(name) else re.sub(r"[^\w-]", "_", name) + "-v0"
+    storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+    return storage
+
+
+def _laid_out(episode: Any, columns: Sequence[dict[str, Any]], spaces: Spaces) -> Any:
+    """Columns fill an array in their order. Each part of a Dict takes those that its key begins."""
+
+    def simple(name: Any) -> str:
+        return re.sub(r"[\W_]", "", str(name)).casefold()
+
+    def filled(role: str, given: Any, space: Space, routes: Sequence[Any]) -> list[np.ndarray]:
+        own, found = [x for x in columns if x["role"] == role], []
+        if unknown := [x["name"] for x in own if x.get("is_listed") is False]:
+            raise MisfitError(
+                f"nothing says which of the environment's numbers each text of {unknown[0]} is."
+                f" Import it with --category {unknown[0]}=A,B,C, in the environment's order."
+            )
+        is_dict = isinstance(given, dict)
+        parts = [given[key_for(x["name"])] for x in own] if is_dict else [given]
+        table = np.column_stack(parts)
+        for route in routes:
+            leaf, key = at(space, route), simple(route[-1]) if len(routes) > 1 else ""
+            names = [simple(x["name"]) for x in own]
+            places = [
+                i
+                for i, x in enumerate(names)
+                if x == key or (key not in names and x.startswith(key))
+            ]
+            if len(places) != math.prod(leaf.shape):
+                where = role + "".join(f"[{each!r}]" for each in route)
+                raise MisfitError(
+                    f"the environment's {where} has {math.prod(leaf.shape)} numbers, and"
+                    f" {len(places)} columns fit it, among {', '.join(x['name'] for x in own)}."
+                )
+            if not isinstance(leaf, Box) and (table[:, places] % 1).any():
+                raise MisfitError(f"its {role}s have fractions, and the environment's are {leaf}.")
+            found.append(table[:, places].reshape(-1, *leaf.shape))
+        return found
+
+    seen = filled("observation", episode.observations, spaces.observation, spaces.routes)
+    taken = filled("action", episode.actions, spaces.action, spaces.action_routes)
+    return replace(
+        episode, observations=spaces.assembled(seen), actions=spaces.assembled_action(taken)
+    )
 
 
 def _keys(space: Space) -> Iterator[Any]:
@@ -249,7 +355,9 @@ def _refuse_jpeg(name: str, folder: Path, spaces: Spaces) -> None:
         )
 
 
-def _refuse_other_units(episode: Any, rollout: Rollout, declared: Space, spaces: Spaces) -> None:
+def _refuse_other_units(
+    episode: Any, rollout: Rollout, declared: Space | None, spaces: Spaces
+) -> None:
     spec = spaces.spec.action
     continuous = split_action(spec, rollout.action)[1]
     if spec.continuous and spec.continuous.bounded and np.abs(continuous).max() > 1 + 1e-3:
@@ -258,13 +366,13 @@ def _refuse_other_units(episode: Any, rollout: Rollout, declared: Space, spaces:
             " dataset too."
         )
     for index, (route, ours) in enumerate(zip(spaces.routes, spaces.leaves, strict=True)):
-        if not isinstance(ours, Box) or at(declared, route) == ours:
+        if not isinstance(ours, Box) or (declared is not None and at(declared, route) == ours):
             continue
         seen = np.reshape(at(episode.observations, route), (-1, *ours.shape))[:-1]
         if ((seen < ours.low[None]) | (seen > ours.high[None])).all(0).any():
             raise MisfitError(
-                f"its {spaces.field_name(index)} is declared as {at(declared, route)}, and stays"
-                f" outside the environment's {ours}. Record it in the environment's units."
+                f"its {spaces.field_name(index)} stays outside the environment's {ours}."
+                " Record it in the environment's units."
             )
 
 

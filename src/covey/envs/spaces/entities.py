@@ -423,6 +423,8 @@ class EntitySpaces(Spaces):
                 raise MisfitError(
                     f"There is no entity to choose {why}, and the episode has not ended. End it"
                     " there, or give the action one more option, such as waiting."
+                    + " If it has that, tell it from the entities' with --max-entities."
+                    * (not self.view.max_entities and not self._tables)
                 )
             return legal
         assert self.spec.action.choices is not None

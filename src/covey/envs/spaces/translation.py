@@ -68,6 +68,7 @@ class View(NamedTuple):
     ordinary_options: int | None = None  # of a choice among entities, if known from another size
     entity_width: int = 0
     entity_layers: int | None = None
+    columns: str = ""  # of the logs that it learned from, as JSON
 
 
 class Spaces:

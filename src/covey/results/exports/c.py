@@ -99,15 +99,19 @@ def run(
 
 
 def _header(prototype: str, ports: Sequence[tuple[str, Port]], facts: Mapping[str, Any]) -> str:
-    about = [f"{key}: {value}" for key, value in facts.items() if key not in ("inputs", "outputs")]
+    about = [f"{key}: {value}" for key, value in facts.items() if isinstance(value, str | int)]
+    for role, columns in facts.get("columns", {}).items():
+        for number, (name, labels) in enumerate(columns.items()):
+            meanings = "".join(f", {i} is {x}" for i, x in enumerate(labels or ()))
+            about.append(f"column {number} of the {role}: {name}{meanings}")
     for (name, port), own in zip(ports, [*facts["inputs"], *facts["outputs"]], strict=True):
         bounds = f", from {own['low']} to {own['high']}" if "low" in own else ""
         about.append(f"{name}: of shape {list(port.shape)}{bounds}")
     if any(port.name == "memory" for _, port in ports):
         about.append("Begin each episode with zeros in memory. next_memory may be the same array.")
     about.append(
-        "It gives 0. If an input is not finite, or a mask allows nothing, it gives 1 and writes"
-        " nothing."
+        "It gives 0. If an input is not finite, a category is out of range, or a mask allows"
+        " nothing, it gives 1 and writes nothing."
     )
     # A name or a path must not end the comment, by any spelling.
     safe = (re.sub(r"\*/|/\*|\?\?|\\", "_", line) for line in about)

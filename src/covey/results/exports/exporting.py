@@ -60,6 +60,7 @@ def export(
     sides = {"inputs": wanted.inputs, "outputs": wanted.outputs}
     facts: dict[str, Any] = {"run": Path(run).resolve().name} if run else {}
     facts |= {"step": own.step, "covey": __version__}
+    facts |= {"columns": own.columns} if own.columns else {}
     facts |= {side: [{**_described(x), **x.bounds} for x in ports] for side, ports in sides.items()}
     with ExitStack() as stack:
         try:

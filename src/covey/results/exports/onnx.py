@@ -13,7 +13,7 @@ from covey.results.exports.program import Program, Value, is_static
 from covey.results.output import MARK
 
 _OPSET, _IR_VERSION = 14, 7  # Unity takes opsets up to 15
-_REFUSAL = "An input is NaN or infinite, or a mask leaves no legal action"
+_REFUSAL = "An input is NaN or infinite or no category, or a mask leaves no legal action"
 _DTYPES: dict[str, Any] = {"f": np.float32, "i": np.int32, "b": np.bool_}
 _NAMES = {"logistic": "Sigmoid", "eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater"}
 _NAMES |= {"ge": "GreaterOrEqual", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}

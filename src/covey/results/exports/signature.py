@@ -112,6 +112,10 @@ def _fault(agents: Sequence[Spaces]) -> Callable[..., jax.Array]:
         sound, given = [jnp.isfinite(x).all() for x in row if x.dtype.kind == "f"], iter(row)
         for spaces in agents:
             seen = _whole(spaces, given)
+            for field, x in zip(spaces.spec.seen, seen, strict=True):
+                if field.choices and field.role == "input":
+                    own = x.ravel() - np.array(field.starts, np.int32)
+                    sound.append(((own >= 0) & (own < np.array(field.choices, np.int32))).all())
             if mask := spaces.spec.mask:
                 flags = jnp.concatenate([seen[i].astype(jnp.float32).ravel() for i in mask.fields])
                 sound += [(each != 0).any() for each in by_choice(cast(Any, flags), mask.counts)]

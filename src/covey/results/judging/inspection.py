@@ -74,6 +74,8 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
     if spaces.lacks_bounds:
         warnings.append(UNBOUNDED)
     warnings += [*found.warnings, *play.warnings()]
+    if not (play.episodes or found.episode_limit):
+        warnings.append("No episode ended. If none ever does, add --max-episode-steps N.")
     if flaw and not found.form.continues_episodes:
         warnings.append(
             f"The same seed and actions gave {flaw}. It will train, but no run can be repeated."

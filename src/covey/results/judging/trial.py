@@ -9,6 +9,7 @@ from covey.acting.opponents import Opponents, sampling
 from covey.acting.policy import Policy
 from covey.envs.remote.simulator import has_reward
 from covey.envs.sources.factory import EnvFactory, is_instance
+from covey.envs.sources.logged import NO_ENV
 from covey.errors import UsageError
 from covey.results.settings import TrialSettings
 from covey.runs import changes
@@ -32,6 +33,11 @@ class Trial(NamedTuple):
         folder, config, vary = None, None, dict[str, Any]()
         if is_run(given):
             config = changes.current(folder := RunFolder.existing(given))
+            if config.env == NO_ENV and settings.env is None:
+                raise UsageError(
+                    f"{folder.path} learned from logs alone, so there is nothing to play in, and it"
+                    " has no score. If you have a simulator, name it with `covey eval --env`."
+                )
             settings, vary = _with_run_defaults(settings, config, code_of(given))
             given = load(given, "best" if settings.checkpoint is None else settings.checkpoint)
         elif settings.checkpoint is not None:

@@ -1,0 +1,1 @@
+"""`import`: from the tables that a plant logs to a dataset."""

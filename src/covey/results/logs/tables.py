@@ -1,0 +1,209 @@
+"""Files and DataFrames as columns of numbers and texts. DuckDB reads and converts every cell."""
+
+import itertools
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from python_calamine import CalamineError, CalamineWorkbook
+
+from covey.errors import NotFoundError, UsageError, listed, suggestion
+from covey.results.settings import ImportSettings
+
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_TITLE_ROWS, _BATCH = 50, 250_000
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_PLAIN_DATES = ("%d.%m.%y", "%d.%m.%Y", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%Y%m%d")
+_PLAIN_DATES += ("%b %d %Y", "%B %d %Y", "%b %d, %Y", "%B %d, %Y")  # type: ignore[assignment]
+_DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y")
+_MONTH_FIRST = tuple(f"%m{x[2]}%d{x[5:]}" for x in _DAY_FIRST)
+
+
+def plain(name: Any) -> str:
+    """Without the accents, case and spacing in which two spellings of a name may differ."""
+    letters = unicodedata.normalize("NFKD", str(name)).casefold()
+    return re.sub(r"[\s_\ufeff]+|[\u0300-\u036f]", "", letters)
+
+
+class Cells(NamedTuple):
+    """A batch of one column. A cell with neither a number nor a text is empty."""
+
+    numbers: np.ndarray  # or NaN. A date is its seconds, with the day first where that is open.
+    codes: np.ndarray  # of the other cells among the `texts`, or -1
+    texts: list[str]
+    month_first: np.ndarray | None  # of dates
+
+
+class Table:
+    """A file, a sheet or a DataFrame, from its header on."""
+
+    def __init__(self, name: str, rows: Any, has_header: bool, wanted: Sequence[str]) -> None:
+        """Without `has_header`, that is the first row with the most of the `wanted` names."""
+        self.name, self._rows, self._skipped = name, rows, 0
+        self.header = [str(each).strip() for each in rows.columns]
+        if not has_header:
+            top, names = rows.limit(_TITLE_ROWS).fetchall() or [()], set(map(plain, wanted))
+            found = max(
+                top, key=lambda row: (len(names & set(map(plain, row))), sum(map(bool, row)))
+            )
+            self._skipped = top.index(found) + 1
+            self.header = [(each or "").strip() for each in found]
+        self.lines: Any = None  # gives the numbers of a file's lines that are not blank
+
+    def place_of(self, name: str) -> int | None:
+        for form in (str.strip, plain):
+            places = [i for i, each in enumerate(self.header) if form(each) == form(name)]
+            if len(places) > 1:
+                raise UsageError(f"{self.name} has {len(places)} columns named {name}.")
+            if places:
+                return places[0]
+        return None
+
+    def lack(self, name: str) -> str:
+        known = list(filter(None, self.header))
+        there = f" Its columns are {listed(known, 20)}." if known else " It is empty."
+        return f"{self.name} has no column {name}.{suggestion(name, known)}{there}"
+
+    def row_number(self, index: int, count: int) -> int:
+        """As an editor or a spreadsheet numbers that one of its `count` rows."""
+        if self.lines is None:
+            return self._skipped + index + 1
+        return int(np.fromiter(self.lines(), int)[index - count])
+
+    def batches(
+        self, kinds: Mapping[str, str], settings: ImportSettings
+    ) -> Iterator[dict[str, Cells]]:
+        """Of the columns by those names, each of the kind "number", "text" or "time"."""
+        parts = []
+        for number, (name, kind) in enumerate(kinds.items()):
+            if (place := self.place_of(name)) is None:
+                raise UsageError(self.lack(name))
+            own = _expressions(f"#{place + 1}", str(self._rows.types[place]), kind, settings)
+            parts += [f"{each} AS c{number}_{i}" for i, each in enumerate(own)]
+        with _reading(self.name):
+            rows = self._rows.select(", ".join(parts)).limit(2**61, self._skipped)
+            for batch in rows.to_arrow_reader(_BATCH):
+                yield {name: _cells(batch, f"c{i}_") for i, name in enumerate(kinds)}
+
+
+def tables(source: Any, number: int, wanted: Sequence[str], encoding: str) -> list[Table]:
+    """A spreadsheet has one for each sheet."""
+    # Nothing is downloaded, and a name that looks like a URL or a pattern is a file's.
+    offline = dict.fromkeys(["autoinstall_known_extensions", "autoload_known_extensions"], False)
+    database = duckdb.connect(config={**offline, "temp_directory": ""})
+    database.sql("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    if not isinstance(source, str | os.PathLike):
+        with _reading(name := f"table {number + 1}"):
+            is_indexed = any(getattr(getattr(source, "index", None), "names", ()))
+            own = pa.table(source.reset_index() if is_indexed else source)
+            return [Table(name, database.from_arrow(own), True, wanted)]
+    name, path = os.fspath(source), Path(source).expanduser().absolute()
+    if not path.is_file():
+        raise NotFoundError(f"There is no file {name}.")
+    literal = re.sub(r"[*?[]", r"[\g<0>]", str(path))
+    with _reading(name):
+        if path.suffix.lower() in (".parquet", ".pq"):
+            return [Table(name, database.read_parquet(literal), True, wanted)]
+        if path.suffix.lower() in _SPREADSHEETS:
+            book = CalamineWorkbook.from_path(str(path))
+            sheets = {
+                x: book.get_sheet_by_name(x, load_merged_cells=False).to_python(False)
+                for x in book.sheet_names
+            }
+            return [
+                Table(f"{name} (sheet {sheet})", database.from_arrow(_texts(rows)), False, wanted)
+                for sheet, rows in sheets.items()
+                if rows
+            ]
+        options = f"header = false, all_varchar = true, encoding = '{encoding}'"
+        rows = database.sql(f"FROM read_csv({duckdb.ConstantExpression(literal)}, {options})")
+        found = Table(name, rows, False, wanted)
+
+    def lines() -> Iterator[int]:
+        with path.open(encoding=encoding, errors="replace") as file:
+            yield from itertools.compress(itertools.count(1), (x.strip("\n") for x in file))
+
+    found.lines = lines if path.suffix.lower() not in (".gz", ".zst") else None
+    return [found]
+
+
+def _texts(rows: Sequence[Sequence[Any]]) -> Any:
+    """A sheet's cells as a CSV file would have them."""
+    columns = (
+        [str(x).removesuffix(".0") if type(x) is float else str(x) for x in column]
+        for column in zip(*rows, strict=True)
+    )
+    return pa.table({f"c{i}": column for i, column in enumerate(columns)})
+
+
+def _expressions(cell: str, own_type: str, kind: str, settings: ImportSettings) -> list[str]:
+    """For a cell's number, for its text if it has no number, and for its date with the month first."""
+    is_text = own_type.startswith(("VARCHAR", "ENUM"))
+    text = f"NULLIF(trim(CAST({cell} AS VARCHAR)), '')"
+    if settings.missing:
+        quoted = ", ".join(str(duckdb.ConstantExpression(x)) for x in settings.missing)
+        text = f"CASE WHEN {text} NOT IN ({quoted}) THEN {text} END"
+    if kind == "text":
+        return ["NULL::DOUBLE", text if is_text else rf"regexp_replace({text}, '\.0$', '')"]
+    number = f"TRY_CAST({cell} AS DOUBLE)"
+    if own_type.startswith(("TIMESTAMP", "DATE")):
+        number = f"epoch({cell})"
+    elif is_text and settings.decimal_comma:
+        grouped = rf"regexp_full_match({text}, '[-+]?\d{{1,3}}(\.\d{{3}})+(,\d*)?')"
+        number = f"TRY_CAST(replace(replace({text}, '.', ''), ',', '.') AS DOUBLE)"
+        number = f"CASE WHEN NOT contains({text}, '.') OR {grouped} THEN {number} END"
+    elif is_text:
+        number = f"TRY_CAST({cell}::VARCHAR AS DOUBLE)"
+    if codes := [x for x in settings.missing if re.fullmatch(r"-?\d+\.?\d*", x)]:
+        number = f"CASE WHEN {number} NOT IN ({', '.join(codes)}) THEN {number} ELSE 'NaN' END"
+        number = f"CASE WHEN TRY_CAST({cell} AS DOUBLE) IS NOT NULL THEN {number} END"
+    if kind == "number" or not is_text:
+        return [number, f"CASE WHEN {number} IS NULL THEN {text} END"]
+
+    def parsed(dates: Sequence[str]) -> str:
+        return (
+            f"epoch(try_strptime({text}, {[date + clock for date in dates for clock in _CLOCKS]}))"
+        )
+
+    has_zone = rf"regexp_matches({text}, ':\d\d(\.\d*)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$')"
+    iso = f"CASE WHEN {has_zone} THEN epoch(TRY_CAST({text} AS TIMESTAMPTZ))"
+    iso += f" ELSE epoch(TRY_CAST({text} AS TIMESTAMP)) END"
+    is_iso = rf"regexp_matches({text}, '^\d{{4}}[-/]')"
+    clock = f"epoch(TRY_CAST({text} AS TIME))"
+    other = f"coalesce({number}, {parsed(_PLAIN_DATES)}, {parsed(_DAY_FIRST)})"
+    other = f"CASE WHEN regexp_matches({text}, '^\\d+:') THEN {clock} ELSE {other} END"
+    is_open = rf"regexp_matches({text}, '^\d\d?[-/]\d')"
+    found = f"CASE WHEN {is_iso} THEN {iso} ELSE {other} END"
+    return [
+        found,
+        f"CASE WHEN NOT {is_open} AND {found} IS NULL THEN {text} END",
+        f"CASE WHEN {is_open} THEN coalesce({parsed(_MONTH_FIRST)}, 'Infinity') END",
+    ]
+
+
+def _cells(batch: Any, prefix: str) -> Cells:
+    texts = batch[f"{prefix}1"].dictionary_encode()
+    is_dated = f"{prefix}2" in batch.schema.names
+    return Cells(
+        batch[f"{prefix}0"].to_numpy(zero_copy_only=False),
+        texts.indices.fill_null(-1).to_numpy(),
+        texts.dictionary.to_pylist(),
+        batch[f"{prefix}2"].to_numpy(zero_copy_only=False) if is_dated else None,
+    )
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, CalamineError, OSError, TypeError) as error:
+        cause = str(error).partition("\nPossible")[0].partition("The search space")[0]
+        cure = " Name its --encoding, as latin-1 or utf-16." * ("nicode" in cause)
+        raise UsageError(f"{name} cannot be read: {' '.join(cause.split())[:500]}{cure}") from None
