@@ -26,16 +26,16 @@ import measuring
 import problems
 
 KEPT = measuring.HERE / "runs" / "logs"
-# Each operator misreads every instrument by so many spreads, and acts with so much noise: the chance
-# of any option, or the spread as a share of half the range.
+# Each operator misreads every instrument by so many spreads, and acts with so much noise: the
+# chance of any option, or the spread as a share of half the range.
 OPERATORS = {"mixed": [(b, n) for b in (0, 0.5, -0.5) for n in (0.1, 0.3)], "narrow": [(0, 0.02)]}
 EPISODES = 1000
 
 
-def kept(name: str, measure: Callable[[], Any]) -> Any:
+def kept(name: str, measure: Callable[..., Any], *arguments: Any) -> Any:
     if not (path := KEPT / f"{name}.json").exists():
         KEPT.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measure()))
+        path.write_text(json.dumps(measure(*arguments)))
     return json.loads(path.read_text())
 
 
@@ -91,20 +91,18 @@ def trained(algorithm: str, dataset: Path, seed: int, **options: Any) -> tuple[A
 def score(kind: str, algorithm: str, problem: str, seed: int, **options: Any) -> dict[str, float]:
     policy, seconds = trained(algorithm, logs_of(kind, problem), seed, **options)
     own = everyday.mean_return(problems.PROBLEMS[problem], policy.act_batch)
-    rule, optimum = kept(f"rule-{problem}", lambda: everyday.rule_and_optimum(problem))
+    rule, optimum = kept(f"rule-{problem}", everyday.rule_and_optimum, problem)
     found = {"share": (own - rule) / (optimum - rule), "gain": (own - rule) / abs(rule)}
     return {key: round(x, 3) for key, x in (found | {"seconds": seconds}).items()}
 
 
 def of_problems(kind: str, seeds: list[int]) -> dict[str, Any]:
-    """The share of the gap to the optimum; or for narrow logs the gain, as a share of the rule's."""
+    """The share of the gap to the optimum; for narrow logs, the gain over the rule's size."""
     key, found = "share" if kind == "mixed" else "gain", {}
     for algorithm in ("iql", "td3bc", "bc")[: 3 if kind == "mixed" else 2]:
         each = {
             name: [
-                kept(
-                    f"{kind}-{algorithm}-{name}-{seed}", lambda: score(kind, algorithm, name, seed)
-                )[key]
+                kept(f"{kind}-{algorithm}-{name}-{seed}", score, kind, algorithm, name, seed)[key]
                 for seed in seeds
             ]
             for name, env in problems.PROBLEMS.items()
@@ -157,7 +155,8 @@ d3rlpy.seed(seed)
 episodes = []
 for each in h5py.File(f"{folder}/data/main_data.hdf5").values():
     seen, taken, paid = (np.float32(each[x]) for x in ("observations", "actions", "rewards"))
-    episodes.append(d3rlpy.dataset.Episode(seen[:-1], taken, paid[:, None], each["terminations"][-1]))
+    is_over = bool(each["terminations"][-1])
+    episodes.append(d3rlpy.dataset.Episode(seen[:-1], taken, paid[:, None], is_over))
 data = d3rlpy.dataset.create_infinite_replay_buffer(episodes)
 scaled = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
 if name == "iql":  # as its reproductions have them
@@ -193,9 +192,9 @@ def hopper(seeds: list[int]) -> dict[str, Any]:
 
     found = {"replay": kept("replay", replay_of_hopper)}
     for name in ("bc", "iql", "td3bc"):
-        found[name] = [kept(f"hopper-{name}-{x}", lambda: ours(name, x)) for x in seeds]  # noqa: B023
+        found[name] = [kept(f"hopper-{name}-{x}", ours, name, x) for x in seeds]
     for name in ("iql", "td3bc"):
-        found[f"d3rlpy-{name}"] = kept(f"hopper-d3rlpy-{name}", lambda: peer(name, 20_000, 0))  # noqa: B023
+        found[f"d3rlpy-{name}"] = kept(f"hopper-d3rlpy-{name}", peer, name, 20_000, 0)
     return found
 
 

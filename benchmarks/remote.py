@@ -151,7 +151,8 @@ def make():
 state = rltools.SAC(make, enable_evaluation=False, STEP_LIMIT=300).State(0)
 while not state.step(): pass
 pathlib.Path("checkpoint.h").write_text(state.export_policy())
-pathlib.Path("include").symlink_to(pathlib.Path(rltools.__file__).parent / "external/rl_tools/include")
+headers = pathlib.Path(rltools.__file__).parent / "external/rl_tools/include"
+pathlib.Path("include").symlink_to(headers)
 """
 _THEIR_CALL = """
 #include <rl_tools/operations/cpu.h>

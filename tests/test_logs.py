@@ -74,6 +74,8 @@ RIGHT = [
         ({"date": "%d-%b-%y %H:%M:%S"}, {}),
         ({"date": "%Y-%m-%dT%H:%M:%S+02:00"}, {}),
         ({"date": "%Y/%m/%d %H:%M"}, {}),
+        ({"date": "%Y-%m-%d %I:%M:%S %p"}, {}),
+        ({"edit": lambda x: "# export\n" + x}, {"missing": "-999"}),
         ({"name": "a [1].csv"}, {}),
         ({}, {"reward": lambda level: 0.5 - level}),
         ({}, {"reward": lambda row: 0.5 - row["Level"]}),
@@ -98,6 +100,29 @@ def test_so_do_other_kinds_of_table_and_several_at_once():
     halves = written(rows=ROWS[2:]), written(rows=ROWS[:2], name="b.csv", comma=";")
     for logs in ([table], ["a.parquet"], ["a.xlsx"], halves, [table.to_pandas().set_index("time")]):
         assert episodes(*logs) == RIGHT
+    assert episodes("a.xlsx", decimal_comma=True) == RIGHT
+    later = [[row[0] + datetime.timedelta(seconds=25), *row[1:]] for row in ROWS]
+    assert episodes(written(), written(rows=later, name="b.csv")) == RIGHT * 2
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "rewards", "terminations"),
+    [
+        ("0,.5,True 1,1.5,False 2,1,False", {"reward": lambda r: -10 * r}, [[-10, 0]], [False]),
+        (
+            "0,.5,90 1,1.5, 2,1,70 3,1,0",
+            {"reward": lambda row: max(0, row.r - 80)},
+            [[10], [0]],
+            [False] * 2,
+        ),
+        ("0,.5,0 1,1.5,0 2,,1", {"terminated": "r"}, [[0, 1]], [True]),
+        ("0,.5,a 1,1,a 2,1, 3,1,a 4,1,a", {"episode": "r"}, [[0], [3]], [False] * 2),
+    ],
+)
+def test_flags_and_empty_cells_mean_what_they_say(lines, options, rewards, terminations):
+    Path("a.csv").write_text("\n".join(["x,u,r", *lines.split()]))
+    found = episodes("a.csv", observation="x", action="u", time=None, **{"reward": "x"} | options)
+    assert ([x[2] for x in found], [x[3][-1] for x in found]) == (rewards, terminations)
 
 
 def test_every_row_is_a_step_or_is_counted(capfd):
@@ -143,6 +168,8 @@ def test_every_row_is_a_step_or_is_counted(capfd):
         ({"edit": lambda x: x.replace(",2.5,", ",2,5,")}, {}, "a.csv"),
         ({"edit": lambda x: ""}, {}, "a.csv.* empty"),
         ({"rows": []}, {}, "no rows"),
+        ({"edit": lambda x: x + x.replace("\n", ",9\n") * 2}, {}, "cells changes at about row 9"),
+        ({"edit": lambda x: x + "End of report"}, {}, "footer"),
         ({}, {"bounds": {"valve": "0:0.3"}}, "from 0 to 0.5, beyond its --bounds"),
         ({}, {"reward": lambda level, gian: 0}, "Did you mean gain"),
         ({}, {"reward": lambda gain: 1 / gain}, "ZeroDivisionError"),

@@ -353,7 +353,7 @@ class Env(gym.Env):
 @pytest.mark.parametrize("at", [1, 3])
 def test_a_crash_in_the_first_trial_changes_nothing(at):
     Path("fragile.py").write_text(FRAGILE)
-    setup, _ = harness.started("fragile.py:Env", isolate=True, envs=1, env_arg={"at": at})
+    setup, _ = harness.started("fragile.py:Env", isolate=True, env_arg={"at": at})
     assert (Path("crashed").exists(), setup.config.origins) == (True, {})
 
 

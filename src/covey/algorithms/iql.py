@@ -1,6 +1,6 @@
 """Implicit Q-learning (Kostrikov et al. 2022). It never asks what an unlogged action is worth."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,13 @@ from covey.algorithms.offline import Model, Offline, Rows
 from covey.algorithms.protocol import Metrics
 from covey.networks.statistics import reciprocal
 from covey.options import Mark, Positive
+from covey.spec import Spec
 
 _MOST_WEIGHT = 100.0
 
 
 class IQL(Offline):
     """Implicit Q-learning: imitate the better actions of the dataset of --dataset."""
-
-    has_value: ClassVar[bool] = True
 
     expectile: Annotated[
         float,
@@ -28,17 +27,20 @@ class IQL(Offline):
         Positive,
         Field(description="how sharply actions are weighted by their advantage, in its own spread"),
         Mark.TRACED,
-    ] = 3.0
+    ] = 10.0
+
+    def helper_size(self, spec: Spec) -> int:
+        """It gives a state's value."""
+        return 1
 
     def loss(self, model: Model, rows: Rows, key: jax.Array) -> tuple[jax.Array, Metrics]:
         """Equations 5 to 7. The advantage is divided by its spread, so that β has no unit."""
-        assert model.value is not None
         fixed = jax.lax.stop_gradient
         now, later = model.torso(rows.now), fixed(model.torso(rows.later))
-        advantage = fixed(model.targets(now, rows.action).min(0)) - model.value(now)[:, 0]
+        advantage = fixed(model.targets(now, rows.action).min(0)) - model.helper(now)[:, 0]
         value_loss = (jnp.abs(self.expectile - (advantage < 0)) * advantage**2).mean()
         q = model.critics(now, rows.action)
-        error = q - fixed(rows.reward + rows.discount * model.value(later)[:, 0])[None]
+        error = q - fixed(rows.reward + rows.discount * model.helper(later)[:, 0])[None]
         exponent = self.beta * advantage * reciprocal(advantage.std())
         weight = fixed(jnp.exp(jnp.minimum(exponent, jnp.log(_MOST_WEIGHT))))
         likelihood = model.actor(fixed(now), rows.now.mask).log_prob(rows.action)

@@ -32,7 +32,7 @@ class Model(eqx.Module):
     actor: DistributionNetwork
     critics: Critics
     targets: Critics
-    value: Network | None
+    helper: Network  # from the features, for what else the loss needs
 
 
 class State(eqx.Module):
@@ -57,7 +57,6 @@ class Offline(AlgorithmOptions):
     counts_updates: ClassVar[bool] = True
     is_clone: ClassVar[bool] = True
     default_rules: ClassVar[str] = "offline"
-    has_value: ClassVar[bool] = False
     rollout_length: ClassVar[int] = 1
 
     envs: Annotated[
@@ -66,7 +65,7 @@ class Offline(AlgorithmOptions):
     batch_size: Annotated[hp.BatchSize, Mark.FIXED] = 256
     gamma: Annotated[hp.Gamma, Field(lt=1)] = 0.99
     tau: Tau = 0.01
-    hidden: hp.Hidden = (128, 128)
+    hidden: hp.Hidden = (64, 64)
     activation: hp.Activation = "relu"
     learning_rate: hp.LearningRate = 1e-3
     learning_rate_floor: hp.LearningRateFloor = 0.01
@@ -74,6 +73,9 @@ class Offline(AlgorithmOptions):
 
     def loss(self, model: Model, rows: Rows, key: jax.Array) -> tuple[jax.Array, Metrics]:
         """The metrics have `td_error`, the root of the critics' mean squared error."""
+        raise NotImplementedError
+
+    def helper_size(self, spec: Spec) -> int:
         raise NotImplementedError
 
     def fitted(self, spec: Spec) -> Self:
@@ -93,8 +95,8 @@ class Offline(AlgorithmOptions):
             lambda size: make(torso.size, size, 0.01, False), family, spec.action, 0.5
         )
         critics = Critics.create(2, torso.size, spec.action, make)
-        value = make(torso.size, 1) if self.has_value else None
-        model = Model(encoder, Spread.create(2), torso, actor, critics, critics, value)
+        helper = make(torso.size, self.helper_size(spec))
+        model = Model(encoder, Spread.create(2), torso, actor, critics, critics, helper)
         return State(model, Optimizer().init(_trained(model)))
 
     def policy(self, state: State, progress: Progress) -> PolicyNetwork:
@@ -131,11 +133,11 @@ class Offline(AlgorithmOptions):
         before = state.model
         gradient, metrics = jax.grad(self.loss, has_aux=True)(before, rows, key)
         rate = progress.decayed(1.0, self.learning_rate_floor) * self.learning_rate
-        (torso, actor, critics, value), adam = Optimizer().apply_gradients(
+        (torso, actor, critics, helper), adam = Optimizer().apply_gradients(
             _trained(before), _trained(gradient), state.adam, rate
         )
         targets = polyak_update(before.targets, critics, self.tau)
-        model = Model(before.encoder, before.rewards, torso, actor, critics, targets, value)
+        model = Model(before.encoder, before.rewards, torso, actor, critics, targets, helper)
         return State(model, adam), self._shown(before, metrics) | {
             "gradient_norm": norm(gradient.actor)
         }
@@ -161,7 +163,7 @@ class Offline(AlgorithmOptions):
 
 
 def _trained(model: Model) -> tuple[Any, ...]:
-    return model.torso, model.actor, model.critics, model.value
+    return model.torso, model.actor, model.critics, model.helper
 
 
 def _including(rewards: Spread, rollout: Rollout) -> Spread:

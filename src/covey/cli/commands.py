@@ -248,11 +248,11 @@ def _trained(run: "covey.Run | covey.Runs | covey.Search") -> Result:
 def _import(values: dict[str, Any]) -> Result:
     found = covey.import_logs(*values.pop("logs"), **values)
     rows = [("wrote", f"{found.out}: {found.steps:,} steps in {found.episodes:,} episodes")]
-    unused = (f"{count:,} {why}" for why, count in found.unused.items() if count)
+    unused = (f"{count:,} that {why}" for why, count in found.unused.items() if count)
     rows.append(
         (
             "read",
-            f"{found.rows:,} rows; of those that are no step, {', '.join(unused) or 'there are none'}",
+            f"{found.rows:,} rows: the steps, and {', '.join(unused) or 'no more'}",
         )
     )
     for each in found.columns:

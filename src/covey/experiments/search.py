@@ -39,7 +39,7 @@ class Search:
         return str(self.path)
 
 
-def tune(algorithm: AnAlgorithm | str, env: Any, **options: Any) -> Search:
+def tune(algorithm: AnAlgorithm | str, env: Any = None, **options: Any) -> Search:
     """Search for hyperparameters, and write the best to `best.yaml` in the folder `out`.
 
     `search` maps an option to a range, as in "1e-4:1e-2:log", or to a list of choices. `trials`,
@@ -50,6 +50,8 @@ def tune(algorithm: AnAlgorithm | str, env: Any, **options: Any) -> Search:
         raise UsageError(
             "Trials are compared at their last step, so none stops at a target or callback."
         )
+    if env is None:
+        raise UsageError("A search compares scores, so it needs an environment.")
     own, out = pick(SearchOptions, options), pick(Call, options).out
     shared = {
         k: v
@@ -59,6 +61,8 @@ def tune(algorithm: AnAlgorithm | str, env: Any, **options: Any) -> Search:
     if out is not None:
         RunFolder(out).refuse_overwriting(*search_folder.NAMES)
     base = {"algorithm": algorithm, "env": env} | shared
+    if options.get("updates"):
+        base["steps"] = parse_config(base | {"updates": options["updates"]}).steps
     return _searched(out, Journal(own.model_dump()), base, options, is_new=True)
 
 

@@ -14,7 +14,7 @@ from covey.options import Options, refuse_unknown
 from covey.runs.settings import Call, Config
 from covey.system import imports
 
-_USUAL_UPDATES = 30_000
+_USUAL_UPDATES = 20_000
 
 Chosen = TypeVar("Chosen", bound=Options)
 

@@ -39,8 +39,8 @@ class Run:
     def held_out(self) -> dict[str, float]:
         """With no environment: its latest errors on the episodes that it did not learn from."""
         last = self.metrics[-1:] if self.eval_return is None else []
-        found = (key.partition("held_out/") + (x,) for each in last for key, x in each.items())
-        return {name: x for before, _, name, x in found if not before}
+        found = (item for each in last for item in each.items())
+        return {key.partition("/")[2]: x for key, x in found if key.startswith("held_out/")}
 
     @functools.cached_property
     def policy(self) -> Policy:

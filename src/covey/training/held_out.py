@@ -20,9 +20,10 @@ _EVERY, _ROWS, _RECURRENT_STEPS = 10, 4096, 64
 
 
 def split(episodes: Iterable[Rollout]) -> tuple[Dataset, Dataset]:
-    """Every tenth episode is held out. Of fewer, the last tenth of each is."""
+    """Every tenth episode is held out. If that is not about a tenth, the last tenth of each is."""
     every = list(episodes)
-    if len(every) >= _EVERY:
+    lengths = [len(x.reward) for x in every]
+    if 0.5 < _EVERY * sum(lengths[_EVERY - 1 :: _EVERY]) / sum(lengths) < 2:
         kept = (x for number, x in enumerate(every, 1) if number % _EVERY)
         return Dataset(kept), Dataset(every[_EVERY - 1 :: _EVERY])
     cuts = [len(x.reward) - len(x.reward) // _EVERY for x in every]
@@ -74,7 +75,7 @@ def _measured(algorithm: Any, spaces: Spaces, state: Any, rollout: Rollout) -> M
             masked_mean(((numbers - x) ** 2).mean(-1), valid)
             for x in (ours, numbers.mean(0, where=valid[:, None], keepdims=True))
         )
-        found["action_distance"] = jnp.sqrt(distance / spread)
+        found["action_distance"] = jnp.sqrt(distance / jnp.maximum(spread, 1e-6))
     return found
 
 

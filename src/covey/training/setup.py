@@ -215,6 +215,8 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
     for name in ("env", "wrapper", "reward"):
         imports.refuse_unnamed(name, getattr(config, name))
     if config.env == NO_ENV:
+        if not config.dataset:
+            raise UsageError("Name an environment, or a --dataset to learn from.")
         asked = dict(config) | dict(call)
         for name in (x for x in _NEEDING_AN_ENV if asked[x] not in (None, 0, (), {})):
             raise UsageError(f"{flag(name)} needs an environment. Name one, or leave that out.")
@@ -240,7 +242,8 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
         raise UsageError(
             f"{type(given).__name__} learns from a Minari dataset. Name one with --dataset PATH."
             if given.offline
-            else "--dataset is for iql, td3bc and bc. To learn from it and from new steps, use --replay-from."
+            else "--dataset is for iql, td3bc and bc. To learn from it and from new steps, use"
+            " --replay-from."
         )
     if is_sweep_on_cluster and call.device == "gpu":
         raise UsageError(

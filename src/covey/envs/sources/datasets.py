@@ -135,7 +135,7 @@ def write(
     columns: list[dict[str, Any]],
     each: Iterable[dict[str, Any]],
 ) -> None:
-    """Episodes of logs. Minari's own writer takes far longer, as it counts them all for each one."""
+    """Episodes of logs. Minari's own writer is far slower: it counts them all for each one."""
     import h5py
 
     storage, steps = _new(folder, name, observation, action, None), 0
@@ -143,8 +143,8 @@ def write(
         for number, episode in enumerate(each):
             group, steps = file.create_group(f"episode_{number}"), steps + len(episode["rewards"])
             group.attrs.update(id=number, total_steps=len(episode["rewards"]))
-            for path, array in jax.tree.leaves_with_path(episode):
-                group[jax.tree_util.keystr(path, simple=True, separator="/")] = array
+            for route, array in jax.tree.leaves_with_path(episode):
+                group[jax.tree_util.keystr(route, simple=True, separator="/")] = array
     totals = {"total_episodes": number + 1, "total_steps": steps, _COLUMNS: columns}
     path = folder / "data/metadata.json"
     path.write_text(

@@ -44,23 +44,22 @@ class Log:
         for table in tables:
             self.starts.append(self.starts[-1])
             asked = _asked(reward, table) if reward else {}
-            for batch in table.batches(
-                dict.fromkeys(asked.values(), "number") | dict(kinds), settings
-            ):
-                for name in kinds:
-                    self._add(name, batch[name])
+            wanted = [*kinds.items(), *((name, "number") for name in asked.values())]
+            for batch in table.batches(wanted, settings):
+                for name, cells in zip(kinds, batch, strict=False):
+                    self._add(name, cells)
                 if reward:
-                    self._rewards.append(
-                        _paid(reward, {k: batch[x] for k, x in asked.items()}, table)
-                    )
-                self.starts[-1] += len(batch[name].numbers)
+                    given = dict(zip(asked, batch[len(kinds) :], strict=True))
+                    self._rewards.append(_paid(reward, given, table))
+                self.starts[-1] += len(batch[0].numbers)
         if not self.starts[-1]:
             raise UsageError(f"{tables[0].name} has no rows below its header.")
 
     def where(self, row: Any) -> str:
         number = bisect.bisect(self.starts, row) - 1
         start, end = self.starts[number : number + 2]
-        return f"{self.tables[number].name}, row {self.tables[number].row_number(row - start, end - start)}"
+        table = self.tables[number]
+        return f"{table.name}, row {table.row_number(row - start, end - start)}"
 
     @property
     def has_rewards(self) -> bool:
@@ -72,7 +71,7 @@ class Log:
         return np.concatenate(self._rewards)
 
     def column(self, name: str, order: Sequence[str] = (), most: float = MOST_CATEGORIES) -> Column:
-        """Of numbers, or of categories if it has only text. Those are sorted, or in that `order`."""
+        """Of numbers, or if it has only text, of categories that are sorted or in that `order`."""
         values, codes, texts = self._taken(name)
         shown = self.tables[0].header[self.tables[0].place_of(name) or 0]
         is_numbers = name not in self._categories and any(map(_NUMBER.fullmatch, texts))
@@ -116,9 +115,9 @@ class Log:
         if (is_day_first := self._settings.day_first) is None:
             if not any(map(np.any, flaws.values())) and (values != other)[is_open].any():
                 raise UsageError(
-                    f"{self.where((is_open & (values != other)).argmax())}, column {name}: the dates"
-                    " can be read with the day or the month first. Say which, with --day-first or"
-                    " --no-day-first."
+                    f"{self.where((is_open & (values != other)).argmax())}, column {name}: the"
+                    " dates can be read with the day or the month first. Say which, with"
+                    " --day-first or --no-day-first."
                 )
             is_day_first = bool(flaws[True].sum() <= flaws[False].sum())
         if flaws[is_day_first].any():
@@ -130,7 +129,7 @@ class Log:
 
     def _add(self, name: str, cells: Cells) -> None:
         known, numbers = self._texts[name], cells.numbers
-        codes = np.int32([*(known.setdefault(x, len(known)) for x in cells.texts), -1])
+        codes = np.array([*(known.setdefault(x, len(known)) for x in cells.texts), -1], np.int32)
         self._parts[name].append(_narrowed(numbers))
         self._codes[name].append(codes[cells.codes] if cells.texts else _all(-1, len(numbers)))
         if name == self._settings.time:
@@ -193,19 +192,22 @@ def _asked(function: Callable[..., Any], table: Table) -> dict[str, str]:
 class _Row(dict[str, Any]):
     """Any spelling of a name will do, also as an attribute."""
 
-    def __missing__(self, name: str) -> Any:
-        for key in self:
-            if plain(key) == plain(name):
-                return self[key]
-        raise KeyError(name)
+    has_gap = False  # an empty cell has been read
 
-    __getattr__ = dict.__getitem__
+    def __getitem__(self, name: str) -> Any:
+        key = name if name in self else next((x for x in self if plain(x) == plain(name)), name)
+        value = super().__getitem__(key)
+        self.has_gap |= value != value
+        return value
+
+    __getattr__ = __getitem__
 
 
 def _paid(function: Callable[..., Any], batch: Mapping[str, Cells], table: Table) -> np.ndarray:
     def cells(own: Cells) -> list[Any]:
         pairs = zip(own.numbers.tolist(), own.codes.tolist(), strict=True)
-        return [number if code < 0 else own.texts[code] for number, code in pairs]
+        texts = [{"true": True, "false": False}.get(x.lower(), x) for x in own.texts]
+        return [number if code < 0 else texts[code] for number, code in pairs]
 
     names, takes_row = [x.removeprefix(".") for x in batch], any(x[0] == "." for x in batch)
     found, row = [], _Row()
@@ -216,7 +218,8 @@ def _paid(function: Callable[..., Any], batch: Mapping[str, Cells], table: Table
                 if not takes_row and any(x != x for x in values):
                     found.append(np.nan)
                 else:
-                    found.append(float(function(row) if takes_row else function(**row)))
+                    paid = float(function(row) if takes_row else function(**row))
+                    found.append(np.nan if row.has_gap else paid)
     except RaisedError as error:
         raise UsageError(
             f"{error}\nThe row, of {table.name}, was {checks.shown(dict(row))}"

@@ -1,6 +1,7 @@
 """`import`: rows are put in order and cut into episodes, which are written as a Minari dataset."""
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from covey.results.logs.tables import Table
 
 _GAP = 1.5  # times the usual interval, so that one lost row makes a gap
+_DATES = 1e8  # seconds since 1970, beyond which a time is taken for a date
 _MOST_LEVELS = 32  # of an action in whole numbers that is read as a choice
 _SAMPLE, _NARROW = 20_000, 0.05
 _OFFSET = 4096  # times its range, from which a column needs 64 bits
@@ -30,7 +32,7 @@ _OFFSET = 4096  # times its range, from which a column needs 64 bits
 
 @dataclasses.dataclass(frozen=True)
 class Imported:
-    """What `import_logs` read. Each of the `rows` is one of the `steps`, or is counted in `unused`."""
+    """What `import_logs` read. Each of the `rows` is among the `steps` or the `unused`."""
 
     out: str
     episodes: int
@@ -46,7 +48,7 @@ class Imported:
 
 
 def import_logs(*logs: Any, **options: Any) -> Imported:
-    """Write CSV, Parquet and spreadsheet files, or DataFrames, to the new folder `out` as a dataset.
+    """Write CSV, Parquet or spreadsheet files, or DataFrames, as a dataset in the folder `out`.
 
     A row holds an `observation`, the `action` taken on seeing it, and the `reward` that followed.
     Those options name columns, and the last may be a function of them. The others are those of
@@ -62,9 +64,16 @@ def import_logs(*logs: Any, **options: Any) -> Imported:
             [log.column(name, orders.get(name, ())) for name in names]
             for names in (settings.observation, settings.action)
         )
-        reward = log.rewards if log.has_rewards else log.column(settings.reward, most=0).values
+        reward = log.rewards if log.has_rewards else log.column(str(settings.reward), most=0).values
         order, follows, gaps = _ordered(log, settings, notes)
-        is_terminal = log.flags(settings.terminated)[order] if settings.terminated else np.False_
+        is_terminal = np.zeros(len(order), bool)
+        if settings.terminated:
+            is_terminal = _terminations(
+                log.flags(settings.terminated)[order],
+                follows,
+                np.isnan(taken[0].values[order]),
+                notes,
+            )
         is_seen = _are_whole([x.values for x in seen])[order]
         is_whole = is_seen & _are_whole([reward, *(x.values for x in taken)])[order]
         is_step = is_whole & (is_terminal | np.append(follows & is_seen[1:], False))
@@ -83,7 +92,6 @@ def import_logs(*logs: Any, **options: Any) -> Imported:
         sides = _Side(seen, settings, False), _Side(taken, settings, True)
         described = [x for side in sides for x in side.described]
         notes += _variation(*sides, order[is_step])
-        is_terminal = np.broadcast_to(is_terminal, len(order))
 
         def episodes() -> Iterator[dict[str, Any]]:
             for start, end in zip(starts, ends, strict=True):
@@ -133,7 +141,7 @@ def _read(
     kinds = {name: kind for name, kind in others.items() if name} | kinds
     found = list["Table"]()
     for number, source in enumerate(sources):
-        sheets = tables(source, number, list(kinds), settings.encoding)
+        sheets = tables(source, number, list(kinds), settings)
         fitting = [x for x in sheets if any(x.place_of(name) is not None for name in used)]
         if not sheets:
             raise UsageError(f"{source} is empty.")
@@ -142,8 +150,21 @@ def _read(
     is_column = isinstance(reward, str) and (
         ":" not in reward or found[0].place_of(reward) is not None
     )
-    kinds = ({reward: "number"} if is_column else {}) | kinds
+    kinds = ({str(reward): "number"} if is_column else {}) | kinds
     return Log(found, kinds, settings, None if is_column else imports.resolve(reward)), orders
+
+
+def _terminations(flags: Any, follows: np.ndarray, is_idle: np.ndarray, notes: list[str]) -> Any:
+    """A flagged row with no action shows the final state, so the step before it is the last."""
+    flags[:-1] |= follows & (flags & is_idle)[1:]
+    flags &= ~is_idle
+    again = (follows & flags[:-1] & flags[1:]).sum()
+    notes.append(
+        f"{flags.sum():,} rows terminate an episode."
+        + f" {again:,} follow another, and are episodes of one step. Should the flag stay on?"
+        * bool(again)
+    )
+    return flags
 
 
 def _are_whole(columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -159,19 +180,41 @@ def _ordered(
     """The rows that have a place, in order; whether the next follows each; and the gaps."""
     times = log.times(settings.time) if settings.time else None
     keys = [log.column(settings.episode, most=np.inf).values] if settings.episode else []
-    firsts = [] if times is None else [times[x] for x in log.starts[:-1] if x < len(times)]
-    if len(log.tables) > 1 and len(set(firsts)) <= 1 and not (firsts and firsts[0] > 1e8):
-        # They have no clock in common: at most, each counts its own steps.
+    if len(log.tables) > 1 and (times is None or _overlap(np.split(times, log.starts[1:-1]))):
+        if times is not None and np.nanmin(times) > _DATES:  # and not each table's own count
+            _sorted(log, settings, times, keys)
         keys.append(np.repeat(np.arange(len(log.tables), dtype=np.int32), np.diff(log.starts)))
-        notes.append("No episode goes on from one table to the next.")
-    keys = [times, *keys] if times is not None else keys
-    order = np.lexsort(keys) if keys else np.arange(log.starts[-1])
-    order = order[_are_whole(keys)[order]] if keys else order
-    follows = np.ones(max(len(order) - 1, 0), bool)
-    for key in keys[times is not None :]:
-        follows &= np.diff(key[order]) == 0
+        notes.append("The tables do not follow each other in time, so no episode spans two.")
+    order, follows, intervals = _sorted(log, settings, times, keys)
     if times is None or not follows.any():
         return order, follows, 0
+    usual = float(np.median(intervals[follows], overwrite_input=True))
+    is_gap = follows & (intervals > (most := settings.max_gap or _GAP * usual))
+    if is_gap.any():
+        notes.append(
+            f"Rows are usually {usual:g} apart, in seconds or the time's own unit. Episodes were"
+            f" cut at {is_gap.sum():,} gaps of over {most:g}; --max-gap sets that."
+        )
+    return order, follows & ~is_gap, int(is_gap.sum())
+
+
+def _overlap(times: Sequence[np.ndarray]) -> bool:
+    spans = sorted((np.nanmin(x), np.nanmax(x)) for x in times if not np.isnan(x).all())
+    return any(later[0] <= earlier[1] for earlier, later in itertools.pairwise(spans))
+
+
+def _sorted(log: "Log", settings: ImportSettings, times: Any, ids: list[np.ndarray]) -> Any:
+    """As `_ordered`, but with the intervals in place of the gaps."""
+    keys = ids if times is None else [times, *ids]
+    order = np.lexsort(keys) if keys else np.arange(log.starts[-1])
+    has_place = _are_whole(keys or [order])
+    order = order[has_place[order]]
+    follows = np.ones(max(len(order) - 1, 0), bool)
+    # With no times, a row that has no id may have belonged between any two around it.
+    for key in [*ids, np.cumsum(~has_place)] if times is None else ids:
+        follows &= np.diff(key[order]) == 0
+    if times is None:
+        return order, follows, None
     intervals = np.diff(times[order])
     if (doubled := follows & (intervals == 0)).any():
         first, second = order[doubled.argmax() :][:2]
@@ -180,14 +223,7 @@ def _ordered(
             f" {doubled.sum():,} in all are doubled. If several units or batches were logged, name"
             " their column with --episode. If the clock was put back, give times their zone."
         )
-    usual = float(np.median(intervals[follows], overwrite_input=True))
-    is_gap = follows & (intervals > (most := settings.max_gap or _GAP * usual))
-    if is_gap.any():
-        notes.append(
-            f"Rows are usually {usual:g} apart, in seconds or the time's own unit. Episodes were cut"
-            f" at {is_gap.sum():,} gaps of over {most:g}; --max-gap sets that."
-        )
-    return order, follows & ~is_gap, int(is_gap.sum())
+    return order, follows, intervals
 
 
 class _Side:
@@ -199,11 +235,11 @@ class _Side:
             ("action", settings.action) if is_action else ("observation", settings.observation)
         )
         for name, own in zip(given, columns, strict=True):
-            facts = {"name": own.name, "role": role} | _facts(name, own, settings, is_action)
+            facts: Any = {"name": own.name, "role": role} | _facts(name, own, settings, is_action)
             self.described.append(facts)
             low, high = facts["low"], facts["high"]
             is_far = max(-low, high) > _OFFSET * (high - low) > 0
-            box = Box(low, high, (1,), np.float64 if is_far else np.float32)
+            box = Box(low, high, (1,), np.dtype("d" if is_far else "f").type)
             self._spaces.append(
                 Discrete(int(high - low) + 1, start=int(low)) if facts["is_choice"] else box
             )
@@ -213,7 +249,9 @@ class _Side:
         parts = [each.values[rows] for each in self.columns]
         if isinstance(self.space, Dict):
             pairs = zip(self.space.items(), parts, strict=True)
-            return {key: x.astype(own.dtype).reshape(-1, *own.shape) for (key, own), x in pairs}
+            return {
+                key: x.astype(own.dtype).reshape(-1, *own.shape or ()) for (key, own), x in pairs
+            }
         return np.stack(parts, 1).astype(self.space.dtype).reshape(-1, *self.space.shape or ())
 
     def _joined(self) -> Space:
@@ -275,6 +313,6 @@ def _variation(seen: _Side, taken: _Side, rows: np.ndarray) -> list[str]:
         facts["variation"] = float((a != a[others]).mean() if facts["is_choice"] else spread)
     is_narrow = all(each["variation"] < _NARROW for each in taken.described)
     return [
-        "The actions hardly vary in like states, as with one fixed controller. Such logs show little"
-        " of what other actions would do, so expect a policy close to that controller."
+        "The actions hardly vary in like states, as with one fixed controller. Such logs show"
+        " little of what other actions would do, so expect a policy close to that controller."
     ] * is_narrow

@@ -1,10 +1,11 @@
 """Files and DataFrames as columns of numbers and texts. DuckDB reads and converts every cell."""
 
+import gzip
 import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +20,9 @@ from covey.results.settings import ImportSettings
 
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _TITLE_ROWS, _BATCH = 50, 250_000
+_RAGGED = "All rows from the header on need the same cells. Remove any footer, or split the file."
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-_PLAIN_DATES = ("%d.%m.%y", "%d.%m.%Y", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%Y%m%d")
+_PLAIN_DATES = ("%d.%m.%y", "%d.%m.%Y", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y")
 _PLAIN_DATES += ("%b %d %Y", "%B %d %Y", "%b %d, %Y", "%B %d, %Y")  # type: ignore[assignment]
 _DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y")
 _MONTH_FIRST = tuple(f"%m{x[2]}%d{x[5:]}" for x in _DAY_FIRST)
@@ -69,6 +71,7 @@ class Table:
     def lack(self, name: str) -> str:
         known = list(filter(None, self.header))
         there = f" Its columns are {listed(known, 20)}." if known else " It is empty."
+        there += f" {_RAGGED}" * (len(known) == 1)
         return f"{self.name} has no column {name}.{suggestion(name, known)}{there}"
 
     def row_number(self, index: int, count: int) -> int:
@@ -78,11 +81,11 @@ class Table:
         return int(np.fromiter(self.lines(), int)[index - count])
 
     def batches(
-        self, kinds: Mapping[str, str], settings: ImportSettings
-    ) -> Iterator[dict[str, Cells]]:
+        self, kinds: Sequence[tuple[str, str]], settings: ImportSettings
+    ) -> Iterator[list[Cells]]:
         """Of the columns by those names, each of the kind "number", "text" or "time"."""
         parts = []
-        for number, (name, kind) in enumerate(kinds.items()):
+        for number, (name, kind) in enumerate(kinds):
             if (place := self.place_of(name)) is None:
                 raise UsageError(self.lack(name))
             own = _expressions(f"#{place + 1}", str(self._rows.types[place]), kind, settings)
@@ -90,10 +93,12 @@ class Table:
         with _reading(self.name):
             rows = self._rows.select(", ".join(parts)).limit(2**61, self._skipped)
             for batch in rows.to_arrow_reader(_BATCH):
-                yield {name: _cells(batch, f"c{i}_") for i, name in enumerate(kinds)}
+                yield [_cells(batch, f"c{i}_") for i in range(len(kinds))]
 
 
-def tables(source: Any, number: int, wanted: Sequence[str], encoding: str) -> list[Table]:
+def tables(
+    source: Any, number: int, wanted: Sequence[str], settings: ImportSettings
+) -> list[Table]:
     """A spreadsheet has one for each sheet."""
     # Nothing is downloaded, and a name that looks like a URL or a pattern is a file's.
     offline = dict.fromkeys(["autoinstall_known_extensions", "autoload_known_extensions"], False)
@@ -117,34 +122,49 @@ def tables(source: Any, number: int, wanted: Sequence[str], encoding: str) -> li
                 x: book.get_sheet_by_name(x, load_merged_cells=False).to_python(False)
                 for x in book.sheet_names
             }
+            point = "," if settings.decimal_comma else "."
             return [
-                Table(f"{name} (sheet {sheet})", database.from_arrow(_texts(rows)), False, wanted)
-                for sheet, rows in sheets.items()
-                if rows
+                Table(f"{name} (sheet {x})", database.from_arrow(_texts(own, point)), False, wanted)
+                for x, own in sheets.items()
+                if own
             ]
-        options = f"header = false, all_varchar = true, encoding = '{encoding}'"
-        rows = database.sql(f"FROM read_csv({duckdb.ConstantExpression(literal)}, {options})")
-        found = Table(name, rows, False, wanted)
+        call = f"({duckdb.ConstantExpression(literal)}, header = false, all_varchar = true,"
+        call += f" comment = '', encoding = '{settings.encoding}')"
+        found = Table(name, database.sql(f"FROM read_csv{call}"), False, wanted)
+        asked = f"SELECT SkipRows FROM sniff_csv{call}"
+        skipped = database.sql(asked).fetchall()[0][0] if any(found.header) else 0
 
-    def lines() -> Iterator[int]:
-        with path.open(encoding=encoding, errors="replace") as file:
-            yield from itertools.compress(itertools.count(1), (x.strip("\n") for x in file))
+    def lines() -> Iterator[tuple[int, str]]:
+        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+        with opener(path, "rt", encoding=settings.encoding, errors="replace") as file:
+            yield from enumerate(file, 1)
 
-    found.lines = lines if path.suffix.lower() not in (".gz", ".zst") else None
+    # DuckDB takes all that comes before the last change in the number of cells for a title.
+    for row, line in itertools.islice(lines(), skipped):
+        if row > _TITLE_ROWS or set(map(plain, wanted)) <= set(
+            map(plain, re.split('[,;\t|"]', line))
+        ):
+            raise UsageError(
+                f"In {name}, the number of cells changes at about row {skipped + 1}. {_RAGGED}"
+            )
+    found.lines = lambda: (row for row, line in lines() if line != "\n")
     return [found]
 
 
-def _texts(rows: Sequence[Sequence[Any]]) -> Any:
+def _texts(rows: Sequence[Sequence[Any]], point: str) -> Any:
     """A sheet's cells as a CSV file would have them."""
     columns = (
-        [str(x).removesuffix(".0") if type(x) is float else str(x) for x in column]
+        [
+            str(x).removesuffix(".0").replace(".", point) if type(x) is float else str(x)
+            for x in column
+        ]
         for column in zip(*rows, strict=True)
     )
     return pa.table({f"c{i}": column for i, column in enumerate(columns)})
 
 
 def _expressions(cell: str, own_type: str, kind: str, settings: ImportSettings) -> list[str]:
-    """For a cell's number, for its text if it has no number, and for its date with the month first."""
+    """For a cell's number, its text if it has no number, and its date with the month first."""
     is_text = own_type.startswith(("VARCHAR", "ENUM"))
     text = f"NULLIF(trim(CAST({cell} AS VARCHAR)), '')"
     if settings.missing:
@@ -162,8 +182,7 @@ def _expressions(cell: str, own_type: str, kind: str, settings: ImportSettings) 
     elif is_text:
         number = f"TRY_CAST({cell}::VARCHAR AS DOUBLE)"
     if codes := [x for x in settings.missing if re.fullmatch(r"-?\d+\.?\d*", x)]:
-        number = f"CASE WHEN {number} NOT IN ({', '.join(codes)}) THEN {number} ELSE 'NaN' END"
-        number = f"CASE WHEN TRY_CAST({cell} AS DOUBLE) IS NOT NULL THEN {number} END"
+        number = f"CASE WHEN {number} IN ({', '.join(codes)}) THEN 'NaN' ELSE {number} END"
     if kind == "number" or not is_text:
         return [number, f"CASE WHEN {number} IS NULL THEN {text} END"]
 
@@ -174,6 +193,8 @@ def _expressions(cell: str, own_type: str, kind: str, settings: ImportSettings) 
 
     has_zone = rf"regexp_matches({text}, ':\d\d(\.\d*)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$')"
     iso = f"CASE WHEN {has_zone} THEN epoch(TRY_CAST({text} AS TIMESTAMPTZ))"
+    # A cast would ignore a word at the end, such as PM.
+    iso += f" WHEN regexp_matches({text}, '[A-Za-z]$') THEN {parsed(['%Y-%m-%d', '%Y/%m/%d'])}"
     iso += f" ELSE epoch(TRY_CAST({text} AS TIMESTAMP)) END"
     is_iso = rf"regexp_matches({text}, '^\d{{4}}[-/]')"
     clock = f"epoch(TRY_CAST({text} AS TIME))"
@@ -203,7 +224,16 @@ def _cells(batch: Any, prefix: str) -> Cells:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (duckdb.Error, pa.ArrowException, CalamineError, OSError, TypeError) as error:
+    except UsageError:
+        raise
+    except (
+        duckdb.Error,
+        pa.ArrowException,
+        CalamineError,
+        OSError,
+        TypeError,
+        ValueError,
+    ) as error:
         cause = str(error).partition("\nPossible")[0].partition("The search space")[0]
         cure = " Name its --encoding, as latin-1 or utf-16." * ("nicode" in cause)
         raise UsageError(f"{name} cannot be read: {' '.join(cause.split())[:500]}{cure}") from None
