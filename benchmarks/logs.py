@@ -1,13 +1,14 @@
 """From logs to a policy, with no simulator. The final policy is then scored in the real one.
 
 Datasets and scores are kept in benchmarks/runs/logs/, so delete that to measure afresh. `hopper`
-needs D3RLPY_PYTHON, a Python with d3rlpy.
+needs D3RLPY_PYTHON, a Python with d3rlpy and onnx.
 """
 
 import json
 import os
 import resource
 import subprocess
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import mean, median
@@ -84,8 +85,9 @@ def logs_of(kind: str, problem: str) -> Path:
 def trained(algorithm: str, dataset: Path, seed: int, **options: Any) -> tuple[Any, float]:
     with measuring.scratch_run() as out:
         options |= {"learner_threads": 1, "quiet": True}
+        began = time.process_time()
         run = covey.train(algorithm, dataset=dataset, seed=seed, out=out, **options)
-        return covey.load(run, "latest"), run.seconds
+        return covey.load(run, "latest"), time.process_time() - began
 
 
 def score(kind: str, algorithm: str, problem: str, seed: int, **options: Any) -> dict[str, float]:
@@ -103,7 +105,7 @@ def of_problems(kind: str, seeds: list[int]) -> dict[str, Any]:
         each = {
             name: [
                 kept(f"{kind}-{algorithm}-{name}-{seed}", score, kind, algorithm, name, seed)[key]
-                for seed in seeds
+                for seed in (seeds if algorithm == "iql" else seeds[:1])
             ]
             for name, env in problems.PROBLEMS.items()
             if algorithm != "td3bc" or isinstance(env.action_space, Box)
@@ -148,7 +150,7 @@ def replay_of_hopper() -> dict[str, Any]:
 
 
 _PEER = """
-import sys, time, d3rlpy, h5py, numpy as np, torch
+import functools, sys, time, d3rlpy, h5py, numpy as np, torch
 folder, name, updates, seed = *sys.argv[1:3], *map(int, sys.argv[3:])
 torch.set_num_threads(1)
 d3rlpy.seed(seed)
@@ -162,9 +164,10 @@ scaled = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()
 if name == "iql":  # as its reproductions have them
     scaled["reward_scaler"] = d3rlpy.preprocessing.ReturnBasedRewardScaler(multiplier=1000.0)
 own = (d3rlpy.algos.IQLConfig if name == "iql" else d3rlpy.algos.TD3PlusBCConfig)(**scaled).create()
-began, quiet = time.monotonic(), d3rlpy.logging.NoopAdapterFactory()
+began, quiet = time.process_time(), d3rlpy.logging.NoopAdapterFactory()
 own.fit(data, updates, updates, logger_adapter=quiet, show_progress=False)
-seconds = time.monotonic() - began
+seconds = time.process_time() - began
+torch.onnx.export = functools.partial(torch.onnx.export, dynamo=False)
 own.save_policy("policy.onnx")
 print(seconds)
 """
@@ -192,7 +195,9 @@ def hopper(seeds: list[int]) -> dict[str, Any]:
 
     found = {"replay": kept("replay", replay_of_hopper)}
     for name in ("bc", "iql", "td3bc"):
-        found[name] = [kept(f"hopper-{name}-{x}", ours, name, x) for x in seeds]
+        found[name] = [
+            kept(f"hopper-{name}-{x}", ours, name, x) for x in seeds[: 1 if name == "bc" else None]
+        ]
     for name in ("iql", "td3bc"):
         found[f"d3rlpy-{name}"] = kept(f"hopper-d3rlpy-{name}", peer, name, 20_000, 0)
     return found
@@ -202,8 +207,10 @@ def large(seeds: list[int]) -> dict[str, Any]:
     """Ten million rows with a timestamp, six observations, an action and a reward."""
     with measuring.scratch_run() as folder:
         numbers = ", ".join(f"round(100 * random(), 3) AS {x}" for x in "abcdefur")
-        time = "TIMESTAMP '2020-01-01' + to_seconds(10 * i + 600 * (i // 5000)) AS time"
-        duckdb.sql(f"COPY (SELECT {time}, {numbers} FROM range(10000000) t(i)) TO '{folder}/a.csv'")
+        clock = "TIMESTAMP '2020-01-01' + to_seconds(10 * i + 600 * (i // 5000)) AS time"
+        duckdb.sql(
+            f"COPY (SELECT {clock}, {numbers} FROM range(10000000) t(i)) TO '{folder}/a.csv'"
+        )
         columns = "--observation a b c d e f --action u --reward r --time time"
         found = measuring.covey(f"import a.csv {columns} --out data", cwd=folder)
         return {

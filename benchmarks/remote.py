@@ -193,7 +193,7 @@ def c() -> dict[str, Any]:
                 [float(sh(f"./{x}").split()[0]) for x in ("covey", "rltools")] for _ in "12345"
             ]
             found[flags] = dict(
-                zip(("covey", "rltools"), np.median(turns, 0).round(2), strict=True)
+                zip(("covey", "rltools"), np.median(turns, 0).round(2).tolist(), strict=True)
             )
         board = "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16 -Os -fstack-usage"
         sh(f"arm-none-eabi-gcc -std=c99 -Wall -Wextra -Werror {board} -c policy.c")

@@ -27,7 +27,7 @@ class IQL(Offline):
         Positive,
         Field(description="how sharply actions are weighted by their advantage, in its own spread"),
         Mark.TRACED,
-    ] = 10.0
+    ] = 6.0
 
     def helper_size(self, spec: Spec) -> int:
         """It gives a state's value."""

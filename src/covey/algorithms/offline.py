@@ -64,7 +64,7 @@ class Offline(AlgorithmOptions):
     ] = 12_800
     batch_size: Annotated[hp.BatchSize, Mark.FIXED] = 256
     gamma: Annotated[hp.Gamma, Field(lt=1)] = 0.99
-    tau: Tau = 0.01
+    tau: Tau = 0.03
     hidden: hp.Hidden = (64, 64)
     activation: hp.Activation = "relu"
     learning_rate: hp.LearningRate = 1e-3

@@ -1,5 +1,6 @@
 """The protocol: a JSON object on each line. Nothing that is received is evaluated or unpickled."""
 
+import functools
 import json
 import math
 import os
@@ -47,8 +48,10 @@ class Line:
     def send(self, message: Mapping[str, Any]) -> None:
         """A simulator that has gone shows when its reply is missed."""
         self.is_waiting = True
-        with suppress(OSError, ValueError):
+        try:  # noqa: SIM105, as this is faster
             self._write(_text(message).encode() + b"\n")
+        except (OSError, ValueError):
+            pass
 
     def receive(self, seconds: float | None = None) -> dict[str, Any]:
         deadline = seconds and time.monotonic() + seconds
@@ -81,14 +84,18 @@ class Line:
     def close(self) -> None:
         raise NotImplementedError
 
-    @property
+    @functools.cached_property
+    def _is_readable(self) -> Callable[[float], bool]:
+        return _watcher(self._source)
+
+    @functools.cached_property
     def _can_wait(self) -> bool:
         return isinstance(
             self._source, socket.socket if sys.platform == "win32" else int | socket.socket
         )
 
     def _next(self) -> str:
-        return self._lines.popleft().decode("utf-8-sig", "replace").strip()
+        return self._lines.popleft().decode("utf-8", "replace").lstrip("\ufeff").strip()
 
     def _message(self, line: str) -> dict[str, Any] | None:
         if line[:1] == "{":
@@ -113,7 +120,7 @@ class Line:
     def _fill(self, deadline: float | None, seconds: float | None) -> None:
         while self._can_wait:
             left = deadline - time.monotonic() if deadline else 1
-            if left > 0 and is_readable(self._source, min(left, 1)):
+            if left > 0 and self._is_readable(min(left, 1)):
                 break
             if self._has_ended() and not is_readable(self._source, 0):  # a child holds its output
                 raise RaisedError(f"{self.name} {self._fate()}. {self._quoted()}")
@@ -268,8 +275,7 @@ def reader(space: gym.Space) -> Callable[[Any], Any]:
     def read(value: Any) -> Any:
         if (array := checks.as_numbers(value)) is None:
             return value
-        with np.errstate(over="ignore"):
-            return array if dtype is None else array.astype(dtype)
+        return array if dtype is None else array.astype(dtype)
 
     return read
 
@@ -327,12 +333,16 @@ def _sized(shape: Sequence[Any]) -> tuple[int, ...]:
 
 
 def is_readable(source: Any, seconds: float) -> bool:
+    return _watcher(source)(seconds)
+
+
+def _watcher(source: Any) -> Callable[[float], bool]:
     """`select` takes no descriptor beyond 1023, and Windows has nothing else."""
     if sys.platform == "win32":
-        return bool(select.select([source], [], [], seconds)[0])
+        return lambda seconds: bool(select.select([source], [], [], seconds)[0])
     watcher = select.poll()
     watcher.register(source, select.POLLIN)
-    return bool(watcher.poll(1000 * seconds))
+    return lambda seconds: bool(watcher.poll(1000 * seconds))
 
 
 def _plain(value: Any) -> Any:

@@ -88,6 +88,7 @@ class _Link:
     def __init__(self, recipe: Recipe, arguments: Mapping[str, Any]) -> None:
         self._recipe, self.arguments, self._longest = recipe, arguments, 0.0
         self.is_python = not is_foreign(recipe.source, EXEC, LISTEN)
+        self._is_watched = is_foreign(recipe.source, EXEC)
         self._scratch: Any = None
         self.open()
 
@@ -111,8 +112,7 @@ class _Link:
 
     def reply(self, *keys: str) -> dict[str, Any]:
         recipe = self._recipe
-        is_watched = not self.is_python and not is_foreign(recipe.source, LISTEN)
-        usual = max(_PATIENCE, _TIMES * self._longest) if is_watched else None
+        usual = max(_PATIENCE, _TIMES * self._longest) if self._is_watched else None
         # Just before the watchdog, which cannot tell what the program wrote.
         message = self.line.receive(
             0.95 * recipe.timeout
