@@ -47,6 +47,10 @@ COMMANDS = {
         "record run --episodes 2 --out data",
         f"train bc CartPole-v1 --dataset data {_SHORT}",
     ],
+    "logs": [
+        "import a.csv --observation x --action u --reward x --out data",
+        "train iql --dataset data --updates 1 --quiet",
+    ],
     "tune": [f"tune ppo CartPole-v1 {_SHORT} --trials 5 --leaders 1 --seeds 2 --workers 1"],
     "cuda": [_CARTPOLE],  # which must work where there is no GPU, too
     "all": [_CARTPOLE],
@@ -74,6 +78,9 @@ def check(name: str, wheel: Path, python: str, directory: Path) -> None:
         if part == "cluster":
             kill_and_resume_on_a_cluster(venv / "bin/covey", directory / part)
             continue
+        if part == "logs":
+            rows = "".join(f"{i},{i % 3}\n" for i in range(30))
+            (directory / part / "a.csv").write_text(f"x,u\n{rows}")
         if part == "fmu":
             subprocess.run([venv / "bin/python", "room.py"], cwd=directory / part, check=True)
         for line in COMMANDS[part]:

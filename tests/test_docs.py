@@ -38,6 +38,7 @@ SHORTER = {
         "covey eval": "--episodes 2",
     },
     "docs/other-simulators.md": {"covey train": "--envs 1 --rollout-length 16 --eval-episodes 1"},
+    "docs/logs.md": {"covey train": "--updates 50"},
     "docs/batched.md": {"covey train": "--eval-episodes 1 --envs 4"},
     "docs/experiments.md": {
         "covey tune": "--leaders 1 --workers 1 --envs 2 --eval-episodes 1",
@@ -141,9 +142,13 @@ def test_links_lead_somewhere(page):
 def test_an_algorithms_pages_name_all_its_options(name):
     kind, based_on = (
         registry.find(name),
-        {"ddpg": ["td3"], "apex": ["dqn"], "ippo": ["mappo", "ppo"], "mappo": ["ppo"]}.get(
-            name, []
-        ),
+        {
+            "td3bc": ["iql"],
+            "ddpg": ["td3"],
+            "apex": ["dqn"],
+            "ippo": ["mappo", "ppo"],
+            "mappo": ["ppo"],
+        }.get(name, []),
     )
     pages = [
         *[name] * (name != "ippo"),
