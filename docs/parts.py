@@ -26,13 +26,14 @@ SECTIONS = {
     "An algorithm": "Options Algorithm Progress OnPolicy OffPolicy IntrinsicReward",
     "Spaces": "Spec Field Continuous Choices Mixed",
     "Experience": "Observation Rollout Transitions Sequences gae vtrace",
-    "From experience to a loss": "perception Encoder Inputs Torso Features features_of unrolled"
-    " encoded batch_of Batch Targets Sample masked_mean Moments reward_factor",
+    "From experience to a loss": "perception Encoder Inputs EntityInputs Torso Features"
+    " features_of unrolled encoded batch_of Batch Targets Sample masked_mean Moments reward_factor",
     "Networks": "MLP DistributionNetwork Critics QNetwork Support with_batch_norm calibrated"
     " tracking with_unit_weights Optimizer polyak_update every",
     "Policies": "PolicyNetwork Exploration SamplingHead DeterministicHead EpsilonGreedyHead"
     " best_action",
     "Several agents": "TeamEncoder TeamTorso PerAgent TeamPolicy",
+    "Wrappers": "old_gym",
 }
 HOOKS: dict[str, tuple[Any, str, Any]] = {
     "Hooks of every actor and critic": (

@@ -222,9 +222,10 @@ SHORT = {"envs": 640, "batch_size": 64, "hidden": [32, 32], "gamma": 0.9, "quiet
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "is_choice", "least", "most"),
-    [("iql", True, 2, 2), ("iql", False, 2.2, 3.3), ("td3bc", False, 2.2, 3.3)],
+    [("iql", True, 2, 2), ("iql", False, 2.2, 3.3), ("td3bc", False, 2.1, 2.35)],
 )
 def test_it_beats_the_logs_with_no_environment(algorithm, is_choice, least, most):
+    """TD3+BC's loss is least where (a - 1.55) / 0.87 = 1.5 * 2 * (3 - a) / 2.9: at 2.24."""
     run = covey.train(algorithm, dataset=logged(is_choice), updates=3000, out="run", **SHORT)
     assert least <= run.policy.act([291.0]) <= most
     assert (run.steps, run.eval_return, run.verdict) == (3000, None, None)

@@ -41,7 +41,8 @@ def test_train_resume_and_eval_print_their_json(covey):
     out, err = covey(
         f"train ppo probes:Counting {SMALL} --env-arg length=3 --steps 1e2 --out r --json"
     )
-    assert json.loads(out) | {"seconds": 0} == {"run": "r", "steps": 144, "seconds": 0, "return": 6}
+    assert (found := json.loads(out)).pop("verdict")["mean"] == 6
+    assert found | {"seconds": 0} == {"run": "r", "steps": 144, "seconds": 0, "return": 6}
     assert "r/best.safetensors" in err
     assert "covey eval r" in err
     out, err = covey("resume r --steps 1_000 --json --quiet --workers 0")
