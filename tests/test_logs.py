@@ -78,6 +78,7 @@ RIGHT = [
         ({"edit": lambda x: "# export\n" + x}, {"missing": "-999"}),
         ({"name": "a [1].csv"}, {}),
         ({}, {"reward": lambda level: 0.5 - level}),
+        ({}, {"reward": lambda debit_m3_h: -debit_m3_h / 1000.25, "bounds": {"valve": (0, 1)}}),
         ({}, {"reward": lambda row: 0.5 - row["Level"]}),
     ],
 )
@@ -286,11 +287,19 @@ def test_iql_keeps_to_a_mask_and_values_a_termination():
     assert run.metrics[-1]["learn/q"] == pytest.approx((0.5 + 0.9 * 2 + 1) / 2, abs=0.15)
 
 
+def test_a_rare_text_and_a_reward_that_is_observed_are_pointed_out():
+    Path("a.csv").write_text("x,u\n" + "1,on\n2,off\n1,off\n" * 50 + "3,Bad\n")
+    first, second = covey.import_logs(
+        "a.csv", observation="x", action="u", reward="x", out="d"
+    ).notes
+    assert ("both observed" in first, "--missing 'Bad'" in second) == (True, True)
+
+
 def test_logs_of_a_fixed_controller_are_called_so():
     import pyarrow as pa
 
     x = np.random.default_rng(0).normal(size=(2, 500))
     for noise, notes in {0.01: 1, 0.5: 0}.items():
         table = pa.table({"x": x[0], "u": np.tanh(x[0]) + noise * x[1]})
-        found = covey.import_logs(table, observation="x", action="u", reward="x", out=f"{noise}")
+        found = covey.import_logs(table, observation="x", action="u", reward="u", out=f"{noise}")
         assert ["hardly vary" in each for each in found.notes] == [True] * notes

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from covey.options import Metavar, OneOrMore, Options, Seconds, Steps, Whole
 from covey.runs.settings import (
@@ -120,6 +120,10 @@ class RecordSettings(TrialSettings):
     out: Annotated[PathText, Field(description="the dataset's new folder"), Metavar("DIR")]
 
 
+def _range(ends: Any) -> Any:
+    return ":".join(map(str, ends)) if isinstance(ends, list | tuple) else ends
+
+
 class ImportSettings(Options):
     observation: Annotated[
         tuple[str, ...],
@@ -154,7 +158,7 @@ class ImportSettings(Options):
         Metavar("SECONDS"),
     ] = None
     bounds: Annotated[
-        dict[str, str],
+        dict[str, Annotated[str, BeforeValidator(_range)]],
         Field(description="of a continuous action; by default what was logged; repeatable"),
         Metavar("COLUMN=LOW:HIGH"),
     ] = {}

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _GAP = 1.5  # times the usual interval, so that one lost row makes a gap
 _DATES = 1e8  # seconds since 1970, beyond which a time is taken for a date
 _MOST_LEVELS = 32  # of an action in whole numbers that is read as a choice
-_SAMPLE, _NARROW = 20_000, 0.05
+_SAMPLE, _NARROW, _RARE = 20_000, 0.05, 0.01
 _OFFSET = 4096  # times its range, from which a column needs 64 bits
 
 
@@ -88,9 +88,12 @@ def import_logs(*logs: Any, **options: Any) -> Imported:
         }
         if not len(starts):
             counts = ", ".join(f"{n:,} {why}" for why, n in unused.items() if n)
-            raise UsageError(f"No row is followed by another of its episode: {counts}.")
+            raise UsageError(
+                " ".join([f"No row is followed by another of its episode: {counts}.", *notes])
+            )
         sides = _Side(seen, settings, False), _Side(taken, settings, True)
         described = [x for side in sides for x in side.described]
+        notes += [*_doubts(seen, taken, settings)]
         notes += _variation(*sides, order[is_step])
 
         def episodes() -> Iterator[dict[str, Any]]:
@@ -295,6 +298,18 @@ def _facts(name: str, own: "Column", settings: ImportSettings, is_action: bool) 
         "std": float(values.std(dtype="d")),
         "is_choice": is_choice,
     }
+
+
+def _doubts(seen: list["Column"], taken: list["Column"], settings: ImportSettings) -> Iterator[str]:
+    if settings.reward in settings.observation:
+        yield f"{settings.reward} is both observed and the reward. Is it known before the action?"
+    for own in (*seen, *taken):
+        for number, text in enumerate(own.categories or ()):
+            if 0 < (count := (own.values == number).sum()) < _RARE * len(own.values):
+                yield (
+                    f"{own.name} is {text!r} in only {count:,} rows. If that is a fault or another"
+                    f" spelling, leave those out with --missing {text!r}."
+                )
 
 
 def _variation(seen: _Side, taken: _Side, rows: np.ndarray) -> list[str]:

@@ -60,7 +60,7 @@ class Table:
         self.lines: Any = None  # gives the numbers of a file's lines that are not blank
 
     def place_of(self, name: str) -> int | None:
-        for form in (str.strip, plain):
+        for form in (str.strip, plain, lambda x: re.sub(r"\W", "", plain(x)) or x):
             places = [i for i, each in enumerate(self.header) if form(each) == form(name)]
             if len(places) > 1:
                 raise UsageError(f"{self.name} has {len(places)} columns named {name}.")
