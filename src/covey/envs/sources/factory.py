@@ -183,12 +183,11 @@ class EnvFactory:
                 "An environment object is one copy in this process, so --isolate cannot apply."
             )
         if not self.python and isinstance(self.source, str) and ":" not in self.source:
-            given[0] = own_spec = _find(self.source)[0]
-            is_game = isinstance(own_spec, EnvSpec) and atari.is_game(
-                own_spec, dict(self.arguments)
-            )
-            if is_game and self.screen_size:
-                raise UsageError("Atari games share nothing between copies. Leave out --isolate.")
+            given[0] = _find(self.source)[0]
+        found = None if self.python else replace(self, isolate=False).find()[0]
+        is_game = isinstance(found, EnvSpec) and atari.is_game(found, dict(self.arguments))
+        if is_game and self.screen_size:
+            raise UsageError("Atari games share nothing between copies. Leave out --isolate.")
         source, *wrappers = (
             each if isinstance(each, str) else cloudpickle.dumps(each) for each in given
         )
