@@ -200,7 +200,9 @@ def test_a_bad_mask_is_named_with_its_seed_and_step(source, kind, spoil, message
 @pytest.mark.parametrize("source", ["info", "method"])
 def test_a_mask_is_used_wherever_it_is_offered(env, source):
     found = inspect(env, InspectSettings(env_arg={"offers": source}))
-    assert (found["action_mask"], found["warnings"]) == (source, [])
+    assert found["action_mask"] == source
+    # It truly sees nothing and does nothing.
+    assert ["of drifter" in x for x in found["warnings"]] == [True, True] * (env is Duel)
     setup, _ = harness.started(env, "ppo" if env is Doors else "mappo", env_arg={"offers": source})
     assert setup.config.action_mask == source
 

@@ -200,7 +200,7 @@ def dead_actions(
         for entry in _entries(spaces):
             edit = _Edit(spaces, entry, rng)
             if not difference(env, played, budget, edit):
-                dead += [entry.name] * bool(edit.count >= _LEAST_STEPS / 4)
+                dead += [entry.name] * (edit.count >= _LEAST_STEPS / 4)
             elif _only_costs(env, played, budget, entry):
                 costly.append(entry.name)
             elif 2 < len(entry.options) <= _MOST_OPTIONS:
@@ -268,7 +268,7 @@ class _Edit:
         leaves[leaf][place] = value
         if not masks.is_legal(spec, mask, edited := jax.tree.unflatten(structure, leaves)):
             return action
-        self.count += bool(value != before) and (agent is None or seen[0][agent] == Status.ACTING)
+        self.count += bool(value != before and (agent is None or seen[0][agent] == Status.ACTING))
         return edited
 
 

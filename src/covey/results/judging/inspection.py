@@ -74,8 +74,6 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
     if spaces.lacks_bounds:
         warnings.append(UNBOUNDED)
     warnings += [*found.warnings, *play.warnings()]
-    if not (play.episodes or found.episode_limit):
-        warnings.append("No episode ended. If none ever does, add --max-episode-steps N.")
     if flaw and not found.form.continues_episodes:
         warnings.append(
             f"The same seed and actions gave {flaw}. It will train, but no run can be repeated."
@@ -87,6 +85,8 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
             " resumed exactly. Take all randomness from reset(seed=...), through self.np_random. If"
             " it keeps something from one episode to the next, give it get_state and set_state."
         )
+    if not (play.episodes or found.episode_limit):
+        warnings.append("No episode ended. If none ever does, add --max-episode-steps N.")
     warnings += [f"{each.evidence} {each.cure}" for each in findings]
     episodes, returns = play.episodes, [episode.total_reward for episode in play.episodes]
     suggested = advice.for_entities(spaces, play.played) if found.form.takes_entities else {}
