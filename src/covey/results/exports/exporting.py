@@ -110,10 +110,10 @@ def _check(
     rng, arrays = np.random.default_rng(0), {}
     for port in wanted.inputs:
         shape = [wanted.sizes.get(str(size), size) for size in port.shape]
-        arrays[port.name] = (2 * rng.random((_CHECKED_ROWS, *shape))).astype(port.dtype)
+        arrays[port.name] = _in_range(port, 2 * rng.random((_CHECKED_ROWS, *shape)))
     is_faulty = np.asarray(jax.jit(jax.vmap(wanted.fault))(*arrays.values())) > 0
-    for array in arrays.values():
-        array[is_faulty] = 1
+    for port, array in zip(wanted.inputs, arrays.values(), strict=True):
+        array[is_faulty] = _in_range(port, np.ones(array.shape))[is_faulty]
     raw = dict(arrays)
     for port in (port for port in wanted.inputs if port.origin):
         origin = np.resize(port.origin, arrays[port.name].shape)
@@ -128,6 +128,14 @@ def _check(
         agree = np.isclose(got, right, 1e-3, 1e-3).reshape(_CHECKED_ROWS, -1).all(1)
         if agree.mean() < 0.8:  # rounding may settle a near tie between choices either way
             raise ValueError(f"{what} gives another {port.name} than JAX does.")
+
+
+def _in_range(port: Port, values: np.ndarray) -> np.ndarray:
+    """Whole numbers may be categories, which must be."""
+    if np.dtype(port.dtype).kind != "f" and port.bounds and not port.origin:
+        low, high = (np.resize(np.array(x, float), values.shape) for x in port.bounds.values())
+        values = np.fmin(np.fmax(values, low), high)
+    return values.astype(port.dtype)
 
 
 def _described(port: Port) -> dict[str, Any]:
