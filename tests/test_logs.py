@@ -76,6 +76,10 @@ RIGHT = [
         ({"date": "%Y/%m/%d %H:%M"}, {}),
         ({"date": "%Y-%m-%d %I:%M:%S %p"}, {}),
         ({"edit": lambda x: "# export\n" + x}, {"missing": "-999"}),
+        (
+            {"edit": lambda x: x.replace("\n", "\r\n  \n", 3).encode("cp1252")},
+            {"encoding": "cp1252"},
+        ),
         ({"name": "a [1].csv"}, {}),
         ({}, {"reward": lambda level: 0.5 - level}),
         ({}, {"reward": lambda debit_m3_h: -debit_m3_h / 1000.25, "bounds": {"valve": (0, 1)}}),

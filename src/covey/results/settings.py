@@ -1,7 +1,7 @@
 """The options of the commands that use a trained policy, and of inspecting."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -178,9 +178,7 @@ class ImportSettings(Options):
     day_first: Annotated[
         bool | None, Field(description="whether 01/02/2026 is in February, if no date shows it")
     ] = None
-    encoding: Annotated[
-        Literal["utf-8", "utf-16", "latin-1"], Field(description="of CSV files")
-    ] = "utf-8"
+    encoding: Annotated[str, Field(description="of CSV files"), Metavar("NAME")] = "utf-8-sig"
 
 
 class ExportSettings(Options):

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,7 +60,8 @@ def import_logs(*logs: Any, **options: Any) -> Imported:
     sources = [x for each in logs for x in (each if isinstance(each, list | tuple) else [each])]
     with whole_folder(settings.out) as folder:
         notes = list[str]()
-        log, orders = _read(sources, settings, notes)
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            log, orders = _read(sources, settings, notes, Path(scratch))
         seen, taken = (
             [log.column(name, orders.get(name, ())) for name in names]
             for names in (settings.observation, settings.action)
@@ -118,7 +120,7 @@ def import_logs(*logs: Any, **options: Any) -> Imported:
 
 
 def _read(
-    sources: Sequence[Any], settings: ImportSettings, notes: list[str]
+    sources: Sequence[Any], settings: ImportSettings, notes: list[str], scratch: Path
 ) -> tuple["Log", dict[str, list[str]]]:
     """Also each column's categories, as far as they were listed."""
     from covey.results.logs.columns import Log
@@ -144,7 +146,7 @@ def _read(
     kinds = {name: kind for name, kind in others.items() if name} | kinds
     found = list["Table"]()
     for number, source in enumerate(sources):
-        sheets = tables(source, number, list(kinds), settings)
+        sheets = tables(source, number, list(kinds), settings, scratch)
         fitting = [x for x in sheets if any(x.place_of(name) is not None for name in used)]
         if not sheets:
             raise UsageError(f"{source} is empty.")

@@ -97,10 +97,10 @@ class Table:
 
 
 def tables(
-    source: Any, number: int, wanted: Sequence[str], settings: ImportSettings
+    source: Any, number: int, wanted: Sequence[str], settings: ImportSettings, scratch: Path
 ) -> list[Table]:
     """A spreadsheet has one for each sheet."""
-    # Nothing is downloaded, and a name that looks like a URL or a pattern is a file's.
+    # Nothing is downloaded.
     offline = dict.fromkeys(["autoinstall_known_extensions", "autoload_known_extensions"], False)
     database = duckdb.connect(config={**offline, "temp_directory": ""})
     database.sql("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
@@ -112,10 +112,9 @@ def tables(
     name, path = os.fspath(source), Path(source).expanduser().absolute()
     if not path.is_file():
         raise NotFoundError(f"There is no file {name}.")
-    literal = re.sub(r"[*?[]", r"[\g<0>]", str(path))
     with _reading(name):
         if path.suffix.lower() in (".parquet", ".pq"):
-            return [Table(name, database.read_parquet(literal), True, wanted)]
+            return [Table(name, database.read_parquet(_literal(path)), True, wanted)]
         if path.suffix.lower() in _SPREADSHEETS:
             book = CalamineWorkbook.from_path(str(path))
             sheets = {
@@ -128,27 +127,41 @@ def tables(
                 for x, own in sheets.items()
                 if own
             ]
-        call = f"({duckdb.ConstantExpression(literal)}, header = false, all_varchar = true,"
-        call += f" comment = '', encoding = '{settings.encoding}')"
-        found = Table(name, database.sql(f"FROM read_csv{call}"), False, wanted)
-        asked = f"SELECT SkipRows FROM sniff_csv{call}"
-        skipped = database.sql(asked).fetchall()[0][0] if any(found.header) else 0
+        return [_csv(name, path, scratch / f"{number}.csv", database, wanted, settings.encoding)]
+
+
+def _csv(
+    name: str, path: Path, copy: Path, database: Any, wanted: Sequence[str], encoding: str
+) -> Table:
+    """DuckDB reads a copy, as it takes few encodings, and no mixed line ends or lines of spaces."""
 
     def lines() -> Iterator[tuple[int, str]]:
         opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(path, "rt", encoding=settings.encoding, errors="replace") as file:
-            yield from enumerate(file, 1)
+        with opener(path, "rt", encoding=encoding) as file:
+            yield from ((row, line) for row, line in enumerate(file, 1) if not line.isspace())
 
+    with copy.open("w", encoding="utf-8") as file:
+        file.writelines(line for _, line in lines())
+    call = f"({duckdb.ConstantExpression(_literal(copy))}, header = false, all_varchar = true,"
+    call += " comment = '')"
+    found = Table(name, database.sql(f"FROM read_csv{call}"), False, wanted)
+    asked = f"SELECT SkipRows FROM sniff_csv{call}"
+    skipped = database.sql(asked).fetchall()[0][0] if any(found.header) else 0
     # DuckDB takes all that comes before the last change in the number of cells for a title.
-    for row, line in itertools.islice(lines(), skipped):
-        if row > _TITLE_ROWS or set(map(plain, wanted)) <= set(
-            map(plain, re.split('[,;\t|"]', line))
-        ):
+    title = list(itertools.islice(lines(), skipped))
+    for row, line in title:
+        cells = set(map(plain, re.split('[,;\t|"]', line)))
+        if row > _TITLE_ROWS or cells.issuperset(map(plain, wanted)):
             raise UsageError(
-                f"In {name}, the number of cells changes at about row {skipped + 1}. {_RAGGED}"
+                f"In {name}, the number of cells changes at about row {title[-1][0] + 1}. {_RAGGED}"
             )
-    found.lines = lambda: (row for row, line in lines() if line != "\n")
-    return [found]
+    found.lines = lambda: (row for row, _ in lines())
+    return found
+
+
+def _literal(path: Path) -> str:
+    """DuckDB would take it for a pattern."""
+    return re.sub(r"[*?[]", r"[\g<0>]", str(path))
 
 
 def _texts(rows: Sequence[Sequence[Any]], point: str) -> Any:
@@ -235,5 +248,5 @@ def _reading(name: str) -> Iterator[None]:
         ValueError,
     ) as error:
         cause = str(error).partition("\nPossible")[0].partition("The search space")[0]
-        cure = " Name its --encoding, as latin-1 or utf-16." * ("nicode" in cause)
+        cure = " Name its --encoding, as cp1252 or utf-16." * isinstance(error, UnicodeError)
         raise UsageError(f"{name} cannot be read: {' '.join(cause.split())[:500]}{cure}") from None
