@@ -118,6 +118,6 @@ def test_an_environments_printing_stays_out_of_the_json(workers):
     fault = {"fault": "print", "at": 1}
     process = harness.start_training("probes:Troubled", "run", workers=workers, env_arg=fault)
     out, err = process.communicate()
-    assert json.loads(out).keys() == {"run", "steps", "seconds", "return"}
+    assert json.loads(out).keys() == {"run", "steps", "seconds", "return", "verdict"}
     assert "chatter from a C library" in err
     assert "chatter from Python" in err

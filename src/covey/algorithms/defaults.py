@@ -50,7 +50,8 @@ RULES = (
     _rule("ppo impala", "cloned vectors", critic_hidden=(64, 64)),
     # Each entity passes through the torso, and with --act-on through the heads. So those are small,
     # and few updates are taken. An option is an entity, and the whole state is seldom shown.
-    _rule("ppo impala sac dqn bc", "act-on", hidden=(64,), critic_hidden=(64, 64)),
+    _rule("ppo impala sac dqn bc", "act-on", hidden=(64,)),
+    _rule("ppo impala sac", "act-on", critic_hidden=(64, 64)),
     _rule("sac", "act-on", batch_norm=False, actor_batch_norm=False, layer_norm=True),
     _rule("ppo", "entities", epochs=2),
     # A team's row holds an image for each agent.
@@ -62,7 +63,7 @@ RULES = (
     # Convolutions take most of an update, and their features need no more layers.
     _rule("ppo ippo impala bc", "convolved", hidden=()),
     _rule("ppo ippo impala", "pixels", gamma=0.99, horizon_steps=0, entropy_bonus=0.01),
-    _rule("offline", "pixels", envs=320, batch_size=32, learning_rate=3e-4),
+    _rule("iql", "pixels", envs=320, batch_size=32, learning_rate=3e-4),
     _rule("ppo", "pixels", batch_size=256, epochs=4, learning_rate=4e-4),
     _rule("impala", "pixels", epochs=1, learning_rate=6e-4),
     _rule("apex", "pixels", batch_size=128, learning_rate=2.5e-4),

@@ -56,7 +56,7 @@ class Offline(AlgorithmOptions):
     offline: ClassVar[bool] = True
     counts_updates: ClassVar[bool] = True
     is_clone: ClassVar[bool] = True
-    default_rules: ClassVar[str] = "offline"
+    default_rules: ClassVar[str] = "iql"
     rollout_length: ClassVar[int] = 1
 
     envs: Annotated[

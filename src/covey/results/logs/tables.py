@@ -246,6 +246,7 @@ def _reading(name: str) -> Iterator[None]:
         OSError,
         TypeError,
         ValueError,
+        LookupError,
     ) as error:
         cause = str(error).partition("\nPossible")[0].partition("The search space")[0]
         cure = " Name its --encoding, as cp1252 or utf-16." * isinstance(error, UnicodeError)
