@@ -98,9 +98,13 @@ def test_a_run_ends_with_a_verdict_from_episodes_of_its_own(capfd):
     seeds, options = [], {"against": "plants:wide", "limit": {"spill": 4}, "steps": 2000}
     run = harness.train("plants:Valve", "run", wrapper=Noting, quiet=False, **options)
     assert run.verdict["episodes"] == 100
-    judged = seeds[-100:]
-    assert seeds[-200:-100] == judged
-    assert not {*judged} & {*seeds[:-200]}
+    end = min(
+        i for i in range(200, len(seeds) + 1) if seeds[i - 200 : i - 100] == seeds[i - 100 : i]
+    )
+    judged = {*seeds[end - 100 : end]}
+    assert len(judged) == 100
+    assert not judged & {*seeds[: end - 200]}
+    assert judged >= {*seeds[end:]}  # the baselines play some of the same
     told = capfd.readouterr().err
     assert "It loses to wide by " in told
     assert "on 100 new episodes; 0 over the limit." in told
