@@ -27,6 +27,7 @@ from covey.training.verdict import Verdict, comparison
 # At most, of the run's steps and in number. Limits or a controller raise the share.
 _VERDICT_SHARE, _VERDICT_EPISODES = 0.05, 100
 _PLAY_OFF_SHARE, _PLAY_OFF_EPISODES = 0.1, 10_000
+_OWN = ("step", "episodes", "mean")
 _LEAST_TO_JUDGE = 5  # episodes, for an interval to be worth having
 
 log = logging.getLogger("covey")
@@ -48,6 +49,11 @@ class Closing:
             return state
         (verdict, played), unmet = found, list[str]()
         self._played = played
+        if (known := counters.verdict) and all(known[x] == getattr(verdict, x) for x in _OWN):
+            before = Verdict(**known)  # of the same policy, so its comparison still holds
+            verdict = verdict._replace(
+                baselines=before.baselines, baseline_steps=before.baseline_steps
+            )
         shown = leaders.unmet(self._entry(state, state.best, played))
         for index, (key, own) in enumerate(verdict.limits.items()):
             unmet += [key] * (not own["met"] or (index in shown and key in counters.unmet))
