@@ -34,11 +34,11 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     config = pick(Config, {**values, "algorithm": pick(kind, values)})
     if "steps" not in values and kind.counts_updates:
         config = config.model_copy(update={"steps": _USUAL_UPDATES})
-    config = with_updates(config, values)
+    config = _with_updates(config, values)
     return _with_own_reward(config) if simulator.is_foreign(config.env, simulator.FMU) else config
 
 
-def with_updates(config: Config, values: Mapping[str, Any]) -> Config:
+def _with_updates(config: Config, values: Mapping[str, Any]) -> Config:
     """With the steps that `updates`, if among the values, stands for."""
     updates, own = pick(Call, {"updates": values.get("updates")}).updates, config.algorithm
     if updates is None:
@@ -65,7 +65,7 @@ def replacing(config: Config, settings: Mapping[str, Any], call: Call) -> Config
     """As a resume does."""
     if settings.get("reward") and simulator.is_foreign(config.env, simulator.FMU):
         raise UsageError("An FMU's reward changes with --env-arg reward_function=file.py:function.")
-    return with_updates(config.model_copy(update=settings), dict(call))
+    return _with_updates(config.model_copy(update=settings), dict(call))
 
 
 def flattened(config: Config) -> dict[str, Any]:

@@ -182,9 +182,9 @@ class EnvFactory:
             raise UsageError(
                 "An environment object is one copy in this process, so --isolate cannot apply."
             )
-        if not self.python and isinstance(self.source, str) and ":" not in self.source:
-            given[0] = _find(self.source)[0]
         found = None if self.python else replace(self, isolate=False).find()[0]
+        if not self.python and isinstance(self.source, str) and ":" not in self.source:
+            given[0] = found
         is_game = isinstance(found, EnvSpec) and atari.is_game(found, dict(self.arguments))
         if is_game and self.screen_size:
             raise UsageError("Atari games share nothing between copies. Leave out --isolate.")
