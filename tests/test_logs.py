@@ -230,11 +230,16 @@ SHORT = {"envs": 640, "batch_size": 64, "hidden": [32, 32], "gamma": 0.9, "quiet
     [("iql", True, 2, 2), ("iql", False, 2.2, 3.3), ("td3bc", False, 2.1, 2.35)],
 )
 def test_it_beats_the_logs_with_no_environment(algorithm, is_choice, least, most):
-    """TD3+BC's loss is least where (a - 1.55) / 0.87 = 1.5 * 2 * (3 - a) / 2.9: at 2.24."""
+    """TD3+BC's loss is least where (a - 1.55) / 0.87 = 1.5 * 2 * (3 - a) / 2.9: at 2.24.
+
+    It adds noise of 0.43 to the next action, which is worth 6a - a². So its targets alone have a
+    spread of 0.9 * hypot(1.52 * 0.43, √2 * 0.43²) = 0.63, which no critic can predict.
+    """
     run = covey.train(algorithm, dataset=logged(is_choice), updates=3000, out="run", **SHORT)
     assert least <= run.policy.act([291.0]) <= most
     assert (run.steps, run.eval_return, run.verdict) == (3000, None, None)
-    assert run.held_out["td_error"] < 0.5
+    noise = 0.63 if algorithm == "td3bc" else 0
+    assert 0.9 * noise < run.held_out["td_error"] < np.hypot(noise, 0.5)
     assert run.held_out["other_choice" if is_choice else "action_distance"] > 0.8
     assert covey.evaluate(run, Heater, env_arg={"is_choice": is_choice}).mean > 20_130
 

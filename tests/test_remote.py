@@ -44,7 +44,10 @@ def _brief(monkeypatch):
 
 def program(*lines):
     """It greets, and then runs those lines of Python."""
-    Path("own.py").write_text("\n".join([f"print({json.dumps(GREETING)!r}, flush=True)", *lines]))
+    reply = {"observation": [0, 0], "reward": 0, "terminated": False, "truncated": False}
+    first = ["import os", f"REPLY = {json.dumps(reply).encode()!r} + b'\\n'"]
+    greet = f"print({json.dumps(GREETING)!r}, flush=True)"
+    Path("own.py").write_text("\n".join([*first, greet, *lines]))
     return f"exec:{shlex.quote(sys.executable)} own.py"
 
 
@@ -86,7 +89,7 @@ def test_a_program_in_javascript_has_a_mask():
             ["print('thinking', flush=True)", "input()", "input()"],
             r"no message for 1 s[\s\S]*thinking",
         ),
-        (["print('{\"observation\": [0, 0]}', flush=True)", "input()"], "not asked for"),
+        (["while input(): os.write(1, REPLY * 2)"], "not asked for"),
         (
             ["import os, time", "os.fork() and os._exit(3)", "time.sleep(99)"],
             "ended with status 3",
