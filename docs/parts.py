@@ -9,18 +9,23 @@ from typing import Any
 
 import covey
 from covey import parts
-from covey.algorithms import agents, on_policy, sac, td3
+from covey.algorithms import on_policy, sac, td3
+from covey.networks import policies
 
 PAGE = Path(__file__).with_suffix(".md")
 HEAD = """\
 # The parts, and what hooks receive
 
-This lists `covey.parts` and the methods that a subclass may override.
-[Extending Covey](extending.md) shows their use. `make parts` writes this page from the source.
+This page lists the *hooks*, which are the methods that a subclass may override, and the building
+blocks in `covey.parts`. [Extending Covey](extending.md) shows how to use them. `make parts` writes
+this page from the source.
 
 In a shape, T counts a rollout's steps, B its environments, N a batch's rows, L a sequence's steps,
-A the numbers of an action, K the critics and M the size of a hidden state. `TD_ERROR` names the
-metric, [N], that sets priorities in replay. `Metrics` is a dict of numbers.
+A the numbers in an action, K the critics and M the size of a hidden state. A parameter with no type
+is usually an array or a tree of arrays.
+
+`Metrics` is a dict of numbers. The metric named `TD_ERROR`, [N], sets the priorities in replay.
+Each `Model` below also has `encoder`, `torso`, `auxiliary` and `variables`.
 """
 SECTIONS = {
     "An algorithm": "Options Algorithm Progress OnPolicy OffPolicy IntrinsicReward",
@@ -38,10 +43,8 @@ SECTIONS = {
 HOOKS: dict[str, tuple[Any, str, Any]] = {
     "Hooks of every actor and critic": (
         covey.PPO,
-        "make_actor make_critic make_optimizer "
-        + " ".join(
-            name for name in vars(agents.Hooks) if "auxiliary" in name or "variables" in name
-        ),
+        "make_actor make_critic make_optimizer"
+        " make_auxiliary auxiliary_loss init_variables update_variables",
         None,
     ),
     "Hooks of PPO, IPPO and MAPPO": (
@@ -53,6 +56,37 @@ HOOKS: dict[str, tuple[Any, str, Any]] = {
     "Hooks of TD3 and DDPG": (covey.TD3, "target critic_loss actor_loss", td3.Model),
     "Hooks of DQN and Ape-X": (covey.DQN, "target critic_loss", None),
 }
+# Of these classes the page has only the members that a user needs. The rest serve Covey itself.
+ONLY = {
+    "Model": "actor critic critics target_actor targets log_alpha choice_log_alpha",
+    "Options": "multi_agent uses_masks uses_critic_inputs acts_on_entities takes_limits offline"
+    " info_keys reads_state reads_goals signals_of q_values state_values with_clone warm_started"
+    " errors following value_limits config_warnings",
+    "OffPolicy": "capacity batch_size updates_per_step warmup_steps n_step gamma lag"
+    " priority_exponent importance_exponent sequence hidden_size hindsight_share",
+    "Spec": "observation action seen reward_shape agents",
+    "Field": "name shape dtype choices",
+    "Continuous": "size bounded",
+    "Choices": "counts",
+    "Encoder": "create size __call__ of_rollout including",
+    "Inputs": "vector images mask entities",
+    "Torso": "create size critic_size __call__ unroll of_whole of_options",
+    "Moments": "create standardized including",
+    "MLP": "create",
+    "DistributionNetwork": "create __call__",
+    "Critics": "create __call__ of_options",
+    "Support": "atoms limit mean",
+    "Optimizer": "direction init apply_gradients",
+    "PolicyNetwork": "encoder torso head records_hidden_state",
+    "Head": "noise_size greedy explore",
+    "TeamEncoder": "of_rollout by_agent including",
+    "TeamTorso": "size critic_size __call__",
+    "PerAgent": "create each map",
+    "TeamPolicy": "create",
+}
+# The later paragraphs of their docstrings tell how they work inside.
+BRIEF = {"Encoder", "Critics", "PolicyNetwork", "of_rollout", "paused", "with_unit_weights"}
+UNTOLD_TYPES = {"Any", "Array", "jax.Array", "Tree"}
 
 
 def outline(thing: Any, name: str | None = None) -> str:
@@ -61,31 +95,43 @@ def outline(thing: Any, name: str | None = None) -> str:
     node: Any = ast.parse(source).body[0]
     if isinstance(node, ast.FunctionDef):
         return signature(node)
-    lines = [f"class {name or node.name}:", *indented(docstring(node))]
+    name = name or node.name
+    lines = [f"class {name}:", *indented(docstring(node) * (name != "Model"))]
     for member in node.body:
-        if isinstance(member, ast.AnnAssign):
+        if isinstance(member, ast.AnnAssign) and is_listed(ast.unparse(member.target), name):
             _, mark, comment = source.splitlines()[(member.end_lineno or 0) - 1].partition("  # ")
             if isinstance(member.value, ast.Call):
                 member.value = None
             lines += indented(ast.unparse(member) + mark + comment)
-        elif isinstance(member, ast.FunctionDef) and is_listed(member):
+        elif isinstance(member, ast.FunctionDef) and is_listed(member.name, name, member):
             lines += indented(signature(member))
     return "\n".join(lines)
 
 
-def is_listed(method: ast.FunctionDef) -> bool:
-    is_public = method.name[0] != "_" or method.name == "__call__"
-    return is_public and (bool(docstring(method)) or method.name in ("create", "__call__"))
+def is_listed(member: str, owner: str, method: ast.FunctionDef | None = None) -> bool:
+    if owner in ONLY:
+        return member in ONLY[owner].split()
+    is_described = method is None or bool(docstring(method))
+    return member[0] != "_" and is_described
 
 
-def signature(node: ast.FunctionDef) -> str:
-    marks = [f"@{ast.unparse(each)}" for each in node.decorator_list]
-    head = f"def {node.name}({ast.unparse(node.args)}) -> {ast.unparse(node.returns)}"
-    return "\n".join([*marks, head, *indented(docstring(node))])
+def signature(node: Any) -> str:
+    """Without the types that tell nothing. A property is shown as a field."""
+    marks, result = list(map(ast.unparse, node.decorator_list)), ast.unparse(node.returns)
+    if "property" in marks:
+        return f"{node.name}: {result}  # {' '.join(docstring(node)[3:-3].split())}"
+    for group in (node.args.posonlyargs, node.args.args, node.args.kwonlyargs):
+        for each in group:
+            if each.annotation and ast.unparse(each.annotation) in UNTOLD_TYPES:
+                each.annotation = None
+    head = f"def {node.name}({ast.unparse(node.args)})"
+    head += f" -> {result}" * (result not in UNTOLD_TYPES)
+    return "\n".join([*(f"@{mark}" for mark in marks), head, *indented(docstring(node))])
 
 
 def docstring(node: Any) -> str:
-    text = ast.get_docstring(node)
+    text = ast.get_docstring(node) or ""
+    text = text.partition("\n\n")[0] if node.name in BRIEF else text
     return f'"""{text}"""' if text else ""
 
 
@@ -95,10 +141,11 @@ def indented(text: str) -> list[str]:
 
 def sections() -> Iterator[tuple[str, list[str]]]:
     for title, (kind, names, model) in HOOKS.items():
-        methods = [getattr(kind, name) for name in names.split() if name[0] != "_"]
+        methods = [getattr(kind, name) for name in names.split()]
         yield title, [outline(each) for each in [*[model] * bool(model), *methods]]
     for title, names in SECTIONS.items():
-        yield title, [outline(getattr(parts, name), name) for name in names.split()]
+        found = [outline(getattr(parts, name), name) for name in names.split()]
+        yield title, found + [outline(policies.Head)] * (title == "Policies")
 
 
 def page() -> str:
