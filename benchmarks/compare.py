@@ -1,6 +1,7 @@
 """Run Covey, its peers and the machine's limits in turn, and print the ratios. Run nothing else."""
 
 import shlex
+from collections.abc import Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -28,7 +29,18 @@ class Race(NamedTuple):
     peer_seeds: range
 
 
-def ppo_throughput(env: str, flags: str = "") -> Throughput:
+def rltools(threads: Sequence[int] = (1,), **settings: Any) -> dict[str, Job]:
+    job = {"library": "rltools", "rltools": settings}
+    return {
+        f"RLtools, {blas} on {count}": job | {"blas": blas, "threads": count}
+        for blas in ("MKL", "OpenBLAS")
+        for count in threads
+    }
+
+
+def ppo_throughput(
+    env: str, flags: str = "", more_peers: dict[str, Job] | None = None
+) -> Throughput:
     return Throughput(
         f"ppo {env} --envs 8 --rollout-length 256 --batch-size 64 --epochs 10 --hidden 64 64"
         " --critic-hidden 64 64 --activation tanh --learning-rate 3e-4 --critic-learning-rate 3e-4"
@@ -41,26 +53,58 @@ def ppo_throughput(env: str, flags: str = "") -> Throughput:
             "Stable-Baselines3, subprocesses": SB3 | {"subprocesses": True},
             "SBX": SBX,
             "SBX, subprocesses": SBX | {"subprocesses": True},
-        },
+        }
+        | (more_peers or {}),
     )
 
 
+# Rounds of 32 steps with no lag keep Covey's acting policy at most 32 steps old.
+PLAIN_SAC = (
+    "--envs 1 --rollout-length 32 --lag 0 --updates-per-step 1 --policy-delay 1 --n-step 1"
+    " --no-layer-norm --warmup-steps 100 --learning-rate 3e-4 --learning-rate-floor 1 --tau 0.005"
+    " --alpha 1 --no-normalize-rewards --entropy-steps 0"
+)
 THROUGHPUTS = {
     "ppo-cartpole": ppo_throughput("CartPole-v1"),
-    "ppo-hopper": ppo_throughput("Hopper-v5", "--distribution gaussian --initial-std 1"),
-    # Rounds of 32 steps with no lag keep Covey's acting policy at most 32 steps old.
+    "ppo-hopper": ppo_throughput(
+        "Hopper-v5",
+        "--distribution gaussian --initial-std 1",
+        rltools(
+            N_ENVIRONMENTS=8,
+            ON_POLICY_RUNNER_STEPS_PER_ENV=256,
+            ACTOR_ACTIVATION_FUNCTION="FAST_TANH",
+            CRITIC_ACTIVATION_FUNCTION="FAST_TANH",
+        ),
+    ),
+    # These two have RLtools' own settings for the task.
+    "ppo-pendulum": Throughput(
+        "ppo Pendulum-v1 --envs 4 --rollout-length 1024 --batch-size 256 --epochs 2 --hidden 64 64"
+        " --critic-hidden 64 64 --activation relu --distribution gaussian --initial-std 0.5"
+        " --horizon-steps 0 --no-normalize-observations --no-normalize-rewards",
+        {"algorithm": "PPO", "env": "Pendulum-v1", "warm_steps": 8192, "timed_steps": 163_840},
+        rltools(N_ENVIRONMENTS=4, ON_POLICY_RUNNER_STEPS_PER_ENV=1024, BATCH_SIZE=256, N_EPOCHS=2),
+    ),
+    "sac-pendulum": Throughput(
+        f"sac Pendulum-v1 {PLAIN_SAC} --hidden 64 64 --batch-size 100 --log-every 1000",
+        {"algorithm": "SAC", "env": "Pendulum-v1", "warm_steps": 1000, "timed_steps": 10_000},
+        rltools(),
+    ),
     "sac-hopper": Throughput(
-        "sac Hopper-v5 --envs 1 --rollout-length 32 --lag 0 --hidden 256 256 --batch-size 256"
-        " --updates-per-step 1 --policy-delay 1 --n-step 1 --no-layer-norm --warmup-steps 100"
-        " --learning-rate 3e-4 --learning-rate-floor 1 --tau 0.005 --alpha 1 --no-normalize-rewards"
-        " --entropy-steps 0 --log-every 32",
+        f"sac Hopper-v5 {PLAIN_SAC} --hidden 256 256 --batch-size 256 --log-every 32",
         {"algorithm": "SAC", "env": "Hopper-v5", "envs": 1, "warm_steps": 200, "timed_steps": 2400}
         | {"settings": {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}},
         {
             "Stable-Baselines3": SB3 | {"threads": 2},
             "SBX": SBX,
             "SBX, 32 updates a call": SBX | {"changes": {"train_freq": 32, "gradient_steps": 32}},
-        },
+        }
+        | rltools(
+            (1, 2),
+            ACTOR_BATCH_SIZE=256,
+            CRITIC_BATCH_SIZE=256,
+            ACTOR_HIDDEN_DIM=256,
+            CRITIC_HIDDEN_DIM=256,
+        ),
     ),
     "dqn-cartpole": Throughput(
         "dqn CartPole-v1 --envs 1 --rollout-length 32 --lag 0 --hidden 64 64 --batch-size 64"

@@ -23,7 +23,11 @@ import measuring
 
 ROOT = measuring.HERE.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXTRAS = [name for name in PROJECT["optional-dependencies"] if name != "dev"]
+# The longest come first, so that two at a time end together.
+EXTRAS = sorted(
+    PROJECT["optional-dependencies"].keys() - {"dev"},
+    key=lambda x: (x not in ("cuda", "cluster"), x),
+)
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
 _SHORT = "--steps 64 --envs 2 --rollout-length 16 --max-episode-steps 20 --eval-episodes 1 --quiet"
@@ -54,13 +58,25 @@ COMMANDS = {
     "tune": [f"tune ppo CartPole-v1 {_SHORT} --trials 5 --leaders 1 --seeds 2 --workers 1"],
     "cuda": [_CARTPOLE],  # which must work where there is no GPU, too
     "all": [_CARTPOLE],
+    "suites": [
+        f"train ppo gymnax:CartPole-v1 {_SHORT}",
+        f"train ppo brax:fast {_SHORT}",
+        f"train ppo jumanji:Minesweeper-v0 {_SHORT}",
+        f"train ippo pgx:tic_tac_toe {_SHORT} --self-play",
+        f"train mappo jaxmarl:MPE_simple_spread_v3 {_SHORT}",
+    ],
 }
+SUITES = ["gymnax>=1.1", "brax", "jumanji", "dm-tree", "pgx", "jaxmarl"]
 LOWEST = ["mujoco", "atari", "mpe", "video", "onnx", "report", "minari", "tune"]
 
 
 def check(name: str, wheel: Path, python: str, directory: Path) -> None:
-    venv, extras = directory / "venv", {"bare": [], "lowest": LOWEST}.get(name, [name])
+    venv, extras = (
+        directory / "venv",
+        {"bare": [], "suites": [], "lowest": LOWEST}.get(name, [name]),
+    )
     wanted = [f"{wheel}[{','.join(extras)}]" if extras else str(wheel)]
+    wanted += SUITES * (name == "suites")
     if name == "lowest":  # only what is asked for by name counts as direct
         listed = (each for extra in extras for each in PROJECT["optional-dependencies"][extra])
         wanted += ["--resolution=lowest-direct", *PROJECT["dependencies"], *listed]
@@ -81,6 +97,8 @@ def check(name: str, wheel: Path, python: str, directory: Path) -> None:
         if part == "logs":
             rows = "".join(f"{i},{i % 3}\n" for i in range(30))
             (directory / part / "a.csv").write_text(f"x,u\n{rows}")
+        if part == "cuda":
+            subprocess.run([venv / "bin/python", measuring.HERE / "gpu_compile.py"], check=True)
         if part == "fmu":
             subprocess.run([venv / "bin/python", "room.py"], cwd=directory / part, check=True)
         for line in COMMANDS[part]:
@@ -134,7 +152,7 @@ def _state(run: Path) -> dict[str, bytes]:
 
 
 def main() -> None:
-    parser = measuring.parser_for(__doc__, ["bare", *EXTRAS, "lowest"])
+    parser = measuring.parser_for(__doc__, ["suites", *EXTRAS, "bare", "lowest"])
     parser.add_argument("--python", help="another interpreter; the lowest versions are left out")
     arguments = parser.parse_args()
     names = [name for name in arguments.only if name != "lowest" or not arguments.python]

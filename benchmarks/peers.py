@@ -34,6 +34,7 @@ class Peer(NamedTuple):
     folder: str
     program: str
     requirements: tuple[str, ...]
+    first: tuple[str, ...] = (TORCH,)
 
 
 BASELINES = Peer(
@@ -52,6 +53,10 @@ PEERS = {
     "stable_baselines3": BASELINES,
     "sb3_contrib": BASELINES,
     "sbx": BASELINES,
+    # It needs a C++ compiler, and Debian's libopenblas-dev for its other way to multiply.
+    "rltools": Peer(
+        ".peers-rltools", "rltools_peer.py", ("rltools[mkl]==2.2.1", "gymnasium[mujoco]"), ()
+    ),
     "rllib": Peer(".peers-rllib", "rllib_peer.py", ("ray[rllib]==2.61.*",)),  # pins Gymnasium
     "agilerl": Peer(".peers-agilerl", "agilerl_peer.py", ("agilerl==2.58.0", "peft", TORCH)),
 }
@@ -62,7 +67,7 @@ def installed(peer: Peer) -> Path:
     marker = folder / "installed"
     if not marker.exists() or marker.read_text() != repr(peer.requirements):
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for group in ([TORCH], peer.requirements):
+        for group in filter(None, (peer.first, peer.requirements)):
             subprocess.run([folder / "bin/pip", "install", "--quiet", *group], check=True)
         marker.write_text(repr(peer.requirements))
     return folder / "bin/python"
@@ -76,6 +81,6 @@ def run(job: Job) -> dict[str, Any]:
         if job["library"] == "rllib":
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # stops the metadata probes
             environ = environ | NO_REPORTS | {"HOME": home}
-        if peer is not BASELINES:
+        if job["library"] in ("rllib", "agilerl"):
             command = [*NO_NETWORK, *command]
         return json.loads(subprocess.check_output(command, env=environ).splitlines()[-1])

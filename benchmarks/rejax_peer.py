@@ -1,4 +1,4 @@
-"""Rejax's PPO, in its own environment: python rejax_peer.py ENV STEPS [TARGET]"""
+"""Rejax's PPO, in its own environment: python rejax_peer.py ENV STEPS [TARGET [SEEDS]]"""
 
 import json
 import sys
@@ -8,6 +8,7 @@ import jax
 from rejax import PPO
 
 name, steps, target = sys.argv[1], int(sys.argv[2]), float([*sys.argv, "inf"][3])
+seeds = int(sys.argv[4]) if len(sys.argv) > 4 else 0
 ROUND = 64 * 128
 ppo = PPO.create(
     env=name,
@@ -26,6 +27,9 @@ state = ppo.init_state(jax.random.PRNGKey(0))
 rounds = jax.jit(
     lambda state, n: jax.lax.fori_loop(0, n, lambda _, s: ppo.train_iteration(s), state)
 )
+if seeds:  # mapped, in one compiled call
+    state = jax.vmap(ppo.init_state)(jax.random.split(jax.random.PRNGKey(0), seeds))
+    rounds = jax.jit(jax.vmap(rounds, (0, None)))
 if target < float("inf"):
     score = jax.jit(lambda state: ppo.eval_callback(ppo, state, state.rng)[1].mean())
     while score(state := rounds(state, 2)) < target and state.global_step < steps:
@@ -35,4 +39,4 @@ else:
     state = jax.block_until_ready(rounds(jax.block_until_ready(rounds(state, 1)), 1))
     began = time.monotonic()
     jax.block_until_ready(rounds(state, steps // ROUND))
-    print(json.dumps({"rate": steps // ROUND * ROUND / (time.monotonic() - began)}))
+    print(json.dumps({"rate": steps // ROUND * ROUND * (seeds or 1) / (time.monotonic() - began)}))

@@ -63,6 +63,19 @@ def against_rejax(env: str, steps: int) -> dict[str, Any]:
     return rates | {"ratio": median(rates["covey"]) / median(rates["rejax"])}
 
 
+def seeds() -> dict[str, Any]:
+    """From the command to the end of 16 seeds, with nothing compiled before."""
+    found: dict[str, list[float]] = {"covey": [], "rejax": [], "rejax without start-up": []}
+    for _ in range(TURNS):
+        with measuring.scratch_run() as run:
+            line = "CartPole-v1 --seeds 16 --steps 5e5 --eval-episodes 0"
+            found["covey"].append(with_gymnax(line, run)["wall_seconds"])
+        theirs = output(pythons()[1], "rejax_peer.py", "CartPole-v1", 500_000, "inf", 16)
+        found["rejax"].append(theirs["wall_seconds"])
+        found["rejax without start-up"].append(16 * 500_000 / theirs["rate"])
+    return found | {"ratio": median(found["rejax"]) / median(found["covey"])}
+
+
 def race() -> dict[str, Any]:
     """From the command to a mean of 475, with an evaluation every two rounds."""
     found: dict[str, list[Any]] = {"covey": [], "rejax": []}
@@ -103,5 +116,5 @@ if __name__ == "__main__":
         "breakout": functools.partial(against_rejax, "Breakout-MinAtar", 300_000),
     }
     measuring.run_chosen(
-        __doc__, measures | {f.__name__: f for f in (race, vector, thousand)}, "scale-"
+        __doc__, measures | {f.__name__: f for f in (seeds, race, vector, thousand)}, "scale-"
     )

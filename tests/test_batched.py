@@ -144,7 +144,7 @@ def test_a_jax_environment_is_learned():
         (batches.cartpoles(2), {}, "Pass a function"),
         (batches.Branching, {}, r"(?s)cannot trace.*if action else.*jnp.where"),
         (batches.Pure, {"workers": 2}, "Drop --workers"),
-        (batches.Pure, {"log_info": "t"}, "gives no info"),
+        (batches.Pure, {"maximize": "t"}, "info"),
         (batches.Pure, {"wrapper": "probes:halved"}, "Wrap its reset and step"),
     ],
 )

@@ -61,7 +61,7 @@ def from_origins(origins: Origins, tree: Any) -> Any:
         leaves = dict(zip(node.names, node, strict=False))
         for name, origin in origins:
             if (x := leaves.get(name)) is not None:
-                leaves[name] = (x.reshape(-1, len(origin)) - origin).reshape(x.shape)
+                leaves[name] = (x.reshape(-1, len(origin)) - np.array([origin])).reshape(x.shape)
         return Observation(node.names, leaves.values())
 
     if not origins:

@@ -31,7 +31,7 @@ def learned(ppo, state, rollout, fraction=0.0, spec=SPEC):
     learner, rng = Learner(ppo, processor("cpu", 1), spec), np.random.default_rng(0)
     batches, progress = Queue(ppo.data()).example(rollout), Progress(np.float32(fraction))
     state, outcome = learner.update(state, batches, rng, progress)
-    return learner.observe(state, rollout), learner.means(outcome)
+    return learner.concluded(state, rollout, outcome, progress)[:2]
 
 
 def random_rollout(length, **boundaries):

@@ -148,16 +148,18 @@ class Actor:
         rollout = vector.begin(length)._replace(memory=hidden_state)
         floats = any(leaf.dtype.kind == "f" for leaf in jax.tree.leaves(rollout.action))
         emitted, stacks = [], self._config.frames > 1
+        act, has_opponents = (
+            policy.acting(self._seen, hidden_state, noise, rollout.env),
+            bool(self._config.opponents),
+        )
         for t in range(length):
-            action, extras, hidden_state = policy.act(
-                self._seen, hidden_state, noise[t], rollout.env
-            )
+            action, extras, hidden_state = act(t, self._seen, hidden_state)
             if floats and not _is_finite(action):
                 self._refuse_faults()
                 raise RunError("The policy gave a NaN or infinite action.")
-            if past is None:
+            if has_opponents:
                 action, theirs = self._opponent_policies.replaced(action, self._seen, theirs, rng)
-            else:
+            elif past is not None:
                 action, theirs = with_past(past, self._spaces, action, self._seen, theirs, rng)
             frame, first = vector.step(t, action)
             emitted.append(extras)
@@ -202,5 +204,6 @@ def _parted(both: HiddenState, empty: HiddenState) -> tuple[HiddenState, HiddenS
 
 def _is_finite(action: Any) -> bool:
     if type(action) is np.ndarray:
-        return math.isfinite(np.add.reduce(action, None))
+        is_few = action.size < 64  # then Python is quicker than a call of NumPy's
+        return math.isfinite(sum(action.ravel().tolist()) if is_few else action.sum())
     return all(map(_is_finite, jax.tree.leaves(action)))

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from covey.acting import in_numpy
+from covey.acting.in_numpy import ROLLOUT, STEP, WEIGHTS
 from covey.errors import UsageError
-from covey.experience import Action, Leaves, Observation, Rollout, from_origins
+from covey.experience import Action, Array, Leaves, Observation, Rollout, from_origins
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.torso import HiddenState
 from covey.spec import Spec
@@ -20,8 +22,8 @@ class CompiledPolicy:
     def __init__(self, network: PolicyNetwork, spec: Spec) -> None:
         # Flattening a module, or moving its weights, would cost more than a small network's call.
         # For the same reason, an observation gets its names only inside the compiled function.
-        leaves, structure = jax.tree.flatten(network)
-        self._leaves, self._calls = _mover()(leaves), _compile(structure, spec.names)
+        self._weights, structure = jax.tree.flatten(network)
+        self._calls, self._in_numpy = _compile(structure, spec.names), dict[Any, Any]()
         self.noise_size, self.empty_hidden_state = network.noise_size, network.torso.empty_memory
         self._spec = spec
         self._finishes = type(network).final_extras is not PolicyNetwork.final_extras
@@ -40,12 +42,42 @@ class CompiledPolicy:
         mask: Any = None,
     ) -> tuple[Action, Extras, HiddenState]:
         """Greedy without `noise`."""
-        action, extras, hidden_state = self._calls.act(
-            self._leaves, self._moved(observation), hidden_state, noise, env, mask
-        )
-        if isinstance(action, dict | tuple):
-            return jax.tree.map(np.asarray, action), extras, hidden_state
-        return np.asarray(action), extras, hidden_state
+        rows = None if noise is None else noise[None]
+        return self.acting(observation, hidden_state, rows, env, mask)(0, observation, hidden_state)
+
+    def acting(
+        self, like: Leaves, first: HiddenState, noise: Array, env: Array, mask: Any = None
+    ) -> Callable[[int, Leaves, HiddenState], tuple[Action, Extras, HiddenState]]:
+        """`act` at each row of that noise, [T, B, ...], for such observations and hidden states."""
+        moved = self._moved if self._spec.origins else tuple
+        given = moved(like), first, None if noise is None else noise[0], env, mask
+        leaves, structure = jax.tree.flatten(given)
+        shapes, quietly = (structure, *((x.shape, x.dtype) for x in leaves)), in_numpy.quietly()
+        if shapes not in self._in_numpy:
+            found = self._translated(given, shapes)
+            self._in_numpy[shapes] = found and (quietly(found[0], *self._weights), found[1])
+
+        def in_jax(t: int, seen: Leaves, hidden_state: HiddenState) -> Any:
+            action, *rest = self._calls.act(
+                self._leaves,
+                moved(seen),
+                hidden_state,
+                noise if noise is None else noise[t],
+                env,
+                mask,
+            )
+            if isinstance(action, dict | tuple):
+                return jax.tree.map(np.asarray, action), *rest
+            return np.asarray(action), *rest
+
+        if self._in_numpy[shapes] is None:
+            return in_jax
+        of_rollout, results = self._in_numpy[shapes]
+        of_step = quietly(of_rollout, *[noise] * (noise is not None))
+        fixed, assembled = jax.tree.leaves((env, mask)), results.unflatten
+        if first is None:
+            return lambda t, seen, _: assembled(quietly(of_step, t, *moved(seen), *fixed))
+        return lambda t, seen, state: assembled(quietly(of_step, t, *moved(seen), state, *fixed))
 
     def probabilities(self, observation: Leaves, hidden_state: HiddenState, mask: Any) -> Any:
         return jax.device_get(
@@ -65,6 +97,23 @@ class CompiledPolicy:
         rollout = rollout._replace(observation=Observation(rollout.observation.names, observation))
         rollout = from_origins(self._spec.origins, rollout)
         return jax.device_get(self._calls.final_extras(self._leaves, rollout, hidden_state))
+
+    @functools.cached_property
+    def _leaves(self) -> list[jax.Array]:
+        return _mover()(self._weights)
+
+    def _translated(self, given: tuple[Any, ...], shapes: Any) -> Any:
+        """`act` in NumPy and the structure of its results, or None."""
+        key = shapes, *((np.shape(x), getattr(x, "dtype", type(x))) for x in self._weights)
+        if key not in (known := self._calls.in_numpy):
+            traced = self._calls.act.trace(self._weights, *given)
+            each = zip(
+                (self._weights, *given), (WEIGHTS, STEP, STEP, ROLLOUT, STEP, STEP), strict=True
+            )
+            times = [when for part, when in each for _ in jax.tree.leaves(part)]
+            function = in_numpy.translated(traced.jaxpr, times)
+            known[key] = function and (function, jax.tree.structure(traced.out_info))
+        return known[key]
 
     def _moved(self, observation: Leaves) -> Leaves:
         if not (origins := self._spec.origins):
@@ -106,10 +155,11 @@ def _mover() -> Callable[[list[Any]], list[jax.Array]]:
 
 
 class _Calls(NamedTuple):
-    act: Callable[..., Any]
+    act: Any
     probabilities: Callable[..., Any]
     log_prob: Callable[..., Any]
     final_extras: Callable[..., Any]
+    in_numpy: dict[Any, Any]  # `act`, by the shapes of its arguments
 
 
 def _compile(structure: Any, names: tuple[str, ...]) -> _Calls:
@@ -141,4 +191,5 @@ def _calls(structure: Any, names: tuple[str, ...], edition: int) -> _Calls:
     def final_extras(leaves: Any, rollout: Rollout, hidden_state: Any) -> Any:
         return network(leaves).final_extras(rollout, hidden_state)
 
-    return _Calls(jax.jit(act), jax.jit(probabilities), jax.jit(log_prob), jax.jit(final_extras))
+    jitted = jax.jit(act), jax.jit(probabilities), jax.jit(log_prob), jax.jit(final_extras)
+    return _Calls(*jitted, {})

@@ -1,20 +1,24 @@
 """Agents that are played at random, by another run, or by this run's earlier self."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from covey.acting.compiled import CompiledPolicy
 from covey.envs.spaces import masks, space_json
 from covey.envs.spaces.translation import Spaces
-from covey.experience import Action, Leaves
-from covey.networks.policies import PolicyNetwork
+from covey.envs.stepping.compiled import chosen
+from covey.experience import Action, Array, Leaves, Observation, from_origins, join_action
+from covey.networks.policies import Exploration, PolicyNetwork
 from covey.networks.torso import HiddenState
-from covey.spec import Spec
+from covey.spec import ActionSpec, Origins, Spec
 
 STOCHASTIC = "stochastic"  # in a player's header: it samples its actions
 
@@ -25,10 +29,13 @@ class Player(NamedTuple):
     network: PolicyNetwork
     header: dict[str, Any]  # with which it is stored
 
+    def origins(self, spec: Spec) -> Origins:
+        """An earlier self has no spaces in its header, and the run's own origins."""
+        own = self.header.get("spaces")
+        return spec.origins if own is None else space_json.origins_in(own)
+
     def compiled(self, spec: Spec) -> CompiledPolicy:
-        if "spaces" in self.header:  # an earlier self has none, and the run's own origins
-            spec = replace(spec, origins=space_json.origins_in(self.header["spaces"]))
-        return CompiledPolicy(self.network, spec)
+        return CompiledPolicy(self.network, replace(spec, origins=self.origins(spec)))
 
 
 Opponents = Mapping[str, Player | None]  # None plays at random
@@ -116,6 +123,70 @@ def with_past(
         for flags, one, other in zip(np.hsplit(marked, ends[:-1]), theirs, action, strict=True)
     )
     return tuple(joint), hidden_state
+
+
+class Rival(eqx.Module):
+    """An opponent within compiled code."""
+
+    network: PolicyNetwork | None  # None plays at random
+    seats: Array  # a flag for each agent; None stands for those that the observation marks
+    samples: bool = eqx.field(static=True)
+    origins: Origins = eqx.field(static=True)
+
+    def replaced(
+        self, spaces: Spaces, action: Action, seen: Observation, state: HiddenState, keys: Array
+    ) -> tuple[Action, HiddenState]:
+        """As that of `OpponentPolicies`, with a key for each row."""
+        spec, rows, groups = spaces.spec, len(keys), spaces.agent_spaces()
+        if self.network is None:
+            legal = zip(groups, spaces.masks(seen, spec.frames), strict=True)
+            theirs = tuple(
+                jax.vmap(functools.partial(_at_random, own.spec.action, len(agents), i))(keys, mask)
+                for i, ((agents, own), mask) in enumerate(legal)
+            )
+        else:
+            size = self.network.noise_size
+            noise = jax.vmap(lambda key: jax.random.uniform(key, (size,), minval=2**-24))(keys)
+            exploration = Exploration(noise, jnp.zeros(rows, jnp.int32)) if self.samples else None
+            theirs, _, state = self.network.act(
+                from_origins(self.origins, seen), state, exploration
+            )
+        if self.seats is None:
+            seats = seen["past"][:, -1] if spec.frames > 1 else seen["past"]
+        else:
+            seats = jnp.broadcast_to(self.seats, (rows, len(self.seats)))
+        ends = np.cumsum([len(agents) for agents, _ in groups])
+        return tuple(map(chosen, jnp.split(seats, ends[:-1], 1), theirs, action)), state
+
+
+def rivals_of(opponents: Opponents, spec: Spec) -> tuple[Rival, ...]:
+    """One for all the seats of each player."""
+    players = {id(player): player for player in opponents.values()}.values()
+    return tuple(
+        Rival(
+            player and player.network,
+            np.array([name in opponents and opponents[name] is player for name in spec.agents]),
+            bool(player and player.header.get(STOCHASTIC)),
+            player.origins(spec) if player else (),
+        )
+        for player in players
+    )
+
+
+def _at_random(spec: ActionSpec, agents: int, group: int, key: Array, mask: Array) -> Action:
+    """As `masks.random_action`, for one row of a group."""
+    one, other = jax.random.split(jax.random.fold_in(key, group))
+    choices = continuous = None
+    if spec.choices:
+        lots = jax.random.uniform(one, (agents, sum(spec.choices.counts)))
+        legal: Any = lots if mask is None else jnp.where(mask, lots, -1)
+        parts = masks.by_choice(legal, spec.choices.counts)
+        choices = jnp.stack([each.argmax(-1) for each in parts], -1).astype(jnp.int32)
+    if kind := spec.continuous:
+        shape = (agents, kind.size)
+        uniform = jax.random.uniform(other, shape, minval=-1)
+        continuous = uniform if kind.bounded else jax.random.normal(other, shape)
+    return join_action(choices, continuous)
 
 
 def _acted(

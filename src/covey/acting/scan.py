@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,42 +14,23 @@ from covey import seeds
 from covey.acting.actor import WorkerConfig
 from covey.acting.collector import Round, Scoring
 from covey.acting.noise import ColoredNoise
+from covey.acting.opponents import Matchup, Rival, rivals_of
 from covey.acting.worker import Evaluate, RolloutWorker
-from covey.envs.sources.jax_env import Functions, key_of
-from covey.envs.spaces import masks, space_json
-from covey.envs.stepping.checked_env import NOT_FINITE, episode_limit
+from covey.envs.sources.jax_env import key_of
+from covey.envs.spaces import space_json
+from covey.envs.stepping.checked_env import NOT_FINITE
+from covey.envs.stepping.compiled import Carry, CompiledCopies, chosen
 from covey.envs.stepping.episodes import EVALUATION_CAP, Episode
 from covey.envs.stepping.position import Positions
 from covey.envs.stepping.separate import Replaying, first_fault, refusal
 from covey.errors import RunError, user_code
-from covey.experience import Action, Array, Leaves, Observation, Rollout
-from covey.networks.policies import Exploration, PolicyNetwork
+from covey.experience import Action, Array, Observation, Rollout, from_origins
+from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.product import targeting
-from covey.networks.torso import HiddenState
 from covey.seeds import Purpose
 from covey.system import compilation, storage
 
-
-class Carry(NamedTuple):
-    """Where B environments stand."""
-
-    env: list[Array]
-    seen: Leaves  # with its frames stacked
-    first: Array
-    last: Array
-    terminal: Array
-    hidden_state: HiddenState
-    total: Array  # the episode's return so far
-    length: Array
-
-
-def cut_short(arrays: dict[str, Array]) -> dict[str, Array]:
-    """Positions with their episodes truncated, and nothing kept of the environment's state."""
-    kept = {name: x for name, x in arrays.items() if not name.startswith("of/env/")}
-    return kept | {
-        "of/last": np.ones_like(arrays["of/last"]),
-        "of/first": np.zeros_like(arrays["of/last"]),
-    }
+Players = tuple[PolicyNetwork, tuple[Rival, ...]]
 
 
 class ScanCollector:
@@ -67,8 +48,15 @@ class ScanCollector:
     def restore(self, positions: Positions, on_replay: Callable[[Replaying], None]) -> None:
         self._stored = positions if isinstance(positions, dict) else {}
 
-    def request(self, round_: int, policies: Sequence[PolicyNetwork]) -> None:
-        self._round, self._network, self._lag = round_, policies[0], min(len(policies) - 1, round_)
+    def request(self, round_: int, policies: Sequence[Any]) -> None:
+        self._round, self._lag, first = round_, min(len(policies) - 1, round_), policies[0]
+        if isinstance(first, Matchup):
+            self._players = (
+                first.current,
+                (Rival(first.past, None, True, self._spaces.spec.origins),),
+            )
+        else:
+            self._players = first, rivals_of(self._config.opponents, self._spaces.spec)
 
     def collect(self) -> Round:
         config, began, noise = self._config, time.monotonic(), None
@@ -77,16 +65,17 @@ class ScanCollector:
         )
         if config.noise_color:
             length = config.rollout_length
-            noise = self._colored.rows(self._round * length, length, self._network.noise_size)
+            noise = self._colored.rows(self._round * length, length, self._players[0].noise_size)
         with user_code(config.train_env.name), jax.default_device(self._device):
             carry, rollout, accounts = self._collect(
-                self._network, self._carry or self._first(), key, noise
+                self._players, self._carry or self._first(), key, noise
             )
-        is_sound, steps, count, total, length = np.asarray(accounts).tolist()
+        (is_sound, steps, totals, are_finite), rollout = self._fetched(accounts, rollout)
+        _refuse_unmeasured(config.train_env.name, are_finite)
         if not is_sound:
             rollout = self._without_faults(jax.tree.map(np.array, rollout))
         self._carry = carry
-        episodes = {"return": (total, int(count)), "length": (length, int(count))} if count else {}
+        episodes = {name: (float(total), int(n)) for name, (total, n) in totals.items() if n}
         return Round(
             rollout, int(steps), episodes, True, self._lag, time.monotonic() - began, set()
         )
@@ -96,173 +85,166 @@ class ScanCollector:
         return dict(zip(self._names, jax.tree.leaves(self._carry), strict=True))
 
     def evaluate(self, network: PolicyNetwork, tasks: Sequence[Evaluate]) -> Scoring:
-        def episodes(task: Evaluate) -> list[Episode]:
-            if task.controller:  # which is Python's, and steps one copy at a time
-                with closing(RolloutWorker(self._config)) as worker:
-                    return worker.evaluate(task)
-            count = len(task.seeds)  # each size is compiled anew
-            numbers = np.resize(np.array(task.seeds, np.uint32), 1 << (count - 1).bit_length())
-            most = np.int32(task.most_steps or np.iinfo(np.int32).max)
-            with user_code(self._config.eval_env.name), jax.default_device(self._device):
-                given = jax.device_get(self._evaluate(network, numbers, task.stochastic, most))
-            found = [
-                Episode(float(r), int(n), {}, not over, digest=float(digest))
-                for r, n, over, digest in zip(*(x[:count] for x in given), strict=True)
-            ]
-            for seed, episode in zip(task.seeds, found, strict=True):
-                if not np.isfinite(episode.total_reward):
-                    raise RunError(
-                        f"{self._config.eval_env.name} gave a NaN or infinite value in the"
-                        f" evaluation episode with seed {seed}. {NOT_FINITE}"
-                    )
-            return found
+        return Scoring(lambda: True, lambda: [self._played(network, task) for task in tasks])
 
-        return Scoring(lambda: True, lambda: list(map(episodes, tasks)))
+    def _fetched(self, accounts: Any, rollout: Rollout) -> tuple[Any, Rollout]:
+        """All that the host reads, in one wait. What only updates need stays on the device."""
+        spec, seen = self._spaces.spec, list(rollout.observation)
+        status = {place: seen[place] for place in spec.places("status")}
+        small = rollout._replace(observation=Observation((), ()), extras={}, memory=None)
+        accounts, small, status = jax.device_get((accounts, small, status))
+        observation = Observation(spec.names, (status.get(i, x) for i, x in enumerate(seen)))
+        return accounts, small._replace(
+            observation=observation, extras=rollout.extras, memory=rollout.memory
+        )
+
+    def _played(self, network: PolicyNetwork, task: Evaluate) -> list[Episode]:
+        config, spec = self._config, self._spaces.spec
+        if task.controller:  # which is Python's, and steps one copy at a time
+            with closing(RolloutWorker(config)) as worker:
+                return worker.evaluate(task)
+        count = len(task.seeds)  # each size is compiled anew
+        numbers = np.resize(np.array(task.seeds, np.uint32), 1 << (count - 1).bit_length())
+        most = np.int32(task.most_steps or np.iinfo(np.int32).max)
+        players = network, rivals_of({**config.opponents, **task.opponents}, spec)
+        with user_code(name := config.eval_env.name), jax.default_device(self._device):
+            given = jax.device_get(self._evaluate(players, numbers, task.stochastic, most))
+        totals, lengths, ended, digests, measured, are_finite = given
+        _refuse_unmeasured(name, are_finite)
+        found = []
+        for index, seed in enumerate(task.seeds):
+            if not np.isfinite(total := totals[index]).all():
+                raise RunError(
+                    f"{name} gave a NaN or infinite value in the evaluation episode with seed"
+                    f" {seed}. {NOT_FINITE}"
+                )
+            episode = Episode(
+                total_reward=float(total.mean()),
+                length=int(lengths[index]),
+                info={k: float(x[index]) for k, x in measured.items() if not np.isnan(x[index])},
+                capped=not ended[index],
+                agents=dict(zip(spec.agents, total.tolist(), strict=True)) if spec.team else None,
+                digest=float(digests[index]),
+            )
+            found.append(episode)
+        return found
 
     @functools.cached_property
-    def _training(self) -> tuple[Functions, int | None]:
-        env: Any = self._config.train_env()
-        return env.unwrapped.functions, episode_limit(env)
+    def _training(self) -> CompiledCopies:
+        config = self._config
+        return CompiledCopies(config.train_env(), self._spaces, config.log_info, evaluates=False)
 
     def _first(self) -> Carry:
-        config, (functions, _) = self._config, self._training
+        config, copies = self._config, self._training
         firsts = [
             seeds.first_episode_seed(config.seed, Purpose.EPISODES, e) for e in range(config.envs)
         ]
-        begin = jax.jit(
-            lambda s: self._begun(functions, self._network, jax.vmap(key_of, (0, None))(s, 0))
-        )
+        begin = jax.jit(lambda s: _begun(copies, self._players, jax.vmap(key_of, (0, None))(s, 0)))
         new = begin(np.array(firsts, np.uint32))
         named = storage.named("of", new)
         self._names = list(named)
         leaves = ({name: self._stored.get(name, x) for name, x in named.items()}).values()
         return jax.tree.unflatten(jax.tree.structure(new), leaves)
 
-    def _begun(self, functions: Functions, network: PolicyNetwork, keys: jax.Array) -> Carry:
-        state, observation = jax.vmap(functions.reset)(keys)
-        count, frames, seen = len(keys), self._config.frames, self._leaves(observation)
-        if frames > 1:
-            seen = tuple(jnp.repeat(part[:, None], frames, 1) for part in seen)
-        no, hidden_state = jnp.zeros(count, bool), network.torso.empty_memory(count)
-        return Carry(
-            state, seen, ~no, no, no, hidden_state, jnp.zeros(count), jnp.zeros(count, jnp.int32)
+    def _acted(
+        self, players: Players, carry: Carry, exploration: Exploration | None, keys: jax.Array
+    ) -> tuple[Carry, Action, Extras]:
+        (network, rivals), spaces = players, self._spaces
+        seen, theirs = Observation(spaces.spec.names, carry.seen), []
+        action, extras, after = network.act(
+            from_origins(spaces.spec.origins, seen), carry.hidden_state, exploration
         )
-
-    def _stepped(
-        self, functions: Functions, limit: int | None, carry: Carry, action: Action, keys: jax.Array
-    ) -> tuple[Carry, jax.Array]:
-        given = jax.vmap(functions.step)(keys, carry.env, self._spaces.batch_to_env(action))
-        state, observation, reward, terminal, truncated = given
-        seen, length = self._leaves(observation), carry.length + 1
-        if self._config.frames > 1:
-            pairs = zip(carry.seen, seen, strict=True)
-            seen = tuple(jnp.concatenate([old[:, 1:], new[:, None]], 1) for old, new in pairs)
-        last = terminal | truncated | (length >= (limit or np.iinfo(np.int32).max))
-        flags = jnp.zeros_like(last), last, terminal
-        return Carry(state, seen, *flags, carry.hidden_state, carry.total + reward, length), reward
+        for number, (rival, before) in enumerate(zip(rivals, carry.theirs, strict=True)):
+            own_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 3 + number)
+            action, state = rival.replaced(spaces, action, seen, before, own_keys)
+            theirs.append(state)
+        return carry._replace(hidden_state=after, theirs=tuple(theirs)), action, extras
 
     def _rollout(
-        self, network: PolicyNetwork, start: Carry, key: Array, noise: Array
-    ) -> tuple[Carry, Rollout, jax.Array]:
-        config, names, (functions, limit) = self._config, self._spaces.spec.names, self._training
+        self, players: Players, start: Carry, key: Array, noise: Array
+    ) -> tuple[Carry, Rollout, Any]:
+        config, spec, copies, network = self._config, self._spaces.spec, self._training, players[0]
         rows, env = (config.rollout_length, config.envs), jnp.arange(config.envs, dtype=jnp.int32)
         acting, stepping = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"))
         if noise is None:
             noise = jax.random.uniform(acting, (*rows, network.noise_size), minval=2**-24)
 
         def row(carry: Carry, given: tuple[jax.Array, jax.Array]) -> tuple[Carry, Any]:
-            (noise_t, keys), seen = given, Observation(names, carry.seen)
-            action, extras, after = network.act(seen, carry.hidden_state, Exploration(noise_t, env))
-            moved, reward = self._stepped(
-                functions, limit, carry._replace(hidden_state=after), action, keys
-            )
-            then = _chosen(carry.last, self._begun(functions, network, keys), moved)
-            reward = jnp.where(carry.last, 0, reward)
-            return then, (then._replace(env=[], hidden_state=None), action, reward, extras)
+            noise_t, keys = given
+            acted, action, extras = self._acted(players, carry, Exploration(noise_t, env), keys)
+            moved, *paid = copies.stepped(acted, action, keys)
+            then = chosen(carry.last, _begun(copies, players, keys), moved)
+            paid = chosen(carry.last, jax.tree.map(jnp.zeros_like, paid), paid)
+            return then, (then._replace(env=[], hidden_state=None, theirs=()), action, extras, paid)
 
         with targeting(self._threads):
-            end, (later, action, reward, extras) = jax.lax.scan(
+            end, (later, action, extras, (reward, signals)) = jax.lax.scan(
                 row, start, (noise, jax.random.split(stepping, rows))
             )
-            every = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), start[1:5], later[1:5])
-            reward = reward.clip(-1, 1) if config.clip_rewards else reward
-            rollout = Rollout(
-                Observation(names, every[0]),
-                action,
-                reward,
-                *every[1:],
-                extras,
-                env,
-                start.hidden_state,
-            )  # type: ignore[call-arg]
-            final = network.final_extras(
-                rollout._replace(observation=Observation(names, end.seen)), end.hidden_state
+            seen, *flags = jax.tree.map(
+                lambda a, b: jnp.concatenate([a[None], b]), start[1:5], later[1:5]
             )
-        limits = [*[config.limits[0]] * len(names), config.limits[1]]
-        pairs = zip((*rollout.observation, reward), limits, strict=True)
+            reward = reward.clip(-1, 1) if config.clip_rewards else reward
+            rollout = Rollout(Observation(spec.names, seen), action, reward, *flags, extras, env)  # type: ignore[call-arg]
+            rollout = rollout._replace(memory=start.hidden_state, signals=signals)
+            ending = rollout._replace(observation=Observation(spec.names, end.seen))
+            final = network.final_extras(from_origins(spec.origins, ending), end.hidden_state)
+        accounts = self._accounts(rollout, later)
+        return end, rollout if final is None else rollout._replace(extras=final), accounts
+
+    def _accounts(self, rollout: Rollout, later: Carry) -> tuple[Any, ...]:
+        """Whether its values are sound, its steps, its episodes' `Totals`, and its finite keys."""
+        (most_seen, most_paid), agents = self._config.limits, self._spaces.spec.agents
+        pairs = [*((x, most_seen) for x in rollout.observation), (rollout.reward, most_paid)]
         is_sound = jnp.stack(
             [(jnp.abs(x) < most).all() for x, most in pairs if x.dtype.kind == "f"]
         ).all()
-        ended = (jnp.where(later.last, x, 0).sum() for x in (1, later.total, later.length))
-        accounts = jnp.array([is_sound, rollout.valid.sum(), *ended], jnp.float32)
-        return end, rollout if final is None else rollout._replace(extras=final), accounts
+        values = {"return": later.total, "length": later.length.astype("f")}
+        if agents:
+            values |= {"return": later.total.mean(-1), "total_return": later.total.sum(-1)}
+            values |= {f"{name}/return": later.total[..., i] for i, name in enumerate(agents)}
+        values |= {f"info/{k}": x for k, x in self._training.measured(later).items()}
+        counted = {name: later.last & jnp.isfinite(x) for name, x in values.items()}
+        totals = {k: (jnp.where(x, values[k], 0).sum(), x.sum()) for k, x in counted.items()}
+        are_finite = jax.tree.map(jnp.isfinite, rollout.signals) | self._training.are_finite(later)
+        return is_sound, rollout.valid.sum(), totals, jax.tree.map(jnp.all, are_finite)
 
     def _episodes(
-        self, network: PolicyNetwork, numbers: jax.Array, samples: bool, most: Array
-    ) -> tuple[jax.Array, ...]:
-        """Each seed's return and length, whether it ended, and the sum of its observations.
+        self, players: Players, numbers: jax.Array, samples: bool, most: Array
+    ) -> tuple[Any, ...]:
+        """Each seed's return and length, whether it ended, its observations' sum, its measures.
 
-        Unless it `samples`, they are those of `covey eval`.
+        Unless someone draws actions, they are those of `covey eval`.
         """
+        config = self._config
         with jax.ensure_compile_time_eval():
-            env: Any = self._config.eval_env()
-        functions, limit = env.unwrapped.functions, episode_limit(env)
+            copies = CompiledCopies(config.eval_env(), self._spaces, config.log_info, True)
         keys_at = functools.partial(jax.vmap(key_of, (0, None)), numbers)
 
         def noise(key: jax.Array) -> jax.Array:
-            return jax.random.uniform(
-                jax.random.split(key)[0], (network.noise_size,), minval=2**-24
-            )
+            size = players[0].noise_size
+            return jax.random.uniform(jax.random.split(key)[0], (size,), minval=2**-24)
 
         def later(standing: tuple[jax.Array, Carry, jax.Array]) -> tuple[Any, ...]:
             t, carry, digest = standing
-            seen, keys = Observation(self._spaces.spec.names, carry.seen), keys_at(t + 1)
-            first = jnp.zeros_like(carry.length)
+            keys, first = keys_at(t + 1), jnp.zeros_like(carry.length)
             exploration = Exploration(jax.vmap(noise)(keys), first) if samples else None
-            action, _, after = network.act(seen, carry.hidden_state, exploration)
-            moved, _ = self._stepped(
-                functions, limit, carry._replace(hidden_state=after), action, keys
-            )
+            acted, action, _ = self._acted(players, carry, exploration, keys)
+            moved = copies.stepped(acted, action, keys)[0]
             shown = sum(jax.vmap(jnp.sum)(x.astype(jnp.float32)) for x in carry.seen)
-            moved = moved._replace(total=moved.total + 0 * shown)  # a NaN spreads to the return
-            return (
-                t + 1,
-                _chosen(carry.last, carry, moved),
-                digest + jnp.where(carry.last, 0, shown),
-            )
+            # A NaN spreads to the return.
+            moved = moved._replace(total=jax.vmap(jnp.add)(moved.total, 0 * shown))
+            return t + 1, chosen(carry.last, carry, moved), digest + jnp.where(carry.last, 0, shown)
 
         def goes_on(standing: tuple[Any, ...]) -> jax.Array:
-            return (standing[0] < jnp.minimum(limit or EVALUATION_CAP, most)) & ~standing[
-                1
-            ].last.all()
+            t, carry, _ = standing
+            return (t < jnp.minimum(copies.limit or EVALUATION_CAP, most)) & ~carry.last.all()
 
         with targeting(self._threads):
-            start = (
-                jnp.int32(0),
-                self._begun(functions, network, keys_at(0)),
-                jnp.zeros(len(numbers)),
-            )
+            start = jnp.int32(0), _begun(copies, players, keys_at(0)), jnp.zeros(len(numbers))
             _, end, digest = jax.lax.while_loop(goes_on, later, start)
-        return end.total, end.length, end.last, digest
-
-    def _leaves(self, observation: Any) -> Leaves:
-        fields = zip(self._spaces.routes, self._spaces.spec.observation, strict=True)
-        return tuple(
-            masks.at(observation, route)
-            .astype(jax.dtypes.canonicalize_dtype(f.dtype))
-            .reshape(-1, *f.shape)
-            for route, f in fields
-        )
+        are_finite = jax.tree.map(jnp.all, copies.are_finite(end))
+        return end.total, end.length, end.last, digest, copies.measured(end), are_finite
 
     def _without_faults(self, rollout: Rollout) -> Rollout:
         config = self._config
@@ -275,8 +257,17 @@ class ScanCollector:
         return rollout
 
 
-def _chosen(flags: jax.Array, one: Carry, other: Carry) -> Carry:
-    def where(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(flags, range(1, b.ndim)), a, b)
+def _begun(copies: CompiledCopies, players: Players, keys: jax.Array) -> Carry:
+    network, rivals = players
+    return copies.begun(keys)._replace(
+        hidden_state=network.torso.empty_memory(len(keys)),
+        theirs=tuple(x.network and x.network.torso.empty_memory(len(keys)) for x in rivals),
+    )
 
-    return jax.tree.map(where, one, other)
+
+def _refuse_unmeasured(env: str, are_finite: dict[str, Any]) -> None:
+    for name, is_finite in are_finite.items():
+        if not is_finite:
+            raise RunError(
+                f"{env} gave a NaN or infinite value for {name} in its info. {NOT_FINITE}"
+            )

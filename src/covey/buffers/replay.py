@@ -101,7 +101,7 @@ class Replay:
         return Batches(self._data(ids, np.ones(len(ids), np.float32)), self._order)
 
     def add(self, rollout: Rollout) -> None:
-        if not isinstance(rollout.last, np.ndarray):
+        if not all(isinstance(leaf, np.ndarray) for leaf in rollout.observation):
             rollout = jax.device_get(rollout)
         if self._spec.frames > 1:
             newest = rollout.observation.map(lambda stack: stack[:, :, -1])

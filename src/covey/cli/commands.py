@@ -45,7 +45,7 @@ ENV is one of:
   my_package.envs:make      a function or class that builds the environment
   envs.py:MyEnv             the same, in a file
   classic/tictactoe-v3      a PettingZoo id
-  gymnax:CartPole-v1        one of gymnax's
+  gymnax:CartPole-v1        one of gymnax's; likewise brax:, jumanji:, pgx: and jaxmarl:
   exec:./simulator          a program that speaks JSON lines
   listen:5555               such programs, which connect over TCP
   fmu:plant.fmu             a model for co-simulation"""
@@ -63,12 +63,8 @@ def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, 
         values = parse(f"{summary[0].upper()}{summary[1:]}.", arguments)
         importlib.import_module("covey.experiments.launch" if trains else "covey.runs.run")
     # Merely starting a GPU takes some of its memory, and fails if it is busy.
-    if (
-        is_new
-        and (not trains or values.get("device") == "cpu")
-        and "JAX_PLATFORMS" not in os.environ
-    ):
-        sys.modules["jax"].config.update("jax_platforms", "cpu")
+    if is_new and not trains:
+        importlib.import_module("covey.system.compilation").keep_off_gpu()
     return execute, values
 
 

@@ -23,11 +23,14 @@ class Host:
     def start(
         self, program: str, paths: Sequence[str], argv: Sequence[str], check: bytes, setup: bytes
     ) -> bytes | str:
+        import ray
+
         from covey.processes.pool import Process
-        from covey.processes.starting import ONE_CPU_THREAD
+        from covey.processes.starting import ONE_CPU_THREAD, SHARING_A_GPU
 
         whole = [str(Path(path).absolute()) for path in paths]
-        self._process = Process(program, whole, ONE_CPU_THREAD, check, argv)
+        environ = SHARING_A_GPU if ray.get_gpu_ids() else ONE_CPU_THREAD  # Ray hides the others
+        self._process = Process(program, whole, environ, check, argv)
         return self.exchange(setup)
 
     def exchange(self, request: bytes, parcel: bytes | None = None) -> bytes | str:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 class Connected(NamedTuple):
     cpus: int
     free_cpus: int
+    gpus: int
 
 
 class Spawn(NamedTuple):
     workers: int
     label: str  # for `covey cluster status`
+    gpu_share: float  # of each worker
     program: str
     paths: list[str]
     argv: list[str]

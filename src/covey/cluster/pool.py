@@ -72,15 +72,23 @@ class Cluster:
         return list(self._working.values())
 
     def spawn(
-        self, program: str, setup: object, count: int, label: str, factory: EnvFactory
+        self,
+        program: str,
+        setup: object,
+        count: int,
+        label: str,
+        factory: EnvFactory,
+        on_gpus: bool = False,
     ) -> None:
         """Up to so many workers, as CPUs are free. Each first tries the environment's factory."""
         self._complain_at = time.monotonic() + _SECONDS_TO_PLACE * bool(self.connected.free_cpus)
         # A copy that has a number, or counts against a limit, is built only where it is needed.
         trial = pack(factory.find if factory.is_scarce else factory.try_out)
         check = pack(functools.partial(packages.vet, trial, packages.installed()))
+        # Ray counts in ten thousandths, and rounding up would leave a worker without its share.
+        share = 10_000 // math.ceil(count / self.connected.gpus) / 10_000 if on_gpus else 0
         start = (program, self.shipment.import_paths(), sys.argv, check, pack(setup))
-        self._relay.write(pickle.dumps(Spawn(count, label, *start)))
+        self._relay.write(pickle.dumps(Spawn(count, label, share, *start)))
 
     def receive(self) -> tuple[Worker, Any]:
         while True:

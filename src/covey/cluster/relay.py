@@ -38,7 +38,8 @@ def serve(channel: Channel) -> None:
 
         ray.cloudpickle.register_pickle_by_value(host)
         counts = (ray.cluster_resources(), ray.available_resources())
-        channel.send(Connected(*(int(each.get("CPU", 0)) for each in counts)))
+        cpus = (int(each.get("CPU", 0)) for each in counts)
+        channel.send(Connected(next(cpus), next(cpus), int(counts[0].get("GPU", 0))))
         relay = _Relay(channel, channel.receive())
         for message in channel:
             relay.forward(message)
@@ -61,7 +62,8 @@ class _Relay:
         import ray
 
         self._ray, self._channel, self._hire = ray, channel, spawn
-        self._kind: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(host.Host)
+        needs: Any = {"num_cpus": 1, "num_gpus": spawn.gpu_share, "scheduling_strategy": "SPREAD"}
+        self._kind: Any = ray.remote(**needs)(host.Host)
         self._versions = {name: importlib.metadata.version(name) for name in packages.CORE}
         self._numbers = itertools.count()
         self._hosts: dict[int, tuple[Any, queue.SimpleQueue[Any]]] = {}
@@ -100,7 +102,7 @@ class _Relay:
             node, versions = ray.get(actor.describe.remote(packages.CORE))
             packages.refuse_differences(versions, self._versions)
             self._channel.send(Placed(number, node))
-            reply = ray.get(actor.start.remote(*self._hire[2:]))
+            reply = ray.get(actor.start.remote(*self._hire[3:]))
             if isinstance(reply, bytes):
                 if isinstance(error := pickle.loads(reply), CoveyError):
                     raise error

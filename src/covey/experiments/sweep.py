@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from covey.cluster.pool import Cluster
 from covey.processes.pool import MAX_LOSSES, Joined, LocalPool, Lost, Worker
-from covey.processes.starting import ONE_CPU_THREAD, ONE_THREAD, cpus
+from covey.processes.starting import cpus
 from covey.runs import checkpoints
 from covey.runs.config import code_in
 from covey.runs.folder import RunFolder
@@ -29,7 +29,6 @@ from covey.training.warm_start import initial_state
 
 _PROGRAM = "covey.experiments.sweep_worker"
 _CODE = ("env", "wrapper", "reward", "against", "init_from")
-_SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 log = logging.getLogger("covey")
 
@@ -74,7 +73,9 @@ def create(folder: RunFolder, setup: Setup) -> None:
     """A run's folder with its first checkpoint, so that a worker need only resume it."""
     train_state = initial_state(setup)
     with folder.locked():
-        folder.create(setup.config, setup.processor.description)
+        folder.create(
+            setup.config, None if setup.cluster else setup.processor.devices[0].device_kind
+        )
         checkpoints.write(folder, train_state, setup.metadata)
 
 
@@ -117,13 +118,10 @@ class SweepRunner:
         factory = self._setup.worker_config.train_env
         setup = factory.source, self._setup.worker_config.code
         if self._cluster is None:
-            on_gpu = not self._setup.processor.cpu_threads
-            pool = LocalPool(
-                _PROGRAM, setup, self.count, _SHARED_GPU | ONE_THREAD if on_gpu else ONE_CPU_THREAD
-            )
+            pool = LocalPool(_PROGRAM, setup, self.count, self._setup.processor.for_each_run)
             return stack.enter_context(closing(pool))
         label = f"{self._setup.label} ({parent.path})"
-        self._cluster.spawn(_PROGRAM, setup, self.count, label, factory)
+        self._cluster.spawn(_PROGRAM, setup, self.count, label, factory, self._call.device == "gpu")
         return self._cluster
 
     def _assign(self, pool: LocalPool | Cluster) -> bool:

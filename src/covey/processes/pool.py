@@ -148,11 +148,18 @@ class LocalPool:
     """So many workers, each sent `setup` first. One that dies is replaced at once."""
 
     def __init__(
-        self, program: str, setup: object, count: int, environ: Mapping[str, str] = ONE_CPU_THREAD
+        self,
+        program: str,
+        setup: object,
+        count: int,
+        environs: Sequence[Mapping[str, str]] = (ONE_CPU_THREAD,),
     ) -> None:
-        self._program, self._setup, self._environ = program, pack(setup), environ
+        """They take those sets of variables in turn."""
+        self._program, self._setup = program, pack(setup)
         self._inbox = queue.SimpleQueue[tuple[_Local, bytes | None]]()
-        self._processes = dict.fromkeys(self._start() for _ in range(count))
+        self._processes = dict[_Local, Mapping[str, str]]()
+        for number in range(count):
+            self._start(environs[number % len(environs)])
 
     @property
     def workers(self) -> list[Worker]:
@@ -170,8 +177,7 @@ class LocalPool:
                 process, message = self._inbox.get(timeout=0.2)
         assert process is not None
         if message is None:
-            del self._processes[process]
-            self._processes[self._start()] = None
+            self._start(self._processes.pop(process))
             return process, Lost(process.end())
         reply = pickle.loads(message)
         if isinstance(reply, CoveyError):
@@ -190,7 +196,7 @@ class LocalPool:
         for process in self._processes:
             process.end()
 
-    def _start(self) -> _Local:
-        process = _Local(self._program, self._environ, self._inbox.put)
+    def _start(self, environ: Mapping[str, str]) -> None:
+        process = _Local(self._program, environ, self._inbox.put)
+        self._processes[process] = environ
         process.write(self._setup)
-        return process

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 ONE_BLAS_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 ONE_THREAD = ONE_BLAS_THREAD | {"PJRT_NPROC": "1"}
 ONE_CPU_THREAD = ONE_THREAD | {"JAX_PLATFORMS": "cpu"}
+SHARING_A_GPU = ONE_THREAD | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 MARKS = "COVEY_STARTED_BY"  # the variable by which `children` knows a process's descendants
 

@@ -149,10 +149,11 @@ class RunFolder:
             lock.acquire(timeout=1.5 * LEASE_SECONDS)
         return lock
 
-    def create(self, config: Config, device: str) -> None:
+    def create(self, config: Config, device: str | None) -> None:
+        """The device of a cluster's node is not known beforehand."""
         self.refuse_overwriting()
         origin = {"format": storage.FORMAT, "directory": str(Path.cwd()), "versions": versions()}
-        content = json.dumps(origin | {"device": device}, indent=2)
+        content = json.dumps(origin | ({"device": device} if device else {}), indent=2)
         storage.write_atomically(self.origin, content.encode() + b"\n")
         self.write_config(config)
 

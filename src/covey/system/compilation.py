@@ -14,9 +14,10 @@ from jax._src.xla_bridge import backends_are_initialized
 gpu_failure: str | None = None  # why JAX was started without its GPU, if it was
 
 
+# The second pass would split each sum into three kernels, each of which takes time to compile.
 _IN_A_ROW = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
 }
 _FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
 _REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}

@@ -142,9 +142,7 @@ def examined(config: Config, first_index: int) -> Environments:
                 f"{train.name} has an action mask in {masks.PLACES[source]}, and"
                 f" {_ignores_masks(algorithm)} To send illegal actions, use --action-mask none."
             )
-        asked = dict(config) | dict(algorithm) | {"info_keys": view.signals}
-        asked |= {} if criteria.info_measure else {"maximize": None, "minimize": None}
-        found.form.refuse(asked, train.name)
+        found.form.refuse(dict(config) | dict(algorithm), train.name)
         if found.spaces.spec.entities:
             largest = largest or sizes.settled(train, view, may_step)
             view = sizes.sized(found.spaces.view, largest)

@@ -13,13 +13,13 @@ _NEAR_A_BOUND = 0.98  # within a hundredth of the range
 
 def of_round(spec: Spec, rollout: Rollout) -> dict[str, Any]:
     """Values for `Counters`: the share of actions at a bound, and one agent's usual action."""
-    valid, action = np.asarray(rollout.valid), jax.tree.map(np.asarray, rollout.action)
+    valid, action = rollout.valid, rollout.action
     if not valid.any():
         return {}
     if spec.team is None:
         taken = [jax.tree.map(lambda x: x[valid], action)]
     else:
-        status = np.asarray(rollout.observation["status"])[:-1]
+        status = rollout.observation["status"][:-1]
         acted = ((status[:, :, -1] if spec.frames > 1 else status) == Status.ACTING) & valid[
             ..., None
         ]

@@ -92,6 +92,5 @@ def clone(setup: Setup, state: TrainState) -> Any:
         queue.add(rollout := rollout._replace(action=join_action(choices, continuous)))
         for batches in queue.batches(rng):
             own, outcome = learner.update(own, batches, rng, Progress(np.float32(round_ / _ROUNDS)))
-        learner.means(outcome)  # which refuses one that has diverged
-        own = learner.observe(own, rollout)
+        own, _, _ = learner.concluded(own, rollout, outcome, Progress(np.float32(0)))
     return jax.device_get(own.model)

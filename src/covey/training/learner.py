@@ -102,23 +102,33 @@ class Learner:
                 raise RunError(f"The algorithm's own {name} is NaN or infinite. Keep it finite.")
         return rollout._replace(signals=rollout.signals | own)
 
-    def observe(self, state: Any, rollout: Rollout) -> Any:
-        if not self._has_statistics:
-            return state
+    def concluded(
+        self, state: Any, rollout: Rollout, outcome: Outcome | None, progress: Progress
+    ) -> tuple[Any, dict[str, float] | None, PolicyNetwork]:
+        """The state once it has observed the rollout, the means of an outcome, and the policy.
+
+        This is where a round waits for the device, once.
+        """
         leaves, structure = jax.tree.flatten(state)
-        rollout = from_origins(self._origins, rollout)
-        for index, leaf in self._functions.observe(state, rollout, self._numbers).items():
+        moved = {}
+        if self._has_statistics:
+            rollout = from_origins(self._origins, rollout)
+            moved = self._functions.observe(state, rollout, self._numbers)
+            state = structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
+        outcome, moved, network = self._fetched(
+            (outcome, moved, self._algorithm.policy(state, progress))
+        )
+        losses = outcome and self.means(outcome)
+        for index, leaf in moved.items():
             if not np.isfinite(leaf).all() and np.isfinite(leaves[index]).all():
                 raise RunError(
                     "The running statistics overflowed. The environment gave values of up to"
                     f" {_largest(rollout):.3g}. Have it clip or scale its observations and rewards."
                 )
-            leaves[index] = leaf
-        return jax.tree.unflatten(structure, leaves)
+        return state, losses, network
 
-    def policy(self, state: Any, progress: Progress) -> PolicyNetwork:
-        network = self._algorithm.policy(state, progress)
-        return jax.tree.map(np.asarray, network) if self._threads else jax.device_get(network)
+    def _fetched(self, tree: Any) -> Any:
+        return jax.tree.map(np.asarray, tree) if self._threads else jax.device_get(tree)
 
     def _compiled(self, work: Work) -> Update:
         if self._update is None:

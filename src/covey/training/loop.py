@@ -166,9 +166,8 @@ class Loop:
             own, outcome = learner.update(own, batches, rng, progress)
             steps += batches.order.size * buffer.row_steps
             buffer.feedback(outcome.metrics.get(TD_ERROR))
-        losses = learner.means(outcome) if outcome else counters.losses
-        own = learner.observe(own, penalized(rollout))
-        newest = sharing(learner.policy(own, progress), state.policies[-1])
+        own, losses, network = learner.concluded(own, penalized(rollout), outcome, progress)
+        losses, newest = losses or counters.losses, sharing(network, state.policies[-1])
         state = replace(state, algorithm=own, policies=[*state.policies[1:], newest])
         return self_play.advanced(
             state.with_counters(losses=losses, learned_steps=steps), self._config

@@ -12,7 +12,7 @@ from jax._src.xla_bridge import backends_are_initialized
 from covey.algorithms.protocol import AnAlgorithm
 from covey.cluster.pool import Cluster
 from covey.errors import UsageError, missing_extra
-from covey.processes.starting import cpus
+from covey.processes.starting import ONE_CPU_THREAD, SHARING_A_GPU, cpus
 from covey.runs.settings import Config
 from covey.system import compilation
 
@@ -31,6 +31,15 @@ class Processor(NamedTuple):
     def description(self) -> str:
         kind, count = self.devices[0].device_kind, len(self.devices)
         return kind if count == 1 else f"{kind} × {count}"
+
+    @property
+    def for_each_run(self) -> list[dict[str, str]]:
+        """The variables that give a process of a sweep one of the devices."""
+        if self.cpu_threads:
+            return [ONE_CPU_THREAD]
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = listed.split(",") if listed else list(map(str, range(len(self.devices))))
+        return [SHARING_A_GPU | {"CUDA_VISIBLE_DEVICES": x} for x in names[: len(self.devices)]]
 
 
 def start_jax(threads: int | None) -> int:

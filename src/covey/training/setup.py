@@ -122,7 +122,7 @@ def set_up(
 
     With `seeds`, this stands for each of so many runs, which other processes will train.
     """
-    _refuse_contradictions(config, call, is_sweep_on_cluster=bool(seeds and cluster))
+    _refuse_contradictions(config, call, cluster if seeds else None)
     config = environments.for_one_object(config, call, seeds)
     device = "cpu" if seeds and cluster else call.device
     if device == "cpu":
@@ -210,7 +210,7 @@ def _examined(config: Config, first_index: int) -> Environments:
     return environments.examined(config, first_index)
 
 
-def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool) -> None:
+def _refuse_contradictions(config: Config, call: Call, sweeps_on: Cluster | None) -> None:
     given = config.algorithm
     for name in ("env", "wrapper", "reward"):
         imports.refuse_unnamed(name, getattr(config, name))
@@ -245,10 +245,8 @@ def _refuse_contradictions(config: Config, call: Call, is_sweep_on_cluster: bool
             else "--dataset is for iql, td3bc and bc. To learn from it and from new steps, use"
             " --replay-from."
         )
-    if is_sweep_on_cluster and call.device == "gpu":
-        raise UsageError(
-            "The runs of a sweep learn on a cluster's CPUs. Drop --device or --cluster."
-        )
+    if sweeps_on and call.device == "gpu" and not sweeps_on.connected.gpus:
+        raise UsageError(f"--device gpu was given, but {sweeps_on} has none.")
 
 
 def _fitted(

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-from covey.acting import scan
 from covey.algorithms import rewards
-from covey.envs.stepping import position
+from covey.envs.stepping import compiled, position
 from covey.errors import UsageError
 from covey.experience import OffPolicy
 from covey.runs import changes, checkpoints
@@ -97,7 +96,7 @@ def _changed(
         state = with_other_rewards(state, setup)
     if "env_arg" in change or "max_episode_steps" in change:
         if isinstance(state.positions, dict):
-            state = replace(state, positions=scan.cut_short(state.positions))
+            state = replace(state, positions=compiled.cut_short(state.positions))
         else:
             firsts = None if keeps_old_ways else before.first_state, setup.first_state
             positions = [p and position.cut_short(p, *firsts) for p in state.positions]

@@ -184,7 +184,7 @@ def _compiled(algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh |
         )
 
     shares = jitted(share, True, 0), jitted(share, False, 0)
-    others = jitted(observe, False), jitted(method("signals_of"), False)
+    others = jitted(observe, True), jitted(method("signals_of"), False)
     return Compiled(step, minibatch, traced, *shares, *others)
 
 

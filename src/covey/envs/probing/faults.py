@@ -155,8 +155,8 @@ def _unseeded_pool(factory: EnvFactory, env: CheckedEnv) -> None:
 
 
 def _impurity(factory: EnvFactory, env: CheckedEnv) -> None:
-    if isinstance(inner := env.env.unwrapped, jax_env.OneCopy):
-        jax_env.refuse_impure(inner.functions, factory.name)
+    if functions := jax_env.functions_of(env.env):
+        jax_env.refuse_impure(functions, factory.name)
 
 
 def _other_autoreset(factory: EnvFactory, env: CheckedEnv) -> None:

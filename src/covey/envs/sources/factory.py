@@ -1,6 +1,7 @@
 """From any way of naming an environment to a recipe that builds it in any process."""
 
 import copy
+import functools
 import importlib.util
 import inspect
 import sys
@@ -15,7 +16,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from covey.envs.remote import simulator
-from covey.envs.sources import atari, conventions, jax_env, variation, zoo
+from covey.envs.sources import atari, conventions, jax_env, suites, variation, zoo
 from covey.envs.sources.copies import Copy, InTurn, SideEffects, layers
 from covey.envs.sources.joint import Joint
 from covey.envs.sources.vector import AnyCopy, Batched, is_batched
@@ -276,8 +277,14 @@ class EnvFactory:
         if is_batched(env):
             return self._limited(AnyCopy(Batched(env, self.name)))
         if jax_env.is_pure(env):
-            one = jax_env.OneCopy(env, self.name)
-            limit = one.max_episode_steps
+            is_suite = isinstance(env, suites.Suite)
+            functions = env.functions if is_suite else jax_env.Functions(env, self.name)
+            one: gym.Env = (
+                Joint(jax_env.OneTeam(functions), self.name)
+                if functions.agents
+                else jax_env.OneAgent(functions)
+            )
+            limit = getattr(env, "max_episode_steps", None)
             return self._limited(one if limit is None else gym.wrappers.TimeLimit(one, limit))
         if hasattr(env, "agent_iter"):
             env = conventions.Turns(env)
@@ -349,8 +356,8 @@ def _creator(found: Any) -> Any:
 
 def _find(name: str) -> tuple[EnvSpec | Callable[..., Any], Path]:
     module_name, _, rest = name.rpartition(":")
-    if name.startswith(jax_env.GYMNAX):
-        return jax_env.gymnax_creator(name), Path.cwd()
+    if name.partition(":")[0] in suites.SUITES and module_name:
+        return functools.partial(suites.built, name), Path.cwd()
     if module_name:
         module = imports.import_module(module_name)
         is_id = not all(part.isidentifier() for part in rest.split("."))

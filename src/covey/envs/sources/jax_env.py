@@ -1,14 +1,11 @@
 """A JAX environment: two pure functions for one copy, which can be compiled with the policy."""
 
-import dataclasses
-import functools
 import inspect
 import re
-import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import jax
@@ -16,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import covey
+from covey.envs.sources.copies import layers
 from covey.envs.spaces import checks
-from covey.errors import UsageError, suggestion
+from covey.errors import UsageError
 
-GYMNAX = "gymnax:"
 _TRACES, _SECONDS_TO_TRACE = 16, 1.0  # at most
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
@@ -30,19 +27,21 @@ _UNTRACEABLE = (
 
 
 class JaxEnv(Protocol):
+    """`docs/batched.md` has what a team adds."""
+
     observation_space: gym.Space
     action_space: gym.Space
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]: ...
 
-    def step(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]: ...
+    def step(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, ...]: ...
 
 
 def is_pure(env: Any) -> bool:
     """Whether it is such an object, by a `step` that needs a key, a state and an action."""
     if isinstance(env, type) or not callable(getattr(env, "step", None)):
         return False
-    if isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
+    if isinstance(env, gym.Env):
         return False
     try:
         parameters = inspect.signature(env.step).parameters.values()
@@ -56,11 +55,37 @@ def key_of(seed: Any, step: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), step)
 
 
+class Scene(NamedTuple):
+    """What a team sees."""
+
+    observations: dict[str, Any]
+    acting: dict[str, Any]  # the others wait for their turn
+    state: Any  # in its `state_space`, if it has one
+
+
+class Stepped(NamedTuple):
+    state: list[jax.Array]
+    observation: Any  # a team's is a `Scene`
+    reward: Any  # a team's is a dict by agent
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any]
+
+
 class Functions:
     """The two functions, with a state that is a list of plain arrays whose types never change."""
 
     def __init__(self, env: JaxEnv, name: str) -> None:
-        self.env = env
+        self.env, self.agents = env, list(getattr(env, "possible_agents", ()))
+        self.is_known_pure = False
+        for side in ("observation_space", "action_space"):
+            space = getattr(env, side, None)
+            if not isinstance(space, gym.Space):
+                raise UsageError(f"{name} needs a Gymnasium space as its {side}.")
+            if self.agents and set(getattr(space, "spaces", ())) != set(self.agents):
+                raise UsageError(
+                    f"The {side} of {name} should be a Dict with a part for each agent."
+                )
         try:
             self._like = self._settled(name)
         except _UNTRACEABLE as error:
@@ -70,22 +95,39 @@ class Functions:
                 " or bool() of an array. Or write it as a gymnasium.Env."
             ) from None
         self._leaves, self._structure = jax.tree.flatten(self._like)
+        self.first_step = jax.jit(lambda seed: self.reset(key_of(seed, 0)))
+        self.later_step = jax.jit(lambda seed, t, *given: self.step(key_of(seed, t), *given))
 
     def reset(self, key: jax.Array) -> tuple[list[jax.Array], Any]:
         state, observation = self.env.reset(key)
-        return self._flat(state), observation
+        return self._flat(state), self._seen(state, observation)
 
-    def step(self, key: jax.Array, state: list[jax.Array], action: Any) -> tuple[Any, ...]:
+    def step(self, key: jax.Array, state: list[jax.Array], action: Any) -> Stepped:
         leaves = (
             jax.random.wrap_key_data(leaf, impl=like.dtype._impl) if _is_key(like) else leaf
             for leaf, like in zip(state, self._leaves, strict=True)
         )
-        after, observation, *rest = self.env.step(
+        after, observation, reward, terminated, truncated, *info = self.env.step(
             key, jax.tree.unflatten(self._structure, leaves), action
         )
-        kinds = (jnp.float32, bool, bool)
-        scalars = (jnp.asarray(x, kind).reshape(()) for x, kind in zip(rest, kinds, strict=True))
-        return self._flat(after), observation, *scalars
+        return Stepped(
+            self._flat(after),
+            self._seen(after, observation),
+            jax.tree.map(lambda x: jnp.asarray(x, jnp.float32).reshape(()), reward),
+            *(jnp.asarray(flag, bool).reshape(()) for flag in (terminated, truncated)),
+            *(info or [{}]),
+        )
+
+    def _seen(self, state: Any, observation: Any) -> Any:
+        if not self.agents:
+            return observation
+        env: Any = self.env
+        acting = env.acting(state) if hasattr(env, "acting") else dict.fromkeys(self.agents, True)
+        return Scene(
+            {agent: observation[agent] for agent in self.agents},
+            {agent: jnp.asarray(acting[agent], bool) for agent in self.agents},
+            env.global_state(state) if getattr(env, "state_space", None) is not None else None,
+        )
 
     def _flat(self, state: Any) -> list[jax.Array]:
         return [
@@ -96,14 +138,13 @@ class Functions:
     def _settled(self, name: str) -> Any:
         """The state's shapes and types. A reset's 0 may be a float after some steps."""
         env, key = self.env, jax.eval_shape(jax.random.key, 0)
-        action = jax.tree.map(jnp.asarray, env.action_space.sample())
-        like = _counted(jax.eval_shape(env.reset, key), 2, name)[0]
+        action = _zeros(env.action_space)
+        like = _counted(jax.eval_shape(env.reset, key), [2], name)[0]
         while True:
-            after, _, *rest = _counted(jax.eval_shape(env.step, key, like, action), 5, name)
-            if any(np.prod(getattr(part, "shape", 0)) != 1 for part in rest):
-                raise UsageError(f"{name} should give one reward and two flags, for one copy.")
+            after, _, *rest = _counted(jax.eval_shape(env.step, key, like, action), [5, 6], name)
+            self._refuse_misfit(name, *rest)
             before, now = (jax.tree.map(lambda x: x.shape, each) for each in (like, after))
-            if before != now:
+            if str(before) != str(now):  # a state's class may compare in a way of its own
                 raise UsageError(
                     f"The state of {name} has the shapes {before} after a reset, and {now} after a"
                     " step. Keep them the same, as compiled code needs."
@@ -113,14 +154,32 @@ class Functions:
                 return like
             like = wider
 
+    def _refuse_misfit(self, name: str, reward: Any, stop: Any, cut: Any, info: Any = {}) -> None:  # noqa: B006
+        is_by_agent = isinstance(reward, dict) and reward.keys() == set(self.agents)
+        numbers = [*(reward.values() if is_by_agent else [reward]), stop, cut]
+        if is_by_agent != bool(self.agents) or any(
+            np.prod(getattr(part, "shape", 0)) != 1 for part in numbers
+        ):
+            paid = "a dict of rewards by agent" if self.agents else "one reward"
+            raise UsageError(f"{name} should give {paid} and two flags, for one copy.")
+        if not isinstance(info, dict):
+            raise UsageError(f"The sixth value of the step of {name} should be a dict, its info.")
+        if any("action_mask" in x for x in (info, *info.values()) if isinstance(x, dict)):
+            raise UsageError(
+                f"{name} has an action_mask in its info, and a JAX environment's reset gives no"
+                " info. Put the mask into a Dict observation, under that key."
+            )
+
 
 def refuse_impure(functions: Functions, name: str) -> None:
     """Compiling would freeze a choice that is made in Python, so each trace must be the same."""
-    key, action = jax.random.key(0), jax.tree.map(jnp.asarray, functions.env.action_space.sample())
+    if functions.is_known_pure:
+        return
+    key, action = jax.random.key(0), _zeros(functions.env.action_space)
 
     def traced() -> tuple[str, list[bytes]]:
         found = jax.make_jaxpr(
-            lambda k, a: functions.step(k, functions.reset(k)[0], a)[:3] + functions.reset(k)
+            lambda k, a: (functions.step(k, functions.reset(k)[0], a), functions.reset(k))
         )(key, action)
         arrays = (jax.random.key_data(x) if _is_key(x) else x for x in found.consts)
         return re.sub(r"0x[0-9a-f]+", "", str(found)), [np.asarray(x).tobytes() for x in arrays]
@@ -137,88 +196,90 @@ def refuse_impure(functions: Functions, name: str) -> None:
             return
 
 
-class OneCopy(gym.Env):
+class _OneCopy:
+    def __init__(self, functions: Functions) -> None:
+        self.functions = functions
+
+    def _begun(self, seed: int | None) -> Any:
+        self._seed, self._steps = np.uint32((seed or 0) % 2**32), 0
+        self._state, observation = self.functions.first_step(self._seed)
+        return jax.device_get(observation)
+
+    def _stepped(self, action: Any) -> Stepped:
+        self._steps += 1
+        action = jax.tree.map(lambda x: np.asarray(x, jnp.result_type(x)), action)
+        given = self.functions.later_step(self._seed, self._steps, self._state, action)
+        self._state = given.state
+        return jax.device_get(given._replace(state=[]))
+
+
+class OneAgent(_OneCopy, gym.Env):
     """A JAX environment as an ordinary one, to check it, and to evaluate it after a run."""
 
-    def __init__(self, env: JaxEnv, name: str) -> None:
-        for side in ("observation_space", "action_space"):
-            if not isinstance(getattr(env, side, None), gym.Space):
-                raise UsageError(f"{name} needs a Gymnasium space as its {side}.")
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.max_episode_steps = getattr(env, "max_episode_steps", None)
-        self.functions = functions = Functions(env, name)
-        self._reset = jax.jit(lambda seed: functions.reset(key_of(seed, 0)))
-        self._step = jax.jit(lambda seed, t, *given: functions.step(key_of(seed, t), *given))
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(functions)
+        self.observation_space = functions.env.observation_space
+        self.action_space = functions.env.action_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        self._seed, self._steps = np.uint32((seed or 0) % 2**32), 0
-        self._state, observation = self._reset(self._seed)
-        return jax.device_get(observation), {}
+        return self._begun(seed), {}
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        self._steps += 1
-        action = jax.tree.map(np.asarray, action)
-        self._state, *given = self._step(self._seed, self._steps, self._state, action)
-        observation, reward, terminated, truncated = jax.device_get(given)
-        return observation, float(reward), bool(terminated), bool(truncated), {}
+        _, observation, reward, terminated, truncated, info = self._stepped(action)
+        return observation, float(reward), bool(terminated), bool(truncated), info
 
 
-class Gymnax:
-    """One of gymnax's. An argument goes to its parameters if they have it, or else to `make`."""
+class OneTeam(_OneCopy):
+    """Likewise for several agents, with PettingZoo's parallel interface."""
 
-    def __init__(self, name: str, /, **arguments: Any) -> None:
-        try:
-            import gymnax
-        except ModuleNotFoundError:
-            command = f'{sys.executable} -m pip install "gymnax>=1.1"'
-            raise UsageError(
-                f"{GYMNAX}{name} needs gymnax. Install it with:\n  {command}"
-            ) from None
-        if name not in gymnax.registered_envs:
-            hint = suggestion(name, gymnax.registered_envs)
-            raise UsageError(f"gymnax has no environment {name}.{hint}")
-        names = {field.name for field in dataclasses.fields(gymnax.make(name)[1])}
-        self._env, usual = gymnax.make(
-            name, **{k: v for k, v in arguments.items() if k not in names}
-        )
-        if not hasattr(self._env, "is_truncated"):
-            raise UsageError("gymnax tells a time limit from an end only from 1.1 on. Upgrade it.")
-        self._parameters = usual.replace(**{k: v for k, v in arguments.items() if k in names})
-        self.max_episode_steps = int(self._parameters.max_steps_in_episode)
-        self.observation_space = _space(self._env.observation_space(self._parameters))
-        self.action_space = _space(self._env.action_space(self._parameters))
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(functions)
+        env = functions.env
+        self.possible_agents, self.agents = functions.agents, list[str]()
+        self.observation_space = env.observation_space.__getitem__
+        self.action_space = env.action_space.__getitem__
+        self.state_space = getattr(env, "state_space", None)
+        self.convention = "turns" if hasattr(env, "acting") else "parallel"
+        self._idle = {agent: _zeros(env.action_space[agent]) for agent in self.possible_agents}
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        observation, state = self._env.reset_env(key, self._parameters)
-        return state, observation
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        self.agents = self.possible_agents
+        return self._shown(self._begun(seed), False), {}
 
-    def step(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        env, parameters = self._env, self._parameters
-        observation, state, reward, terminated, _ = env.step_env(key, state, action, parameters)
-        return state, observation, reward, terminated, env.is_truncated(state, parameters)
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        _, scene, rewards, terminated, truncated, info = self._stepped(self._idle | actions)
+        ends = (dict.fromkeys(self.agents, bool(flag)) for flag in (terminated, truncated))
+        given = self._shown(scene, truncated), {a: float(x) for a, x in rewards.items()}, *ends
+        self.agents = [] if terminated or truncated else self.agents
+        return *given, info
 
+    def state(self) -> Any:
+        return self._whole
 
-def gymnax_creator(name: str) -> Any:
-    return functools.partial(Gymnax, name.removeprefix(GYMNAX))
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def _shown(self, scene: Scene, is_cut: bool) -> dict[str, Any]:
+        self._whole = scene.state
+        return {a: x for a, x in scene.observations.items() if is_cut or scene.acting[a]}
 
 
-def _space(space: Any) -> gym.Space:
-    """From gymnax's own kind."""
-    if isinstance(children := getattr(space, "spaces", None), dict):
-        return gym.spaces.Dict({key: _space(child) for key, child in children.items()})
-    if children is not None:
-        return gym.spaces.Tuple(map(_space, children))
-    if hasattr(space, "n"):
-        return gym.spaces.Discrete(int(space.n))
-    low, high = (np.broadcast_to(np.float32(x), space.shape) for x in (space.low, space.high))
-    return gym.spaces.Box(low, high)
+def functions_of(env: gym.Env) -> Functions | None:
+    """If that is a JAX environment."""
+    innermost = layers(env)[-1]
+    return innermost.functions if isinstance(innermost, _OneCopy) else None
 
 
-def _counted(given: Any, count: int, name: str) -> Any:
-    if not isinstance(given, tuple | list) or len(given) != count:
+def _zeros(space: gym.Space) -> Any:
+    return jax.tree.map(lambda x: np.zeros_like(x, jnp.result_type(x)), space.sample())
+
+
+def _counted(given: Any, counts: list[int], name: str) -> Any:
+    if not isinstance(given, tuple | list) or len(given) not in counts:
         raise UsageError(
             f"{name} returned {checks.shown(given)}. A JAX environment's reset returns (state,"
-            " observation), and its step (state, observation, reward, terminated, truncated)."
+            " observation), and its step (state, observation, reward, terminated, truncated), with"
+            " any info as a sixth value."
         )
     return given
 

@@ -1,5 +1,6 @@
 """The leaves of a Gymnasium space: finding them, and converting the values of one."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -118,9 +119,25 @@ class ActionPart:
             if space.dtype == np.float64 and (np.abs(self.offset) > 100 * self.scale).any():
                 self.origin = self.offset
 
+    @functools.cached_property
+    def _in_float32(self) -> tuple[Any, ...]:
+        """For the usual Box, around 0: a scale or None, and bounds. They round as `scaled` does."""
+        is_usual = isinstance(self.space, Box) and self.space.dtype == np.float32
+        if not is_usual or len(self.shape) != 1 or self.offset.any():
+            return ()
+        scale, low, high = (x.astype(np.float32)[None] for x in (self.scale, self.low, self.high))
+        return None if (scale == 1).all() else scale, low, high
+
     def to_env(self, actions: np.ndarray) -> Any:
         if isinstance(self.space, Discrete):
-            return (actions[:, 0] + self.offset).tolist()
+            choices, start = actions.ravel().tolist(), self.offset.item()
+            return [each + start for each in choices] if start else choices
+        if self._in_float32 and actions.dtype == np.float32:
+            scale, low, high = self._in_float32
+            values = np.minimum(
+                np.maximum(actions if scale is None else actions * scale, low), high
+            )
+            return [values[row] for row in range(len(values))]
         values = self.scaled(actions).astype(self.space.dtype)
         return list(values) if self.shape else [value.reshape(()) for value in values[:, None]]
 

@@ -36,16 +36,16 @@ class TeamSpaces(Spaces):
         for spaces, alike in itertools.groupby(self.agents, lambda a: (observation[a], action[a])):
             masked = own_view._replace(action_mask=view.action_mask, critic_only=view.critic_only)
             self.members.append((list(alike), _member(*spaces, masked)))
-        self._state = None
+        self.of_state = None
         if state is not None:
-            self._state = _member(state, action[self.agents[0]], own_view._replace(network=None))
+            self.of_state = _member(state, action[self.agents[0]], own_view._replace(network=None))
         groups = tuple(Group(tuple(map(str, agents)), own.spec) for agents, own in self.members)
         names = [name for group in groups for name in group.names]
         for name in itertools.chain(view.opponents, view.frozen, *view.sides):
             refuse_unknown_agent(name, names)
         spec = Team.spec_of(
             groups,
-            self._state.spec if self._state else None,
+            self.of_state.spec if self.of_state else None,
             opponents=view.opponents,
             frozen=view.frozen,
             sides=_complete(view.sides, names),
@@ -60,7 +60,10 @@ class TeamSpaces(Spaces):
     @functools.cached_property
     def for_actor(self) -> "TeamSpaces":
         twin = copy.copy(self)
-        twin.members, twin._state = [(agents, own.for_actor) for agents, own in self.members], None
+        twin.members, twin.of_state = (
+            [(agents, own.for_actor) for agents, own in self.members],
+            None,
+        )
         twin._lay_out()
         return twin
 
@@ -93,15 +96,15 @@ class TeamSpaces(Spaces):
                     arrays[field][row] = part
         # With every agent gone nothing is learned from the state, and some environments raise.
         if (
-            self._state
+            self.of_state
             and observation.state
             and any(s in _SHOWN for s in observation.status.values())
         ):
             try:
-                parts = self._state.split(observation.state())
+                parts = self.of_state.split(observation.state())
             except MisfitError as misfit:
                 raise MisfitError(f"For state(), with state_space: {misfit}") from None
-            arrays[self._state_start : self._state_start + len(parts)] = self._state.copied(parts)
+            arrays[self._state_start : self._state_start + len(parts)] = self.of_state.copied(parts)
         return arrays
 
     def include_mask(self, arrays: list[Any], given: Any, live: bool, name: str = "") -> None:
@@ -187,6 +190,13 @@ class TeamSpaces(Spaces):
             for row in values:
                 row.update(zip(agents, each, strict=False))
         return values
+
+    def batch_to_env(self, actions: Action) -> Any:
+        return {
+            agent: own.batch_to_env(jax.tree.map(itemgetter(np.s_[:, row]), group))
+            for (agents, own), group in zip(self.members, actions, strict=True)
+            for row, agent in enumerate(agents)
+        }
 
     def checked_action(self, action: Any) -> Action:
         """From a dict with the actions of any of the agents. The others' are zeros."""

@@ -236,13 +236,10 @@ class CheckedTeam(CheckedEnv):
         return super()._summed(float(total.mean()))._replace(agents=returns)
 
     def has_signal(self, key: str) -> bool:
-        return bool(_holders(key, self.info))
+        return bool(measures.holders(key, self.info))
 
     def _signal(self, key: str) -> Any:
-        """Each agent's own. One that is no agent's, as under "common", is everyone's."""
-        holders = _holders(key, self.info)
-        shared = next((info for name, info in holders.items() if name not in self._agents), {})
-        return [checks.signal(key, holders.get(agent, shared)) for agent in self._agents]
+        return [checks.signal(key, x) for x in measures.by_agent(key, self.info, self._agents)]
 
     def ask(self, policy: Callable[[Any], Any]) -> Any:
         if self._joint.convention != "tuples":
@@ -281,7 +278,7 @@ class CheckedTeam(CheckedEnv):
         )
         self._total += rewards
         for measure in self._measures:
-            measure.include(self._info, list(_holders(measure.key, infos).values()))
+            measure.include(self._info, list(measures.holders(measure.key, infos).values()))
         if self._reward is not None:
             # One who waits or has left is paid for its last action, but only if there is news.
             ended = [a for a in waited if scene.status.get(a, Status.WAITING) > Status.ACTING]
@@ -357,11 +354,3 @@ def episode_limit(env: gym.Env) -> int | None:
     elif isinstance(inner, AnyCopy):
         cycles = inner.max_episode_steps
     return min(filter(None, [cycles, *(each._max_episode_steps for each in limits)]), default=None)
-
-
-def _holders(key: str, infos: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]:
-    """With that key: each agent's info, a shared one such as "common", or else the whole."""
-    found = {
-        name: each for name, each in infos.items() if isinstance(each, Mapping) and key in each
-    }
-    return found or ({None: infos} if key in infos else {})

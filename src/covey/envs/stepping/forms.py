@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from covey import seeds
 from covey.envs.sources.copies import Copy
 from covey.envs.sources.factory import EnvFactory
-from covey.envs.sources.jax_env import OneCopy
+from covey.envs.sources.jax_env import functions_of
 from covey.envs.sources.vector import AnyCopy
 from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.checked_env import CheckedEnv, checked_env
@@ -77,8 +77,7 @@ class Form:
     def refuse(self, options: Mapping[str, Any], name: str) -> None:
         for option, cure in self.unfit.items():
             if options.get(option):
-                what = flag(option) if option != "info_keys" else "The algorithm's info_keys"
-                raise UsageError(f"{what} cannot apply, as {name} is {self.kind}. {cure}")
+                raise UsageError(f"{flag(option)} cannot apply, as {name} is {self.kind}. {cure}")
         if self.restore and options["restore"] not in ("auto", self.restore):
             raise UsageError(
                 f"--restore {options['restore']} cannot apply, as {name} is {self.kind}. Use"
@@ -153,15 +152,9 @@ class Compiled(Form):
 
     kind, restore, is_compiled = "a JAX environment", "state", True
     takes_entities = False
-    unfit = (
-        _IN_ONE_CALL
-        | dict.fromkeys(
-            ["limit", "maximize", "minimize", "log_info", "info_keys"], "Its step gives no info."
-        )
-        | dict.fromkeys(
-            ["env_timeout", "env_index", "arrival_order"],
-            "Its copies are one compiled call, so drop that.",
-        )
+    unfit = _IN_ONE_CALL | dict.fromkeys(
+        ["env_timeout", "env_index", "arrival_order"],
+        "Its copies are one compiled call, so drop that.",
     )
 
     def actors(self, asked: int | None, factory: EnvFactory, envs: int) -> int:
@@ -173,7 +166,7 @@ class Compiled(Form):
 def form_of(env: Copy) -> Form:
     if isinstance(inner := env.unwrapped, AnyCopy):
         return Vector(inner.batched.count)
-    if isinstance(inner, OneCopy):
+    if functions_of(env):
         return Compiled()
     return Bundled(env.bundled) if env.bundled else Form()
 

@@ -67,3 +67,18 @@ def cure(key: str) -> str:
 
 def finished(running: Running) -> dict[str, float]:
     return {k: x[0] / x[1] if isinstance(x, tuple | list) else x for k, x in running.items()}
+
+
+def holders(key: str, infos: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]:
+    """With that key: each agent's info, a shared one such as "common", or else the whole."""
+    found = {
+        name: each for name, each in infos.items() if isinstance(each, Mapping) and key in each
+    }
+    return found or ({None: infos} if key in infos else {})
+
+
+def by_agent(key: str, infos: Mapping[Any, Any], agents: Sequence[Any]) -> list[Mapping[Any, Any]]:
+    """Each one's own info with that key. One that is no agent's is everyone's."""
+    found = holders(key, infos)
+    shared = next((info for name, info in found.items() if name not in agents), {})
+    return [found.get(agent, shared) for agent in agents]
