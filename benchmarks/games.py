@@ -86,12 +86,13 @@ def played(policy: covey.Policy, name: str, player: Player, games: int) -> dict[
 def self_play(
     name: str, flags: str, seed: int, games: int, *players: Player, directory: Path | None = None
 ) -> dict[str, Any]:
-    run = RUNS / f"{name.partition('/')[2]}-{seed}"
+    run = RUNS / f"{name.removeprefix('classic/').replace(':', '-')}-{seed}"
     line = f"train ippo {name} --self-play {flags} --seed {seed} --out {shlex.quote(str(run))}"
     line = f"resume {shlex.quote(str(run))}" if run.exists() else line
     trained = measuring.covey(f"{line} --quiet", cwd=directory)
     with chdir(directory or "."):
         policy = covey.load(run)
+    name = "classic/connect_four-v3" if name.startswith("pgx:") else name
     found = {player.__name__: played(policy, name, player, games) for player in players}
     return (
         {"seed": seed, "step": policy.step}
@@ -114,6 +115,13 @@ def connect_four() -> dict[str, Any]:
     return self_play(game, "--config ippo.yaml", 0, 250, at_random, two_plies, directory=example)
 
 
+def pgx() -> dict[str, Any]:
+    """It trains on Pgx's connect four, which must be installed, and plays PettingZoo's."""
+    example = measuring.HERE.parent / "examples/connect_four"
+    flags = "--config pgx.yaml"
+    return self_play("pgx:connect_four", flags, 0, 250, at_random, two_plies, directory=example)
+
+
 def every() -> dict[str, Any]:
     """For one short round and its update. None stands for success."""
     import mpe2  # noqa: F401  it registers its own
@@ -132,5 +140,5 @@ def every() -> dict[str, Any]:
 
 if __name__ == "__main__":
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    measures = {each.__name__: each for each in (tictactoe, connect_four, every)}
+    measures = {each.__name__: each for each in (tictactoe, connect_four, pgx, every)}
     measuring.run_chosen(__doc__, measures, "games-")

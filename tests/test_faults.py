@@ -13,7 +13,7 @@ from covey.acting.collector import WorkerCollector
 from covey.acting.scan import ScanCollector
 from covey.acting.worker import InlinePool
 from covey.envs.probing import faults
-from covey.envs.sources import datasets
+from covey.envs.sources import dataset_episodes, datasets
 from covey.envs.sources.factory import EnvFactory
 from covey.envs.spaces.translation import Spaces
 from covey.experience import from_origins
@@ -115,7 +115,7 @@ def recorded(fault):
     sound = {"fault": "none" if fault in ("nan", "nan reward", "shape", "constant") else fault}
     setup, _ = harness.started(forms.Plain, env_arg=sound)
     spaces = setup.metadata.spaces
-    return from_origins(spaces.spec.origins, next(datasets.episodes("data", spaces)))
+    return from_origins(spaces.spec.origins, next(dataset_episodes.episodes("data", spaces)))
 
 
 @pytest.mark.parametrize(("form", "env", "arguments", "fault", "refusal"), list(cells()))

@@ -13,7 +13,7 @@ import pytest
 
 import covey
 from covey.cli.main import main
-from covey.envs.sources import datasets
+from covey.envs.sources import dataset_episodes
 from covey.envs.spaces.translation import Spaces
 
 import harness
@@ -67,7 +67,9 @@ def test_what_minaris_own_collector_wrote_is_read_by_its_id(make):
     with warnings.catch_warnings(action="ignore"):
         theirs = env.create_dataset("mine/random-v0")
     spaces = Spaces(env.observation_space, env.action_space)
-    for ours, episode in zip(datasets.episodes("mine/random-v0", spaces), theirs, strict=True):
+    for ours, episode in zip(
+        dataset_episodes.episodes("mine/random-v0", spaces), theirs, strict=True
+    ):
         for leaf, wanted in zip(
             ours.observation, jax.tree.leaves(episode.observations), strict=True
         ):

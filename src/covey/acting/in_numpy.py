@@ -204,7 +204,7 @@ class _Writer:
             count, after = like.shape[how["dimension"]], like.ndim - how["dimension"] - 1
             numbers = np.arange(count, dtype=like.dtype).reshape(-1, *[1] * after)
             return self.named(_filled(like.shape, numbers))
-        if name in _REDUCTIONS and math.prod(operands[0].shape):
+        if name in _REDUCTIONS and 0 not in operands[0].shape:
             return f"{_REDUCTIONS[name]}.reduce({{}}, {tuple(map(int, how['axes']))}, {dtype})"
         if name == "argmax":
             return f"{{}}.argmax({how['axes'][0]}).astype({dtype})"

@@ -40,6 +40,7 @@ class ScanCollector:
         self._colored = ColoredNoise(config.seed, range(config.envs), config.noise_color)
         self._stored: dict[str, Array] = {}
         self._carry: Carry | None = None
+        self._players: Players
         jit = functools.partial(
             jax.jit, compiler_options=compilation.options(not self._threads, small=True)
         )

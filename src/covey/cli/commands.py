@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 import json
-import os
 import shlex
 import sys
 from collections.abc import Callable

@@ -114,7 +114,7 @@ class Learner:
         if self._has_statistics:
             rollout = from_origins(self._origins, rollout)
             moved = self._functions.observe(state, rollout, self._numbers)
-            state = structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
+            state = jax.tree.unflatten(structure, (moved.get(i, x) for i, x in enumerate(leaves)))
         outcome, moved, network = self._fetched(
             (outcome, moved, self._algorithm.policy(state, progress))
         )

@@ -16,14 +16,13 @@ from covey.algorithms.subclasses import refuse_unused_hooks
 from covey.cluster.pool import Cluster
 from covey.cluster.shipping import within_project
 from covey.envs.remote import protocol, simulator
-from covey.envs.sources import datasets, watchdog
+from covey.envs.sources import dataset_episodes, datasets, watchdog
 from covey.envs.sources.logged import NO_ENV
 from covey.envs.spaces import space_json
-from covey.envs.spaces.translation import Spaces
 from covey.envs.stepping.reward import RewardFunction
 from covey.errors import CoveyError, UsageError
 from covey.experience import Goals, OffPolicy, OnPolicy
-from covey.options import flag, shown
+from covey.options import shown
 from covey.processes.packing import pack
 from covey.processes.starting import cpus, end_head_start
 from covey.runs import edits
@@ -32,20 +31,10 @@ from covey.runs.metadata import Metadata
 from covey.runs.run import is_run, opponents_named
 from covey.spec import Spec
 from covey.system import compilation, imports
-from covey.system.memory import refuse_beyond_memory
-from covey.training import controllers, environments, held_out, resources
+from covey.training import controllers, environments, held_out, refusals, resources
 from covey.training.criteria import Criteria
 from covey.training.environments import Environments
 from covey.training.offline import Dataset
-
-UNBOUNDED = (
-    "An action lacks a bound, so nothing tells how large it should be. Give its Box a finite low"
-    " and high. If the useful values lie within a few units of 0, --distribution gaussian also"
-    " does."
-)
-
-_NEEDING_AN_ENV = ["against", "limit", "maximize", "minimize", "target_return", "eval_episodes"]
-_NEEDING_AN_ENV += ["env_arg", "eval_env_arg", "wrapper", "log_info"]
 
 log = logging.getLogger("covey")
 
@@ -122,7 +111,7 @@ def set_up(
 
     With `seeds`, this stands for each of so many runs, which other processes will train.
     """
-    _refuse_contradictions(config, call, cluster if seeds else None)
+    refusals.refuse_contradictions(config, call, cluster if seeds else None)
     config = environments.for_one_object(config, call, seeds)
     device = "cpu" if seeds and cluster else call.device
     if device == "cpu":
@@ -145,7 +134,7 @@ def set_up(
     algorithm = _fitted(given, examined, config.vary, spread_over)
     dataset = held = None
     if config.dataset is not None:
-        episodes = datasets.episodes(config.dataset, spaces, is_own=config.env == NO_ENV)
+        episodes = dataset_episodes.episodes(config.dataset, spaces, is_own=config.env == NO_ENV)
         dataset, held = (
             held_out.split(episodes) if config.env == NO_ENV else (Dataset(episodes), None)
         )
@@ -159,13 +148,13 @@ def set_up(
         )
         apart = config.model_copy(update={"isolate": True})
         return set_up(apart, call, opponents, cluster, seeds, first_index, is_new)
-    _refuse_unknown_size(config.algorithm, spaces)
+    refusals.refuse_unknown_size(config.algorithm, spaces)
     opponents = opponents or opponents_named(config.opponent, spaces, config.stochastic_opponents)
     available = cluster.connected.cpus or algorithm.envs if cluster else cpus()
     if seeds:
         available = 1 if cluster else max(available // seeds, 1)
     asked = found.form.actors(config.actors, examined.train, envs)
-    available = 1 if simulator.is_foreign(config.env, simulator.LISTEN) else available
+    available = 1 if examined.train.is_in_one_process else available
     actors = resources.actors(asked, algorithm, available)
     workers = 1 if seeds else _workers(config, call, examined, actors, cluster)
     if seeds or cluster or not workers:
@@ -210,45 +199,6 @@ def _examined(config: Config, first_index: int) -> Environments:
     return environments.examined(config, first_index)
 
 
-def _refuse_contradictions(config: Config, call: Call, sweeps_on: Cluster | None) -> None:
-    given = config.algorithm
-    for name in ("env", "wrapper", "reward"):
-        imports.refuse_unnamed(name, getattr(config, name))
-    if config.env == NO_ENV:
-        if not config.dataset:
-            raise UsageError("Name an environment, or a --dataset to learn from.")
-        asked = dict(config) | dict(call)
-        for name in (x for x in _NEEDING_AN_ENV if asked[x] not in (None, 0, (), {})):
-            raise UsageError(f"{flag(name)} needs an environment. Name one, or leave that out.")
-    if call.target_return is not None and config.eval_episodes == 0:
-        raise UsageError("--target-return needs evaluations, but --eval-episodes is 0.")
-    for name in ("against", "limit", "maximize", "minimize"):
-        if getattr(config, name) and config.eval_episodes == 0:
-            raise UsageError(f"--{name} needs evaluations, but --eval-episodes is 0.")
-    if config.limit and not given.takes_limits:
-        raise UsageError(
-            f"{type(given).__name__} cannot train within a --limit. Use ppo or sac, or for a team"
-            " ippo or mappo. `covey eval --limit` checks any policy."
-        )
-    if config.dataset and given.counts_updates and (config.reward or config.clip_rewards):
-        raise UsageError("A dataset has its own rewards. Change them with `covey import --reward`.")
-    if config.vary and config.dataset:
-        raise UsageError("--vary cannot apply to a dataset. Give it to `covey eval`.")
-    if (config.pool_size or config.pool_every) and not config.self_play:
-        raise UsageError("--pool-size and --pool-every apply only with --self-play.")
-    if config.stochastic_opponents and not config.opponent:
-        raise UsageError("--stochastic-opponents applies only with --opponent.")
-    if given.offline != (config.dataset is not None):
-        raise UsageError(
-            f"{type(given).__name__} learns from a Minari dataset. Name one with --dataset PATH."
-            if given.offline
-            else "--dataset is for iql, td3bc and bc. To learn from it and from new steps, use"
-            " --replay-from."
-        )
-    if sweeps_on and call.device == "gpu" and not sweeps_on.connected.gpus:
-        raise UsageError(f"--device gpu was given, but {sweeps_on} has none.")
-
-
 def _fitted(
     given: AnAlgorithm, examined: Environments, vary: Any, cluster_cpus: int
 ) -> AnAlgorithm:
@@ -264,7 +214,7 @@ def _fitted(
     wanted = algorithm.data()
     if isinstance(wanted, OffPolicy) and wanted.hindsight_share and not algorithm.reads_goals:
         raise UsageError(f"{type(given).__name__} asks for hindsight, so it needs reads_goals.")
-    _refuse_too_large(algorithm, spaces)
+    refusals.refuse_too_large(algorithm, spaces)
     for warning in algorithm.config_warnings():
         log.warning("%s", warning)
     return algorithm
@@ -411,46 +361,3 @@ def _with_defaults(algorithm: AnAlgorithm, spec: Spec) -> AnAlgorithm:
         if not fitting or registry.name_of(algorithm) in fitting:  # then an option is at fault
             raise
         raise UsageError(f"{error} These algorithms fit: {', '.join(fitting)}.") from None
-
-
-def _refuse_unknown_size(given: Any, spaces: Spaces) -> None:
-    """Without bounds, nothing tells an action's unit."""
-    is_open = dict(given).get("distribution") == "auto" and dict(given).get("initial_std") is None
-    if is_open and spaces.view.format >= 3 and spaces.lacks_bounds:
-        raise UsageError(UNBOUNDED)
-
-
-def _refuse_too_large(algorithm: AnAlgorithm, spaces: Spaces) -> None:
-    """Refuse if a lower bound on the rollouts' or a batch's memory exceeds what is free.
-
-    The compiler later tells what an update needs for its activations.
-    """
-    spec = spaces.spec
-    wanted, row = algorithm.data(), spec.row_bytes * spec.frames
-    one_hots = 4 * sum(sum(field.choices) for field in spec.seen)
-    noise = 4 * sum(
-        spec.action.choices.counts if spec.action.choices else ()
-    )  # a number for each choice
-    rows = algorithm.envs * (algorithm.rollout_length + 1)
-    # A round is held as it was sent, joined, and on the device. On-policy, it is encoded whole.
-    needed = rows * (row * (wanted.lag + 3) + (one_hots + noise) * isinstance(wanted, OnPolicy))
-    largest = largest_field(spaces)
-    cure = f"Lower --envs or --rollout-length. {largest}"
-    if one_hots > row:
-        cure += f" Each observation becomes {one_hots // 4:,} numbers of one-hots; a Box has none."
-    refuse_beyond_memory(f"A round of {rows:,} rows", needed, cure)
-    if isinstance(wanted, OffPolicy):
-        size, pair = wanted.batch_size, 4 * row + 2 * one_hots
-        refuse_beyond_memory(
-            f"A batch of {size:,} rows", size * pair, f"Lower --batch-size. {largest}"
-        )
-
-
-def largest_field(spaces: Spaces) -> str:
-    """For an error about a size."""
-    fields = spaces.spec.seen
-    sizes = [each.size * np.dtype(each.dtype).itemsize + 4 * sum(each.choices) for each in fields]
-    index = max(spaces.spec.places("input", "goal", "critic", "entity"), key=sizes.__getitem__)
-    cure = " --critic-input observations leaves it out." * fields[index].name.startswith("state/")
-    name, shape = spaces.field_name(index), fields[index].shape
-    return f"The largest input is the {name}, of shape {shape}.{cure}"

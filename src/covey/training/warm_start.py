@@ -20,7 +20,7 @@ from covey.buffers.protocol import Buffer
 from covey.buffers.queue import Queue
 from covey.buffers.replay import Replay
 from covey.buffers.ring import Columns, rows_of
-from covey.envs.sources import datasets
+from covey.envs.sources import dataset_episodes, datasets
 from covey.envs.spaces.translation import View
 from covey.errors import UsageError
 from covey.experience import HIDDEN_STATE, OffPolicy, OnPolicy, from_origins
@@ -35,7 +35,8 @@ from covey.runs.train_state import Counters, TrainState
 from covey.seeds import Purpose
 from covey.system import storage
 from covey.training import self_play
-from covey.training.setup import Setup, largest_field
+from covey.training.refusals import largest_field
+from covey.training.setup import Setup
 
 _DEMONSTRATION_SHARE = 0.5  # Ball et al. 2023
 _STACKED = (
@@ -179,7 +180,7 @@ def _rows_of_dataset(name: str, setup: Setup, capacity: int) -> Iterator[Columns
             f"--reward cannot apply to {name}, whose rewards would be learned from as they were"
             " recorded. Change the rewards in a --wrapper, and record with that too."
         )
-    for episode in datasets.episodes(name, setup.metadata.spaces):
+    for episode in dataset_episodes.episodes(name, setup.metadata.spaces):
         if setup.config.clip_rewards:
             episode = episode._replace(reward=episode.reward.clip(-1, 1))
         rows = rows_of(episode, episode.last, None)

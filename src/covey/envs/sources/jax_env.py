@@ -114,8 +114,9 @@ class Functions:
             self._flat(after),
             self._seen(after, observation),
             jax.tree.map(lambda x: jnp.asarray(x, jnp.float32).reshape(()), reward),
-            *(jnp.asarray(flag, bool).reshape(()) for flag in (terminated, truncated)),
-            *(info or [{}]),
+            jnp.asarray(terminated, bool).reshape(()),
+            jnp.asarray(truncated, bool).reshape(()),
+            info[0] if info else {},
         )
 
     def _seen(self, state: Any, observation: Any) -> Any:
@@ -234,7 +235,7 @@ class OneTeam(_OneCopy):
 
     def __init__(self, functions: Functions) -> None:
         super().__init__(functions)
-        env = functions.env
+        env: Any = functions.env
         self.possible_agents, self.agents = functions.agents, list[str]()
         self.observation_space = env.observation_space.__getitem__
         self.action_space = env.action_space.__getitem__

@@ -23,7 +23,7 @@ from covey.processes.children import in_process
 from covey.results.judging import advice
 from covey.results.settings import InspectSettings
 from covey.spec import Field
-from covey.training.setup import UNBOUNDED
+from covey.training.refusals import UNBOUNDED
 
 SECONDS = 2.0
 EPISODES = 100

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.envs.sources.datasets import plain
 from covey.envs.spaces import checks
 from covey.errors import RaisedError, UsageError, user_code
-from covey.results.logs.tables import Cells, Table, plain
+from covey.results.logs.tables import Cells, Table
 from covey.results.settings import ImportSettings
 
 MOST_CATEGORIES = 256

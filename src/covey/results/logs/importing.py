@@ -124,13 +124,13 @@ def _read(
 ) -> tuple["Log", dict[str, list[str]]]:
     """Also each column's categories, as far as they were listed."""
     from covey.results.logs.columns import Log
-    from covey.results.logs.tables import plain, tables
+    from covey.results.logs.tables import tables
 
     paths = [Path(x).resolve() for x in sources if isinstance(x, str | os.PathLike)]
     if not sources or len(set(paths)) < len(paths):
         raise UsageError("Name each file with logs once, or pass DataFrames.")
     used, reward = [*settings.observation, *settings.action], settings.reward
-    if twice := [x for x in used if list(map(plain, used)).count(plain(x)) > 1]:
+    if twice := [x for x in used if list(map(datasets.plain, used)).count(datasets.plain(x)) > 1]:
         raise UsageError(f"The column {twice[0]} is named twice among the observation and action.")
     listed = (x.partition("=") for x in settings.category)
     orders = {name: labels.split(",") * bool(labels) for name, _, labels in listed}

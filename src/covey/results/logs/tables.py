@@ -4,7 +4,6 @@ import gzip
 import itertools
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook
 
+from covey.envs.sources.datasets import plain
 from covey.errors import NotFoundError, UsageError, listed, suggestion
 from covey.results.settings import ImportSettings
 
@@ -26,12 +26,6 @@ _PLAIN_DATES = ("%d.%m.%y", "%d.%m.%Y", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d 
 _PLAIN_DATES += ("%b %d %Y", "%B %d %Y", "%b %d, %Y", "%B %d, %Y")  # type: ignore[assignment]
 _DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y")
 _MONTH_FIRST = tuple(f"%m{x[2]}%d{x[5:]}" for x in _DAY_FIRST)
-
-
-def plain(name: Any) -> str:
-    """Without the accents, case and spacing in which two spellings of a name may differ."""
-    letters = unicodedata.normalize("NFKD", str(name)).casefold()
-    return re.sub(r"[\s_\ufeff]+|[\u0300-\u036f]", "", letters)
 
 
 class Cells(NamedTuple):
