@@ -52,5 +52,5 @@ endif
 
 $(VENV)/installed-benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable ".[all]" tensorboard uv \
-		"pettingzoo[classic,butterfly,sisl]" lbforaging minigrid elkai JSSEnv pgx
+		"pettingzoo[classic,butterfly,sisl]" lbforaging minigrid elkai JSSEnv pgx brax jaxmarl
 	touch $@

@@ -7,6 +7,7 @@ in benchmarks/runs/, so delete that folder after changing an algorithm.
 import functools
 import json
 import multiprocessing
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from statistics import mean, median
@@ -25,6 +26,7 @@ SEEDS = range(7000, 7100)
 WORKS: dict[str, tuple[str, Any, dict[str, Any]]] = {
     "ppo": ("ppo", Box | Discrete, {"steps": 500_000}),
     "sac": ("sac", Box | Discrete, {"steps": 50_000}),
+    "sac-narrow": ("sac", Box, {"steps": 50_000, "hidden": [128, 128]}),
     "td3": ("td3", Box, {"steps": 50_000}),
     "dqn": ("dqn", Discrete, {"steps": 100_000}),
     "preset": ("sac", Box, {"steps": 20_000, "preset": "sample-efficient"}),
@@ -52,7 +54,8 @@ def rule_and_optimum(problem: str) -> tuple[float, float]:
     return rule, optimum
 
 
-def share(work: str, problem: str, seed: int, in_other_units: bool) -> float:
+def share(work: str, problem: str, seed: int, in_other_units: bool) -> tuple[float, float]:
+    """And the seconds of one core that training took."""
     path = SCORES / f"{work}-{problem}-{seed}{'-other-units' * in_other_units}.json"
     if not path.exists():
         algorithm, _, options = WORKS[work]
@@ -61,14 +64,16 @@ def share(work: str, problem: str, seed: int, in_other_units: bool) -> float:
             kind, arguments = problems.OtherUnits, {"name": problem}
         with measuring.scratch_run() as out:
             one_core = {"workers": 0, "actors": 1, "learner_threads": 1, "quiet": True}
+            began = time.process_time()
             covey.train(
                 algorithm, kind, env_arg=arguments, seed=seed, out=out, **options | one_core
             )
+            seconds = round(time.process_time() - began)
             score = mean_return(functools.partial(kind, **arguments), covey.load(out).act_batch)
         score = kind(**arguments).in_own_units(score) if in_other_units else score
         rule, optimum = rule_and_optimum(problem)
         SCORES.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(round((score - rule) / (optimum - rule), 3)))
+        path.write_text(json.dumps([round((score - rule) / (optimum - rule), 3), seconds]))
     return json.loads(path.read_text())
 
 
@@ -92,10 +97,13 @@ def main() -> None:
             for work in arguments.only
         }
         for work, futures in started.items():
-            shares = {name: [each.result() for each in seeds] for name, seeds in futures.items()}
+            shares = {name: [x.result()[0] for x in seeds] for name, seeds in futures.items()}
+            seconds = {name: [x.result()[1] for x in seeds] for name, seeds in futures.items()}
             medians = {name: round(median(each), 3) for name, each in shares.items()}
             result = {"mean": round(mean(medians.values()), 3), "medians": medians}
-            result |= {"seeds": arguments.seeds, "shares": shares} | WORKS[work][2]
+            result |= {"seeds": arguments.seeds, "shares": shares, "seconds": seconds} | WORKS[
+                work
+            ][2]
             measuring.store(f"everyday-{work}{'-other-units' * arguments.other_units}", result)
             print(f"{work}: {result}", flush=True)
 

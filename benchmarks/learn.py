@@ -99,6 +99,9 @@ TASKS = {
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
     "sac-hopper": Task("sac Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
+    "sac-hopper-narrow": Task(
+        "sac Hopper-v5 --steps 4e5 --eval-every 1e4 --hidden 128 128", 3000, target=3200
+    ),
     "td3-hopper": Task("td3 Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
     "ddpg-hopper": Task("ddpg Hopper-v5 --steps 4e5 --eval-every 1e4", 2000, target=3200),
     "sac-pendulum": Task("sac Pendulum-v1 --steps 3e4", -170),
@@ -196,6 +199,8 @@ TASKS = {
     "unseen-sac-reacher": unseen("sac Reacher-v5 --steps 5e4", -3.75),
     "unseen-sac-lander": unseen("sac LunarLanderContinuous-v3 --steps 5e4", 200),
     "unseen-preset-acrobot": unseen(f"dqn Acrobot-v1 --steps 2e4 {PRESET}", -100),
+    "brax-pendulum": Task("ppo brax:inverted_pendulum --steps 1.5e5", 950, seeds=1),
+    "jaxmarl-spread": Task("mappo jaxmarl:MPE_simple_spread_v3 --steps 3e5", -20, 1, episodes=200),
     "sac-grid": grid("sac"),
     "ddpg-grid": grid("ddpg"),
 }

@@ -18,7 +18,7 @@ class Burner:
         return 0, jnp.zeros(1)
 
     def step(self, key, t, action):
-        info = {"fuel": self.fuel * action, "t": t + 1}
+        info = {"fuel": self.fuel * action, "t": t + 1, "mode": "on"}
         return t + 1, jnp.full(1, t + 1), action, False, False, info
 
 
@@ -38,7 +38,7 @@ class Nim:
 
     def step(self, key, state, actions):
         sticks, turn = state
-        left = sticks - 1 - jnp.where(turn, actions["second"], actions["first"])
+        left = sticks - 1 - actions["first"] - actions["second"]  # that of the one who waits is 0
         won = jnp.where(left < 0, jnp.nan, (left == 0) * (1 - 2 * turn))
         rewards = {"first": won, "second": -won}
         return (left, 1 - turn), self._shown(left), rewards, left == 0, False

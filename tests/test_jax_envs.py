@@ -6,6 +6,7 @@ import pytest
 
 import covey
 from covey.acting.scan import ScanCollector
+from covey.envs.sources.jax_env import aside
 from covey.envs.stepping.checked_env import checked_env
 from covey.envs.stepping.episodes import tally
 from covey.training import self_play
@@ -52,6 +53,11 @@ def test_its_rows_and_episodes_are_those_of_a_checked_copy(env, algorithm, optio
             episodes += [copy.episode] * last
     assert list(rollout.signals) == list(options.get("limit", ()))
     assert round_.episodes == {k: pytest.approx(x, 1e-5) for k, x in tally(episodes).items()}
+
+
+def test_coveys_own_draws_use_no_key_that_an_environment_splits_off():
+    key = jax.random.key(0)
+    assert not any((jax.random.split(key, 1000) == aside(key, n)).any() for n in range(4))
 
 
 def test_in_self_play_an_earlier_policy_keeps_its_seat_for_an_episode():
@@ -118,6 +124,15 @@ def test_what_cannot_be_its_info_is_refused(last, words):
 
     with pytest.raises(covey.UsageError, match=words):
         harness.started(Odd, **ONE)
+
+
+def test_a_reset_in_gymnaxs_order_is_named():
+    class Swapped(jax_games.Burner):
+        def reset(self, key):
+            return np.zeros(1), (0, 0)
+
+    with pytest.raises(covey.UsageError, match="observation first"):
+        harness.started(Swapped, **ONE)
 
 
 def test_a_missing_suite_is_named_with_its_install(monkeypatch):

@@ -22,6 +22,7 @@ FUNCTIONS = [
     lambda w, n, x: jnp.split(n, [1], 1)[1] * n.sum() + n[0, 0] * x[:, :2],
     lambda w, n, x: jax.nn.one_hot((3 * n).astype(int), 3) * jnp.sign(x)[..., None],
     lambda w, n, x: jnp.where((x > 0) | ~(n < 0.5), jnp.log(x), x.min()).clip(-1, 1),
+    lambda w, n, x: (x * 300).astype(jnp.uint8) + (jnp.log(x) * 1e10).astype(int) * 1e-9,
     lambda w, n, x: jnp.broadcast_to(n[:, None], (2, 4, 3)) + n[1, 2] * n[:, None, :1],
 ]
 
@@ -44,7 +45,15 @@ def test_it_computes_what_jax_does_and_as_quietly(function):
 
 @pytest.mark.parametrize(
     "function",
-    [jnp.sort, lambda x: x.astype(int) // 2, lambda x: x.astype(jnp.bfloat16), jnp.transpose],
+    [
+        jnp.sort,
+        lambda x: jax.lax.broadcast_in_dim(x, (1, 2, 2), (2, 1)),
+        lambda x: x.astype(jnp.float16),
+        lambda x: jnp.ones((400, 2)) @ x @ jnp.ones((2, 400)),
+        lambda x: x.astype(int) // 2,
+        lambda x: x.astype(jnp.bfloat16),
+        jnp.transpose,
+    ],
 )
 def test_what_it_has_no_counterpart_for_is_left_to_jax(function):
     assert in_numpy.translated(jax.make_jaxpr(function)(np.ones((2, 2))), [STEP]) is None

@@ -17,6 +17,9 @@ from jax.extend.core import ClosedJaxpr, Literal
 WEIGHTS, ROLLOUT, STEP = range(3)  # when a value is known. A rollout's have a first axis of steps.
 
 _MOST_CALLS, _MOST_NUMBERS = 48, 16_384  # for a step, and in one array of it
+_LARGEST_PRODUCT = (
+    2**18
+)  # multiplications. OpenBLAS shares more among threads, and rounds otherwise.
 _NESTED = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _UFUNCS = {name: name for name in ("add", "abs", "exp", "log", "log1p", "tanh", "sqrt", "sign")}
 _UFUNCS |= {"sub": "subtract", "mul": "multiply", "neg": "negative", "square": "square"}
@@ -60,8 +63,9 @@ def translated(program: ClosedJaxpr, known: Sequence[int]) -> Callable[..., Any]
         if line.result.name in needed:
             needed |= {each.name for each in line.operands}
             lines.insert(0, line)
-    sizes = [math.prod(line.result.shape) for line in lines if line.result.known == STEP]
-    is_small = len(sizes) <= _MOST_CALLS and max(sizes, default=0) <= _MOST_NUMBERS
+    sizes = [math.prod(line.result.shape) for line in lines if line.result.known > WEIGHTS]
+    calls = sum(line.result.known == STEP for line in lines)
+    is_small = calls <= _MOST_CALLS and max(sizes, default=0) <= _MOST_NUMBERS
     if not is_small or any(line.code is None for line in lines):
         return None
     exec(_source(given, lines, results), writer.scope)
@@ -102,7 +106,7 @@ class _Writer:
         self.lines: list[_Line] = []
         names = [*_UFUNCS.values(), "asarray", "concatenate", "divide", "reciprocal", "where"]
         self.scope: dict[str, Any] = {name: getattr(np, name) for name in names}
-        self.scope |= {"filled": _filled, "special": _special}
+        self.scope |= {"filled": _filled, "saturated": _saturated, "special": _special}
 
     def named(self, constant: Any) -> str:
         self.scope[name := f"c{len(self.scope)}"] = constant
@@ -114,6 +118,7 @@ class _Writer:
         known = max([least, *(each.known for each in operands)])
         result = _Value(f"v{len(self.lines)}", known, like.shape, like.dtype)
         is_plain = isinstance(like.dtype, np.dtype) and like.dtype.kind in "biuf"
+        is_plain = is_plain and like.dtype != np.float16
         self.lines.append(_Line(result, code if is_plain else None, operands))
         return result
 
@@ -175,9 +180,14 @@ class _Writer:
         if name == "select_n" and operands[0].dtype == bool and len(operands) == 3:
             return "where({0}, {2}, {1})"
         if name == "convert_element_type":
+            if operands[0].dtype.kind == "f" and like.dtype.kind in "iu":
+                return (
+                    f"saturated({{}}, {self.named(like.dtype)})"
+                    if like.dtype.itemsize < 8
+                    else None
+                )
             return f"{{}}.astype({self.named(like.dtype)})"
-        keeps_order = name == "broadcast_in_dim" or (name == "reshape" and not how["dimensions"])
-        if (name == "squeeze" or keeps_order) and math.prod(shape) == like.size:
+        if _keeps_order(name, how) and math.prod(shape) == like.size:
             steps = "len({0}), " * has_steps
             return f"{{0}}.reshape(({steps}{''.join(f'{n}, ' for n in like.shape)}))"
         if name == "slice":
@@ -195,8 +205,9 @@ class _Writer:
         if name == "dot_general":
             is_plain = how["dimension_numbers"] == (((1,), (0,)), ((), ()))
             is_plain &= all(len(x.shape) == 2 and x.dtype == like.dtype for x in operands)
-            return "{}.dot({})" if is_plain else None
-        if name == "broadcast_in_dim":
+            is_small = like.size * operands[0].shape[-1] <= _LARGEST_PRODUCT if is_plain else False
+            return "{}.dot({})" if is_small else None
+        if name == "broadcast_in_dim" and _keeps_order(name, how):
             sizes = dict(zip(how["broadcast_dimensions"], operands[0].shape, strict=True))
             shape = tuple(sizes.get(axis, 1) for axis in range(like.ndim))
             return f"filled({like.shape}, {{}}.reshape({shape}))"
@@ -211,6 +222,19 @@ class _Writer:
         if name == "concatenate":
             return f"concatenate(({'{}, ' * len(operands)}), {how['dimension']})"
         return None
+
+
+def _keeps_order(name: str, how: Any) -> bool:
+    """Whether it only adds, drops or joins axes."""
+    if name == "broadcast_in_dim":
+        return sorted(how["broadcast_dimensions"]) == list(how["broadcast_dimensions"])
+    return name == "squeeze" or (name == "reshape" and not how["dimensions"])
+
+
+def _saturated(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """As XLA makes integers: NaN is 0, and nothing wraps around."""
+    within = np.clip(value.astype(np.float64), np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.where(np.isnan(within), 0, within).astype(dtype)
 
 
 def _filled(shape: tuple[int, ...], value: np.ndarray) -> np.ndarray:

@@ -145,9 +145,7 @@ class Rival(eqx.Module):
                 for i, ((agents, own), mask) in enumerate(legal)
             )
         else:
-            size = self.network.noise_size
-            noise = jax.vmap(lambda key: jax.random.uniform(key, (size,), minval=2**-24))(keys)
-            exploration = Exploration(noise, jnp.zeros(rows, jnp.int32)) if self.samples else None
+            exploration = drawn(self.network, keys) if self.samples else None
             theirs, _, state = self.network.act(
                 from_origins(self.origins, seen), state, exploration
             )
@@ -157,6 +155,12 @@ class Rival(eqx.Module):
             seats = jnp.broadcast_to(self.seats, (rows, len(self.seats)))
         ends = np.cumsum([len(agents) for agents, _ in groups])
         return tuple(map(chosen, jnp.split(seats, ends[:-1], 1), theirs, action)), state
+
+
+def drawn(network: PolicyNetwork, keys: Array) -> Exploration:
+    """Each row explores as the run's first environment does."""
+    noise = jax.vmap(lambda key: jax.random.uniform(key, (network.noise_size,), minval=2**-24))
+    return Exploration(noise(keys), jnp.zeros(len(keys), jnp.int32))
 
 
 def rivals_of(opponents: Opponents, spec: Spec) -> tuple[Rival, ...]:

@@ -14,9 +14,9 @@ from covey import seeds
 from covey.acting.actor import WorkerConfig
 from covey.acting.collector import Round, Scoring
 from covey.acting.noise import ColoredNoise
-from covey.acting.opponents import Matchup, Rival, rivals_of
+from covey.acting.opponents import Matchup, Rival, drawn, rivals_of
 from covey.acting.worker import Evaluate, RolloutWorker
-from covey.envs.sources.jax_env import key_of
+from covey.envs.sources.jax_env import aside, key_of
 from covey.envs.spaces import space_json
 from covey.envs.stepping.checked_env import NOT_FINITE
 from covey.envs.stepping.compiled import Carry, CompiledCopies, chosen
@@ -27,6 +27,7 @@ from covey.errors import RunError, user_code
 from covey.experience import Action, Array, Observation, Rollout, from_origins
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.product import targeting
+from covey.processes.children import in_process
 from covey.seeds import Purpose
 from covey.system import compilation, storage
 
@@ -102,7 +103,7 @@ class ScanCollector:
     def _played(self, network: PolicyNetwork, task: Evaluate) -> list[Episode]:
         config, spec = self._config, self._spaces.spec
         if task.controller:  # which is Python's, and steps one copy at a time
-            with closing(RolloutWorker(config)) as worker:
+            with in_process(building=True), closing(RolloutWorker(config)) as worker:
                 return worker.evaluate(task)
         count = len(task.seeds)  # each size is compiled anew
         numbers = np.resize(np.array(task.seeds, np.uint32), 1 << (count - 1).bit_length())
@@ -156,7 +157,7 @@ class ScanCollector:
             from_origins(spaces.spec.origins, seen), carry.hidden_state, exploration
         )
         for number, (rival, before) in enumerate(zip(rivals, carry.theirs, strict=True)):
-            own_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 3 + number)
+            own_keys = jax.vmap(functools.partial(aside, number=2 + number))(keys)
             action, state = rival.replaced(spaces, action, seen, before, own_keys)
             theirs.append(state)
         return carry._replace(hidden_state=after, theirs=tuple(theirs)), action, extras
@@ -222,14 +223,12 @@ class ScanCollector:
             copies = CompiledCopies(config.eval_env(), self._spaces, config.log_info, True)
         keys_at = functools.partial(jax.vmap(key_of, (0, None)), numbers)
 
-        def noise(key: jax.Array) -> jax.Array:
-            size = players[0].noise_size
-            return jax.random.uniform(jax.random.split(key)[0], (size,), minval=2**-24)
-
         def later(standing: tuple[jax.Array, Carry, jax.Array]) -> tuple[Any, ...]:
             t, carry, digest = standing
-            keys, first = keys_at(t + 1), jnp.zeros_like(carry.length)
-            exploration = Exploration(jax.vmap(noise)(keys), first) if samples else None
+            keys = keys_at(t + 1)
+            exploration = (
+                drawn(players[0], jax.vmap(lambda k: aside(k, 1))(keys)) if samples else None
+            )
             acted, action, _ = self._acted(players, carry, exploration, keys)
             moved = copies.stepped(acted, action, keys)[0]
             shown = sum(jax.vmap(jnp.sum)(x.astype(jnp.float32)) for x in carry.seen)

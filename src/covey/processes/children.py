@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import threadpoolctl
@@ -23,6 +23,7 @@ _SECONDS_FOR_WORKERS = 10  # to close their environments, once their learner has
 _SECONDS_TO_END = 1  # between SIGTERM and SIGKILL
 
 _lock = threading.RLock()
+_limits = ExitStack()  # on BLAS threads, until the last thread leaves `in_process`
 _guardian: subprocess.Popen[bytes] | None = None
 _known: set[psutil.Process] = set()  # children of environments here, which may lack the mark
 _depth, _outside = 0, dict[str, str | None]()  # of `in_process`, and the variables before it
@@ -73,17 +74,20 @@ def in_process(building: bool = False) -> Iterator[None]:
         if not _depth:  # other threads may be here too
             _outside = {name: os.environ.get(name) for name in variables}
             os.environ.update(variables)
+        if building or not _depth:
+            _limits.enter_context(_libraries.limit(limits=1))
         _depth += 1
     before = set(psutil.Process().children()) if building else set()
     try:
-        with _libraries.limit(limits=1):
-            yield
+        yield
     finally:
         for child in set(psutil.Process().children()) - before if building else ():
             _known.add(child)
             tell_guardian("child", child.pid)
         with _lock:
             _depth -= 1
+            if not _depth:
+                _limits.close()
             for name, value in () if _depth else _outside.items():
                 os.environ.pop(name, None)
                 os.environ.update({} if value is None else {name: value})

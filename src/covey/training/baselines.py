@@ -220,8 +220,7 @@ class Contest:
         ahead, sign = self._lead(own, other), self._criteria.sign
         # A few episodes show only a clear outcome, or a tie where every seed gives the same.
         is_exact = all(map(is_one_repeated, own.played.values())) and not ahead
-        is_behind = ahead < (-1 if other.kind == "constant" else 0)
-        is_few = other.count < _ENOUGH and not (is_exact or is_behind)
+        is_few = other.count < _ENOUGH and not (is_exact or ahead < -1)
         verdict = BETTER if ahead > 1 else UNCLEAR if ahead > 0.2 or is_few else NO_BETTER
         excuse = "" if verdict == BETTER or self._broken(own) else self._broken(other)
         return {

@@ -18,6 +18,10 @@ from covey.envs.spaces import checks
 from covey.errors import UsageError
 
 _TRACES, _SECONDS_TO_TRACE = 16, 1.0  # at most
+_FORM = (
+    "A JAX environment's reset returns (state, observation), and its step (state, observation,"
+    " reward, terminated, truncated), with any info as a sixth value."
+)
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -53,6 +57,11 @@ def is_pure(env: Any) -> bool:
 def key_of(seed: Any, step: Any) -> jax.Array:
     """For an evaluation episode's reset, at step 0, and for each of its steps."""
     return jax.random.fold_in(jax.random.key(seed), step)
+
+
+def aside(key: jax.Array, number: int) -> jax.Array:
+    """For Covey's own draws. A small number would give a key that the environment splits off."""
+    return jax.random.fold_in(key, np.uint32(2**31 + number))
 
 
 class Scene(NamedTuple):
@@ -107,9 +116,11 @@ class Functions:
             jax.random.wrap_key_data(leaf, impl=like.dtype._impl) if _is_key(like) else leaf
             for leaf, like in zip(state, self._leaves, strict=True)
         )
-        after, observation, reward, terminated, truncated, *info = self.env.step(
-            key, jax.tree.unflatten(self._structure, leaves), action
-        )
+        before = jax.tree.unflatten(self._structure, leaves)
+        if self.agents and hasattr(self.env, "acting"):
+            acting = self.env.acting(before)
+            action = {agent: _or_zeros(acting[agent], own) for agent, own in action.items()}
+        after, observation, reward, terminated, truncated, *info = self._step(key, before, action)
         return Stepped(
             self._flat(after),
             self._seen(after, observation),
@@ -118,6 +129,13 @@ class Functions:
             jnp.asarray(truncated, bool).reshape(()),
             info[0] if info else {},
         )
+
+    def _step(self, key: jax.Array, state: Any, action: Any) -> Any:
+        """Compiled code can give no text, so an info loses any."""
+        given = self.env.step(key, state, action)
+        if not isinstance(given, tuple | list) or len(given) != 6:
+            return given
+        return *given[:5], jax.tree.map(lambda x: None if isinstance(x, str) else x, given[5])
 
     def _seen(self, state: Any, observation: Any) -> Any:
         if not self.agents:
@@ -140,9 +158,11 @@ class Functions:
         """The state's shapes and types. A reset's 0 may be a float after some steps."""
         env, key = self.env, jax.eval_shape(jax.random.key, 0)
         action = _zeros(env.action_space)
-        like = _counted(jax.eval_shape(env.reset, key), [2], name)[0]
+        like, seen = _counted(jax.eval_shape(env.reset, key), [2], name)
+        if _sizes(like) == _sizes(_zeros(env.observation_space)) != _sizes(seen):
+            raise UsageError(f"The reset of {name} seems to give the observation first. {_FORM}")
         while True:
-            after, _, *rest = _counted(jax.eval_shape(env.step, key, like, action), [5, 6], name)
+            after, _, *rest = _counted(jax.eval_shape(self._step, key, like, action), [5, 6], name)
             self._refuse_misfit(name, *rest)
             before, now = (jax.tree.map(lambda x: x.shape, each) for each in (like, after))
             if str(before) != str(now):  # a state's class may compare in a way of its own
@@ -162,7 +182,7 @@ class Functions:
             np.prod(getattr(part, "shape", 0)) != 1 for part in numbers
         ):
             paid = "a dict of rewards by agent" if self.agents else "one reward"
-            raise UsageError(f"{name} should give {paid} and two flags, for one copy.")
+            raise UsageError(f"{name} should give {paid} and two flags, for one copy. {_FORM}")
         if not isinstance(info, dict):
             raise UsageError(f"The sixth value of the step of {name} should be a dict, its info.")
         if any("action_mask" in x for x in (info, *info.values()) if isinstance(x, dict)):
@@ -271,17 +291,21 @@ def functions_of(env: gym.Env) -> Functions | None:
     return innermost.functions if isinstance(innermost, _OneCopy) else None
 
 
+def _or_zeros(flag: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.where(flag, x, jnp.zeros_like(x)), tree)
+
+
+def _sizes(tree: Any) -> list[int]:
+    return sorted(int(np.prod(leaf.shape)) for leaf in jax.tree.leaves(tree))
+
+
 def _zeros(space: gym.Space) -> Any:
     return jax.tree.map(lambda x: np.zeros_like(x, jnp.result_type(x)), space.sample())
 
 
 def _counted(given: Any, counts: list[int], name: str) -> Any:
     if not isinstance(given, tuple | list) or len(given) not in counts:
-        raise UsageError(
-            f"{name} returned {checks.shown(given)}. A JAX environment's reset returns (state,"
-            " observation), and its step (state, observation, reward, terminated, truncated), with"
-            " any info as a sixth value."
-        )
+        raise UsageError(f"{name} returned {checks.shown(given)}. {_FORM}")
     return given
 
 

@@ -37,7 +37,9 @@ class Suite:
                 known = sorted(self.names(module))
         except ModuleNotFoundError as error:
             command = f"{sys.executable} -m pip install {self.requirement}"
-            raise UsageError(f"{name} needs {error.name}. Install it with:\n  {command}") from None
+            raise UsageError(
+                f"{name} cannot be imported: {error}. Install or upgrade it with:\n  {command}"
+            ) from None
         if own not in known:
             hint = suggestion(own, known) or f" It has: {', '.join(known)}."
             raise NotFoundError(f"{package} has no environment {own}.{hint}")
@@ -187,9 +189,7 @@ class Pgx(Suite):
 
     def step(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, ...]:
         (game, first), agents = state, getattr(self, "possible_agents", None)
-        if agents:
-            turns = self._acting(state)
-            action = sum(jnp.where(turns[agent], action[agent], 0) for agent in agents)
+        action = sum(action.values()) if agents else action  # all but one are 0
         game = self._env.step(game, action, jax.random.key_data(key))
         rewards = jnp.roll(game.rewards, -first)
         paid = dict(zip(agents, rewards, strict=True)) if agents else rewards

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.envs.sources.jax_env import Scene, functions_of
+from covey.envs.sources.jax_env import Scene, aside, functions_of
 from covey.envs.spaces import masks
 from covey.envs.spaces.team import TeamSpaces
 from covey.envs.spaces.translation import Spaces
@@ -122,7 +122,7 @@ class CompiledCopies:
     def _including(self, measure: measures.Measure, carry: Carry, info: Any) -> Array:
         before, key = carry.measured[measure.name], measure.key
         infos = measures.holders(key, info).values() if self._agents else [info] * (key in info)
-        if not infos:
+        if not (infos := [each for each in infos if each[key] is not None]):
             self._unseen.add(measure.name)
             return before
         values = jnp.stack([each[key].astype("f").reshape(len(before)) for each in infos])
@@ -168,7 +168,7 @@ class CompiledCopies:
         tables = np.array(tables + [[False] * len(team.names)] * len(tables)) & (
             not self._evaluates
         )
-        drawn = jax.vmap(lambda k: jax.random.randint(jax.random.fold_in(k, 2), (), 0, len(tables)))
+        drawn = jax.vmap(lambda k: jax.random.randint(aside(k, 0), (), 0, len(tables)))
         return (jnp.asarray(tables)[drawn(keys)],)
 
 

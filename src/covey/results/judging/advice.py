@@ -26,15 +26,15 @@ def recommended(
     settings: InspectSettings,
     spec: Spec,
     fitting: Sequence[str],
-    step_seconds: float,
+    step_seconds: float | None,
     has_goals: bool,
     sides: Sequence[Sequence[str]] = (),
 ) -> tuple[str, str]:
-    """A command for a POSIX shell, and its reason."""
-    dear = step_seconds / (10 if spec.has_pixels else 1)  # convolutions make each update dearer
+    """A command for a POSIX shell, and its reason. A JAX environment has no `step_seconds`."""
+    dear = (step_seconds or 0) / (10 if spec.has_pixels else 1)  # convolutions make updates dearer
     off_policy = next((name for name in ("dqn", "sac", "maddpg") if name in fitting), None)
     on_policy, flags = "mappo" if spec.agents else "ppo", []
-    reason = f"A step takes {step_seconds * 1e3:,.3g} ms"
+    reason = f"A step takes {step_seconds * 1e3:,.3g} ms" if step_seconds else "Steps are compiled"
     if spec.team and len(spec.team.groups) == 1 and len(sides) > 1:
         algorithm, flags, reason = "ippo", ["--self-play"], "Its sides have the same spaces"
     elif spec.agents and spec.has_pixels:

@@ -92,8 +92,9 @@ def inspect(source: Any, settings: InspectSettings) -> dict[str, Any]:
     suggested = advice.for_entities(spaces, play.played) if found.form.takes_entities else {}
     settings, fitting = settings.model_copy(update=suggested), registry.fitting(spaces.spec)
     fitting = [x for x in fitting if registry.find(x).acts_on_entities or not settings.act_on]
+    step_seconds = None if found.form.is_compiled else 1 / play.rate
     command, reason = advice.recommended(
-        factory.name, settings, spaces.spec, fitting, 1 / play.rate, has_goals, guess.sides
+        factory.name, settings, spaces.spec, fitting, step_seconds, has_goals, guess.sides
     )
     return {
         "env": factory.name,
