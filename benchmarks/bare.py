@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+from covey.envs.sources.copies import SideEffects
 from covey.envs.sources.factory import EnvFactory
 
 SECONDS = 5
@@ -21,7 +22,7 @@ def _over(result: tuple) -> bool:
 
 
 if __name__ == "__main__":
-    envs = [EnvFactory(sys.argv[1])() for _ in range(8)]
+    envs = [EnvFactory(sys.argv[1], side_effects=SideEffects(False))() for _ in range(8)]
     space = envs[0].action_space
     envs = [getattr(env.unwrapped, "parallel", env) for env in envs]
     actions = [space.sample() for _ in range(1000)]

@@ -177,11 +177,14 @@ RACES = {
 }
 
 
-def compare_throughput(name: str, work: Throughput) -> None:
+def compare_throughput(name: str, work: Throughput, tries_peers: bool) -> None:
     def rate_of(label: str) -> float:
         return peers.run(work.job | work.peers[label])["steps_per_second"]
 
-    trials = {label: rate_of(label) for label in work.peers}
+    if tries_peers:
+        trials = {label: rate_of(label) for label in work.peers}
+    else:
+        trials = measuring.stored(name)["trials"]
     fastest = max(trials, key=trials.__getitem__)
     turns = []
     for _ in range(REPEATS):  # in turn, so that a change in the machine's speed falls on all
@@ -234,12 +237,13 @@ def main() -> None:
         help="run only these in a race, and take the others from results/ of the same machine",
     )
     parser.add_argument("--peer-seconds", type=float, default=3600, help="stop a racing peer then")
+    parser.add_argument("--same-peer", action="store_true", help="the one that was fastest before")
     arguments = parser.parse_args()
     for name in arguments.only:
         if name in RACES:
             compare_race(name, RACES[name], arguments.runners, arguments.peer_seconds)
         else:
-            compare_throughput(name, THROUGHPUTS[name])
+            compare_throughput(name, THROUGHPUTS[name], not arguments.same_peer)
 
 
 if __name__ == "__main__":

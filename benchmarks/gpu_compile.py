@@ -79,7 +79,7 @@ def of_rollout() -> Any:
     collector = ScanCollector(setup.worker_config, GPU)
     collector.request(0, self_play.acting(state))
     given = collector._players, collector._first(), np.zeros(2, np.uint32), None
-    return collector._collect.lower(*there(given))
+    return collector._scans.collect.lower(*there(given))
 
 
 if __name__ == "__main__":

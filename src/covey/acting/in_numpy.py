@@ -17,9 +17,8 @@ from jax.extend.core import ClosedJaxpr, Literal
 WEIGHTS, ROLLOUT, STEP = range(3)  # when a value is known. A rollout's have a first axis of steps.
 
 _MOST_CALLS, _MOST_NUMBERS = 48, 16_384  # for a step, and in one array of it
-_LARGEST_PRODUCT = (
-    2**18
-)  # multiplications. OpenBLAS shares more among threads, and rounds otherwise.
+# In multiplications. OpenBLAS shares a larger product among threads, which changes its rounding.
+_LARGEST_PRODUCT = 2**18
 _NESTED = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _UFUNCS = {name: name for name in ("add", "abs", "exp", "log", "log1p", "tanh", "sqrt", "sign")}
 _UFUNCS |= {"sub": "subtract", "mul": "multiply", "neg": "negative", "square": "square"}

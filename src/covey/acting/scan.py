@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -28,24 +29,23 @@ from covey.experience import Action, Array, Observation, Rollout, from_origins
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.product import targeting
 from covey.processes.children import in_process
+from covey.processes.packing import pack
 from covey.seeds import Purpose
-from covey.system import compilation, storage
+from covey.system import compilation, imports, storage
 
 Players = tuple[PolicyNetwork, tuple[Rival, ...]]
+
+_kept: "dict[Any, _Scans] | None" = None
 
 
 class ScanCollector:
     def __init__(self, config: WorkerConfig, device: jax.Device) -> None:
         self._config, self._device, self._spaces = config, device, space_json.load(config.spaces)
-        self._threads = int(device.platform == "cpu")
         self._colored = ColoredNoise(config.seed, range(config.envs), config.noise_color)
         self._stored: dict[str, Array] = {}
         self._carry: Carry | None = None
         self._players: Players
-        jit = functools.partial(
-            jax.jit, compiler_options=compilation.options(not self._threads, small=True)
-        )
-        self._collect, self._evaluate = jit(self._rollout), jit(self._episodes, static_argnums=2)
+        self._scans = _scans_for(config, int(device.platform == "cpu"))
 
     def restore(self, positions: Positions, on_replay: Callable[[Replaying], None]) -> None:
         self._stored = positions if isinstance(positions, dict) else {}
@@ -69,7 +69,7 @@ class ScanCollector:
             length = config.rollout_length
             noise = self._colored.rows(self._round * length, length, self._players[0].noise_size)
         with user_code(config.train_env.name), jax.default_device(self._device):
-            carry, rollout, accounts = self._collect(
+            carry, rollout, accounts = self._scans.collect(
                 self._players, self._carry or self._first(), key, noise
             )
         (is_sound, steps, totals, are_finite), rollout = self._fetched(accounts, rollout)
@@ -110,7 +110,7 @@ class ScanCollector:
         most = np.int32(task.most_steps or np.iinfo(np.int32).max)
         players = network, rivals_of({**config.opponents, **task.opponents}, spec)
         with user_code(name := config.eval_env.name), jax.default_device(self._device):
-            given = jax.device_get(self._evaluate(players, numbers, task.stochastic, most))
+            given = jax.device_get(self._scans.evaluate(players, numbers, task.stochastic, most))
         totals, lengths, ended, digests, measured, are_finite = given
         _refuse_unmeasured(name, are_finite)
         found = []
@@ -131,22 +131,40 @@ class ScanCollector:
             found.append(episode)
         return found
 
-    @functools.cached_property
-    def _training(self) -> CompiledCopies:
-        config = self._config
-        return CompiledCopies(config.train_env(), self._spaces, config.log_info, evaluates=False)
-
     def _first(self) -> Carry:
-        config, copies = self._config, self._training
+        config = self._config
         firsts = [
             seeds.first_episode_seed(config.seed, Purpose.EPISODES, e) for e in range(config.envs)
         ]
-        begin = jax.jit(lambda s: _begun(copies, self._players, jax.vmap(key_of, (0, None))(s, 0)))
-        new = begin(np.array(firsts, np.uint32))
+        new = self._scans.begin(self._players, np.array(firsts, np.uint32))
         named = storage.named("of", new)
         self._names = list(named)
         leaves = ({name: self._stored.get(name, x) for name, x in named.items()}).values()
         return jax.tree.unflatten(jax.tree.structure(new), leaves)
+
+    def _without_faults(self, rollout: Rollout) -> Rollout:
+        config = self._config
+        if found := first_fault(rollout, self._spaces, *config.limits):
+            row, column, fault = found
+            step = self._round * config.rollout_length + row
+            raise refusal(
+                config.train_env.name, column, f"{fault}, at its step {step:,} in this run"
+            )
+        return rollout
+
+
+class _Scans:
+    """The compiled functions, which take all that depends on a run's seed as arguments."""
+
+    def __init__(self, config: WorkerConfig, threads: int) -> None:
+        self._config, self._threads, self._spaces = config, threads, space_json.load(config.spaces)
+        self._training = CompiledCopies(config.train_env(), self._spaces, config.log_info, False)
+        jit = functools.partial(jax.jit, compiler_options=compilation.options(not threads, True))
+        self.collect, self.evaluate = jit(self._rollout), jit(self._episodes, static_argnums=2)
+        self.begin = jax.jit(self._first)
+
+    def _first(self, players: Players, numbers: jax.Array) -> Carry:
+        return _begun(self._training, players, jax.vmap(key_of, (0, None))(numbers, 0))
 
     def _acted(
         self, players: Players, carry: Carry, exploration: Exploration | None, keys: jax.Array
@@ -246,15 +264,21 @@ class ScanCollector:
         are_finite = jax.tree.map(jnp.all, copies.are_finite(end))
         return end.total, end.length, end.last, digest, copies.measured(end), are_finite
 
-    def _without_faults(self, rollout: Rollout) -> Rollout:
-        config = self._config
-        if found := first_fault(rollout, self._spaces, *config.limits):
-            row, column, fault = found
-            step = self._round * config.rollout_length + row
-            raise refusal(
-                config.train_env.name, column, f"{fault}, at its step {step:,} in this run"
-            )
-        return rollout
+
+def keep_scans() -> None:
+    """For a sweep's process, whose runs then share them. In a user's own, anything may change."""
+    global _kept
+    _kept = {}
+
+
+def _scans_for(config: WorkerConfig, threads: int) -> _Scans:
+    if _kept is None:
+        return _Scans(config, threads)
+    key = pack(replace(config, seed=0, opponents={})), threads, imports.edition
+    if key not in _kept:
+        _kept.clear()
+        _kept[key] = _Scans(config, threads)
+    return _kept[key]
 
 
 def _begun(copies: CompiledCopies, players: Players, keys: jax.Array) -> Carry:

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from covey.acting.scan import keep_scans
 from covey.envs.sources import zoo
 from covey.errors import CoveyError
 from covey.experiments.launch import resume_numbered
@@ -29,6 +30,7 @@ def serve(channel: Channel) -> None:
     threading.Thread(target=_stop_on_hang_up, args=(channel,), daemon=True).start()
     source, code = channel.receive()
     code.install()
+    keep_scans()
     if isinstance(source, EnvSpec):  # the user's script may have made it
         gym.registry[source.id] = source
     elif isinstance(source, zoo.Registration):

@@ -19,6 +19,8 @@ _IN_A_ROW = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
 }
+# A small update's matrix products are not worth waking another thread for, either.
+NO_THREADS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_multi_thread_eigen": False}
 _FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
 _REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
 

@@ -65,8 +65,9 @@ class Update:
             for part in (set(range(len(leaves))) - apart, apart)
             if part
         ]
-        calls = [self._call.lower(share, example).compile() for share in self._shares]
-        needs = [call.memory_analysis() for call in calls]
+        first, *others = (self._call.lower(share, example) for share in self._shares)
+        helped = [self._helper.submit(each.compile) for each in others]
+        needs = [x.memory_analysis() for x in (first.compile(), *(y.result() for y in helped))]
         self.bytes = sum(n.temp_size_in_bytes + n.output_size_in_bytes for n in needs if n)
 
     def __call__(self, work: Work) -> tuple[Any, Metrics, list[jax.Array]]:
@@ -176,14 +177,15 @@ def _compiled(algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh |
         pairs = zip(*map(jax.tree.leaves, (state, moved)), strict=True)
         return {index: new for index, (old, new) in enumerate(pairs) if new is not old}
 
-    def jitted(function: Any, small: bool, *static: int) -> Any:
+    def jitted(function: Any, small: bool, more: Any = None, *static: int) -> Any:
         alike = None if mesh is None else NamedSharding(mesh, P())
         options = compilation.options(not threads, small)
+        options = options | (more if threads and more else {})
         return jax.jit(
             function, static_argnums=static, compiler_options=options, out_shardings=alike
         )
 
-    shares = jitted(share, True, 0), jitted(share, False, 0)
+    shares = jitted(share, True, compilation.NO_THREADS, 0), jitted(share, False, None, 0)
     others = jitted(observe, True), jitted(method("signals_of"), False)
     return Compiled(step, minibatch, traced, *shares, *others)
 
