@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 import covey
+from covey.acting import scan
 from covey.acting.scan import ScanCollector
 from covey.envs.sources.jax_env import aside
 from covey.envs.stepping.checked_env import checked_env
 from covey.envs.stepping.episodes import tally
+from covey.system import imports
 from covey.training import self_play
 
 import harness
@@ -100,6 +102,21 @@ def test_an_evaluation_in_the_scan_is_that_of_covey_eval():
     found, record = covey.evaluate(run, episodes=1, checkpoint="latest"), run.metrics[-1]
     assert record["eval/return"] == pytest.approx(found.mean, 1e-5)
     assert record["eval/info/wear:sum"] == pytest.approx(found.info["wear:sum"])
+
+
+def test_a_sweeps_runs_share_their_scans_and_keep_their_own_results(monkeypatch):
+    def rewards(seed, fuel=2.0):
+        options = {"seed": seed, "env_arg": {"fuel": fuel}, "log_info": ["fuel:sum"]}
+        _, round_ = first_round("jax_games:Burner", "ppo", **options)
+        return round_.rollout.reward.tolist(), round_.episodes
+
+    alone = rewards(1), rewards(1, 3.0)
+    monkeypatch.setattr(scan, "_kept", {})
+    assert rewards(0) != alone[0]
+    first = dict(scan._kept)
+    imports.forget_edited_files()
+    assert (rewards(1), scan._kept) == (alone[0], first)
+    assert rewards(1, 3.0) == alone[1]
 
 
 def test_a_nan_in_the_info_is_named():

@@ -274,7 +274,7 @@ def keep_scans() -> None:
 def _scans_for(config: WorkerConfig, threads: int) -> _Scans:
     if _kept is None:
         return _Scans(config, threads)
-    key = pack(replace(config, seed=0, opponents={})), threads, imports.edition
+    key = pack(replace(config, seed=0, opponents={})), threads, imports.imported_files()
     if key not in _kept:
         _kept.clear()
         _kept[key] = _Scans(config, threads)

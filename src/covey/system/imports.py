@@ -99,6 +99,11 @@ def directory_of(module: ModuleType) -> Path:
     return _directories.get(module.__name__, Path.cwd())
 
 
+def imported_files() -> tuple[bytes, ...]:
+    """What each file that was named by its path held when it was imported."""
+    return tuple(_sources.values())
+
+
 def forget_edited_files() -> None:
     """A new worker imports a file as it is now, and this process must then run the same code."""
     global edition

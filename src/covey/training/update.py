@@ -65,9 +65,8 @@ class Update:
             for part in (set(range(len(leaves))) - apart, apart)
             if part
         ]
-        first, *others = (self._call.lower(share, example) for share in self._shares)
-        helped = [self._helper.submit(each.compile) for each in others]
-        needs = [x.memory_analysis() for x in (first.compile(), *(y.result() for y in helped))]
+        calls = [self._call.lower(share, example).compile() for share in self._shares]
+        needs = [call.memory_analysis() for call in calls]
         self.bytes = sum(n.temp_size_in_bytes + n.output_size_in_bytes for n in needs if n)
 
     def __call__(self, work: Work) -> tuple[Any, Metrics, list[jax.Array]]:
