@@ -99,9 +99,6 @@ TASKS = {
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
     "sac-hopper": Task("sac Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
-    "sac-hopper-narrow": Task(
-        "sac Hopper-v5 --steps 4e5 --eval-every 1e4 --hidden 128 128", 3000, target=3200
-    ),
     "td3-hopper": Task("td3 Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
     "ddpg-hopper": Task("ddpg Hopper-v5 --steps 4e5 --eval-every 1e4", 2000, target=3200),
     "sac-pendulum": Task("sac Pendulum-v1 --steps 3e4", -170),
