@@ -13,6 +13,7 @@ import pytest
 import covey
 from covey.cluster import nodes, switches
 from covey.system import memory
+from covey.training.resources import Processor
 
 import harness
 import probes
@@ -109,6 +110,14 @@ def test_a_gpu_that_cannot_start_leaves_the_cpu_usable(platforms):
     assert steps == loaded >= 256
     assert "could not start it" in ended.stderr.splitlines()[-1]
     assert "DEVICE_UNAVAILABLE" in ended.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("visible", "given"), [("", ["0", "1"]), ("5,3", ["5", "3"])])
+def test_each_run_of_a_sweep_gets_one_of_the_visible_gpus(visible, given, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    each = Processor(("one", "other"), cpu_threads=0).for_each_run
+    assert [variables["CUDA_VISIBLE_DEVICES"] for variables in each] == given
+    assert {variables["XLA_PYTHON_CLIENT_PREALLOCATE"] for variables in each} == {"false"}
 
 
 def test_a_cluster_without_tokens_is_asked_for_none(monkeypatch, tmp_path):

@@ -105,7 +105,7 @@ def test_stored_experience_brings_its_signals_or_is_refused():
     ("env", "arguments", "message"),
     [
         (Metered, {"key": "costs"}, r"no step of a trial .* Did you mean costs"),
-        (batches.Pure, {}, "info_keys cannot apply, .* JAX environment"),
+        (batches.Pure, {}, "no step of a trial of batches:Pure"),
     ],
 )
 def test_a_signal_that_never_comes_is_refused(env, arguments, message):
