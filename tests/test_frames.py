@@ -25,8 +25,13 @@ def test_rebuilt_stacks_are_what_the_policy_saw_across_starts_and_eviction(
 ):
     options = {"frame_stack": 3, "replay_capacity": 99, "n_step": 2, "prioritized": prioritized}
     setup, train_state = harness.started(probes.Counting, "dqn", actors=1, **options)
-    act, shown = CompiledPolicy.act, []
-    monkeypatch.setattr(CompiledPolicy, "act", lambda *a: shown.append(a[1][0].copy()) or act(*a))
+    acting, shown = CompiledPolicy.acting, []
+
+    def watched(*given):
+        act = acting(*given)
+        return lambda t, seen, state: shown.append(seen[0].copy()) or act(t, seen, state)
+
+    monkeypatch.setattr(CompiledPolicy, "acting", watched)
     collector, replay = (
         WorkerCollector(setup.worker_config, InlinePool(setup.worker_config), False),
         train_state.buffer,
