@@ -101,9 +101,8 @@ def main() -> None:
             seconds = {name: [x.result()[1] for x in seeds] for name, seeds in futures.items()}
             medians = {name: round(median(each), 3) for name, each in shares.items()}
             result = {"mean": round(mean(medians.values()), 3), "medians": medians}
-            result |= {"seeds": arguments.seeds, "shares": shares, "seconds": seconds} | WORKS[
-                work
-            ][2]
+            result |= {"seeds": arguments.seeds, "shares": shares, "seconds": seconds}
+            result |= WORKS[work][2]
             measuring.store(f"everyday-{work}{'-other-units' * arguments.other_units}", result)
             print(f"{work}: {result}", flush=True)
 

@@ -81,6 +81,6 @@ def run(job: Job) -> dict[str, Any]:
         if job["library"] == "rllib":
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # stops the metadata probes
             environ = environ | NO_REPORTS | {"HOME": home}
-        if job["library"] in ("rllib", "agilerl"):
+        if peer is not BASELINES:
             command = [*NO_NETWORK, *command]
         return json.loads(subprocess.check_output(command, env=environ).splitlines()[-1])

@@ -148,18 +148,15 @@ class Actor:
         rollout = vector.begin(length)._replace(memory=hidden_state)
         floats = any(leaf.dtype.kind == "f" for leaf in jax.tree.leaves(rollout.action))
         emitted, stacks = [], self._config.frames > 1
-        act, has_opponents = (
-            policy.acting(self._seen, hidden_state, noise, rollout.env),
-            bool(self._config.opponents),
-        )
+        act = policy.acting(self._seen, hidden_state, noise, rollout.env)
         for t in range(length):
             action, extras, hidden_state = act(t, self._seen, hidden_state)
             if floats and not _is_finite(action):
                 self._refuse_faults()
                 raise RunError("The policy gave a NaN or infinite action.")
-            if has_opponents:
+            if past is None:
                 action, theirs = self._opponent_policies.replaced(action, self._seen, theirs, rng)
-            elif past is not None:
+            else:
                 action, theirs = with_past(past, self._spaces, action, self._seen, theirs, rng)
             frame, first = vector.step(t, action)
             emitted.append(extras)

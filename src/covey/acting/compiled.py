@@ -49,7 +49,7 @@ class CompiledPolicy:
         self, like: Leaves, first: HiddenState, noise: Array, env: Array, mask: Any = None
     ) -> Callable[[int, Leaves, HiddenState], tuple[Action, Extras, HiddenState]]:
         """`act` at each row of that noise, [T, B, ...], for such observations and hidden states."""
-        moved = self._moved if self._spec.origins else tuple
+        moved = self._moved
         given = moved(like), first, None if noise is None else noise[0], env, mask
         leaves, structure = jax.tree.flatten(given)
         shapes, quietly = (structure, *((x.shape, x.dtype) for x in leaves)), in_numpy.quietly()

@@ -115,8 +115,7 @@ def with_past(
     if hidden_state is None:
         hidden_state = past.empty_hidden_state(len(seen[0]))
     theirs, hidden_state = _acted(past, seen, hidden_state, rng, None)
-    (seats,) = (seen[place] for place in spaces.spec.places("seat"))
-    marked = seats[:, -1] if spaces.view.frames > 1 else seats
+    marked = _marked(spaces.spec, seen)
     ends = np.cumsum([len(agents) for agents, _ in spaces.agent_spaces()])
     joint = (
         jax.tree.map(lambda a, b, flags=flags: np.where(flags[..., None], a, b), one, other)
@@ -150,7 +149,7 @@ class Rival(eqx.Module):
                 from_origins(self.origins, seen), state, exploration
             )
         if self.seats is None:
-            seats = seen["past"][:, -1] if spec.frames > 1 else seen["past"]
+            seats = _marked(spec, seen)
         else:
             seats = jnp.broadcast_to(self.seats, (rows, len(self.seats)))
         ends = np.cumsum([len(agents) for agents, _ in groups])
@@ -191,6 +190,12 @@ def _at_random(spec: ActionSpec, agents: int, group: int, key: Array, mask: Arra
         uniform = jax.random.uniform(other, shape, minval=-1)
         continuous = uniform if kind.bounded else jax.random.normal(other, shape)
     return join_action(choices, continuous)
+
+
+def _marked(spec: Spec, seen: Leaves) -> Array:
+    """The seats that an earlier policy has in self-play, [B, agents]."""
+    (seats,) = (seen[place] for place in spec.places("seat"))
+    return seats[:, -1] if spec.frames > 1 else seats
 
 
 def _acted(

@@ -26,6 +26,7 @@ from covey.envs.stepping.position import Positions
 from covey.envs.stepping.separate import Replaying, first_fault, refusal
 from covey.errors import RunError, user_code
 from covey.experience import Action, Array, Observation, Rollout, from_origins
+from covey.networks.encoder import without
 from covey.networks.policies import Exploration, Extras, PolicyNetwork
 from covey.networks.product import targeting
 from covey.processes.children import in_process
@@ -194,7 +195,7 @@ class _Scans:
             acted, action, extras = self._acted(players, carry, Exploration(noise_t, env), keys)
             moved, *paid = copies.stepped(acted, action, keys)
             then = chosen(carry.last, _begun(copies, players, keys), moved)
-            paid = chosen(carry.last, jax.tree.map(jnp.zeros_like, paid), paid)
+            paid = without(paid, carry.last)
             return then, (then._replace(env=[], hidden_state=None, theirs=()), action, extras, paid)
 
         with targeting(self._threads):

@@ -37,9 +37,9 @@ def serve(channel: Channel) -> None:
         import ray
 
         ray.cloudpickle.register_pickle_by_value(host)
-        counts = (ray.cluster_resources(), ray.available_resources())
-        cpus = (int(each.get("CPU", 0)) for each in counts)
-        channel.send(Connected(next(cpus), next(cpus), int(counts[0].get("GPU", 0))))
+        whole, free = ray.cluster_resources(), ray.available_resources()
+        counts = whole.get("CPU", 0), free.get("CPU", 0), whole.get("GPU", 0)
+        channel.send(Connected(*map(int, counts)))
         relay = _Relay(channel, channel.receive())
         for message in channel:
             relay.forward(message)

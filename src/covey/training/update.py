@@ -176,16 +176,16 @@ def _compiled(algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh |
         pairs = zip(*map(jax.tree.leaves, (state, moved)), strict=True)
         return {index: new for index, (old, new) in enumerate(pairs) if new is not old}
 
-    def jitted(function: Any, small: bool, more: Any = None, *static: int) -> Any:
+    def jitted(function: Any, options: dict[str, Any], *static: int) -> Any:
         alike = None if mesh is None else NamedSharding(mesh, P())
-        options = compilation.options(not threads, small)
-        options = options | (more if threads and more else {})
         return jax.jit(
             function, static_argnums=static, compiler_options=options, out_shardings=alike
         )
 
-    shares = jitted(share, True, compilation.NO_THREADS, 0), jitted(share, False, None, 0)
-    others = jitted(observe, True), jitted(method("signals_of"), False)
+    small, large = compilation.options(not threads, True), compilation.options(not threads, False)
+    alone = small | compilation.NO_THREADS if threads else small
+    shares = jitted(share, alone, 0), jitted(share, large, 0)
+    others = jitted(observe, small), jitted(method("signals_of"), large)
     return Compiled(step, minibatch, traced, *shares, *others)
 
 

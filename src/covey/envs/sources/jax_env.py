@@ -14,7 +14,7 @@ import numpy as np
 
 import covey
 from covey.envs.sources.copies import layers
-from covey.envs.spaces import checks
+from covey.envs.spaces import checks, masks
 from covey.errors import UsageError
 
 _TRACES, _SECONDS_TO_TRACE = 16, 1.0  # at most
@@ -185,7 +185,7 @@ class Functions:
             raise UsageError(f"{name} should give {paid} and two flags, for one copy. {_FORM}")
         if not isinstance(info, dict):
             raise UsageError(f"The sixth value of the step of {name} should be a dict, its info.")
-        if any("action_mask" in x for x in (info, *info.values()) if isinstance(x, dict)):
+        if any(masks.KEY in x for x in (info, *info.values()) if isinstance(x, dict)):
             raise UsageError(
                 f"{name} has an action_mask in its info, and a JAX environment's reset gives no"
                 " info. Put the mask into a Dict observation, under that key."
