@@ -3,6 +3,7 @@
 It needs the extra `cuda`. This shows that XLA accepts the programs, and nothing of how they run.
 """
 
+import functools
 import os
 import re
 import sys
@@ -57,7 +58,7 @@ def there(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=home), shapes)
 
 
-def of_update(name: str) -> Any:
+def of_update(name: str, mapped_runs: int = 1) -> Any:
     kind = registry.find(name)
     env = "Pendulum-v1" if name in ("sac", "td3", "ddpg", "td3bc") else "CartPole-v1"
     like = {"bc": "ppo", "iql": "dqn", "td3bc": "td3"}.get(name, name)  # which need no dataset
@@ -69,7 +70,7 @@ def of_update(name: str) -> Any:
         own, buffer = algorithm.init(spec, np.random.default_rng(0)), Queue(algorithm.data())
     progress = Progress(np.float32(0), np.float32(0), np.bool_(False))
     work = there(update.Work(own, buffer.example(rollout), np.zeros(2, np.uint32), progress))
-    functions = update.compiled(algorithm, threads=0)
+    functions = update.compiled(algorithm, threads=0, mapped_runs=mapped_runs)
     results = tuple(range(len(jax.tree.leaves(functions.steps.eval_shape(work)))))
     return functions.large_share.lower(update._Share(results, results[:1]), work)
 
@@ -83,9 +84,10 @@ def of_rollout() -> Any:
 
 
 if __name__ == "__main__":
-    for name in [*registry.BUILT_IN, "rollout"]:
-        began = time.monotonic()
-        lowered = of_rollout() if name == "rollout" else of_update(name)
+    programs = {name: functools.partial(of_update, name) for name in registry.BUILT_IN}
+    programs |= {"rollout": of_rollout, "mapped ppo": functools.partial(of_update, "ppo", 4)}
+    for name, program in programs.items():
+        began, lowered = time.monotonic(), program()
         kernels = len(re.findall(r"kind=k(?:Loop|Input|Custom)", lowered.compile().as_text()))
         assert kernels, f"{name} has no kernel"
         print(f"{name}: {kernels} kernels, in {time.monotonic() - began:.0f} s", flush=True)

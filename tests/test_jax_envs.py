@@ -1,5 +1,7 @@
 """Info, masks, teams and self-play within the scan give what separate copies would."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -10,8 +12,9 @@ from covey.acting.scan import ScanCollector
 from covey.envs.sources.jax_env import aside
 from covey.envs.stepping.checked_env import checked_env
 from covey.envs.stepping.episodes import tally
-from covey.system import imports
+from covey.system import compilation, imports
 from covey.training import self_play
+from covey.training.resources import Processor, processor
 
 import harness
 import jax_games
@@ -112,11 +115,31 @@ def test_a_sweeps_runs_share_their_scans_and_keep_their_own_results(monkeypatch)
 
     alone = rewards(1), rewards(1, 3.0)
     monkeypatch.setattr(scan, "_kept", {})
+    monkeypatch.setattr(compilation, "is_in_sweep", True)
     assert rewards(0) != alone[0]
     first = dict(scan._kept)
     imports.forget_edited_files()
     assert (rewards(1), scan._kept) == (alone[0], first)
     assert rewards(1, 3.0) == alone[1]
+
+
+def test_replay_on_the_device_learns_and_resumes_as_on_the_host(monkeypatch):
+    env, algorithm, options = jax_games.Pair, "qmix", ONE | {"eval_episodes": 0, "decay_steps": 256}
+    harness.train(env, "host", algorithm, **options)
+    monkeypatch.setattr(Processor, "room_for", lambda self, size: self.devices[0])
+    _, state = harness.started(env, algorithm, **options)
+    assert isinstance(state.buffer.ring.observation(np.zeros(1, int))[-1], jax.Array)
+    harness.train(env, "device", algorithm, **options | {"steps": 128})
+    harness.resume("device", steps=256)
+    assert harness.weights("device") == harness.weights("host")
+
+
+def test_replay_goes_only_to_a_gpu_that_has_room_for_each_of_its_runs():
+    gpu = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 800})
+    assert Processor((gpu,), 0).room_for(400) is gpu
+    assert Processor((gpu,), 0, mapped_runs=2).room_for(400) is None
+    assert Processor((gpu, gpu), 0).room_for(1) is None
+    assert processor("cpu", 1).room_for(1) is None
 
 
 def test_a_nan_in_the_info_is_named():

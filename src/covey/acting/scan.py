@@ -32,21 +32,21 @@ from covey.networks.product import targeting
 from covey.processes.children import in_process
 from covey.processes.packing import pack
 from covey.seeds import Purpose
-from covey.system import compilation, imports, storage
+from covey.system import compilation, imports, mapping, storage
 
 Players = tuple[PolicyNetwork, tuple[Rival, ...]]
 
-_kept: "dict[Any, _Scans] | None" = None
+_kept: "dict[Any, _Scans]" = {}
 
 
 class ScanCollector:
-    def __init__(self, config: WorkerConfig, device: jax.Device) -> None:
+    def __init__(self, config: WorkerConfig, device: jax.Device, mapped_runs: int = 1) -> None:
         self._config, self._device, self._spaces = config, device, space_json.load(config.spaces)
         self._colored = ColoredNoise(config.seed, range(config.envs), config.noise_color)
         self._stored: dict[str, Array] = {}
         self._carry: Carry | None = None
         self._players: Players
-        self._scans = _scans_for(config, int(device.platform == "cpu"))
+        self._scans = _scans_for(config, int(device.platform == "cpu"), mapped_runs)
 
     def restore(self, positions: Positions, on_replay: Callable[[Replaying], None]) -> None:
         self._stored = positions if isinstance(positions, dict) else {}
@@ -157,11 +157,12 @@ class ScanCollector:
 class _Scans:
     """The compiled functions, which take all that depends on a run's seed as arguments."""
 
-    def __init__(self, config: WorkerConfig, threads: int) -> None:
+    def __init__(self, config: WorkerConfig, threads: int, mapped_runs: int) -> None:
         self._config, self._threads, self._spaces = config, threads, space_json.load(config.spaces)
         self._training = CompiledCopies(config.train_env(), self._spaces, config.log_info, False)
-        jit = functools.partial(jax.jit, compiler_options=compilation.options(not threads, True))
-        self.collect, self.evaluate = jit(self._rollout), jit(self._episodes, static_argnums=2)
+        options = compilation.options(not threads, True)
+        self.collect = mapping.jit(self._rollout, mapped_runs, True, compiler_options=options)
+        self.evaluate = jax.jit(self._episodes, static_argnums=2, compiler_options=options)
         self.begin = jax.jit(self._first)
 
     def _first(self, players: Players, numbers: jax.Array) -> Carry:
@@ -266,19 +267,14 @@ class _Scans:
         return end.total, end.length, end.last, digest, copies.measured(end), are_finite
 
 
-def keep_scans() -> None:
-    """For a sweep's process, whose runs then share them. In a user's own, anything may change."""
-    global _kept
-    _kept = {}
-
-
-def _scans_for(config: WorkerConfig, threads: int) -> _Scans:
-    if _kept is None:
-        return _Scans(config, threads)
-    key = pack(replace(config, seed=0, opponents={})), threads, imports.imported_files()
+def _scans_for(config: WorkerConfig, threads: int, mapped_runs: int) -> _Scans:
+    if not compilation.is_in_sweep:
+        return _Scans(config, threads, mapped_runs)
+    shared = pack(replace(config, seed=0, opponents={}, noise_color=0.0))
+    key = shared, threads, mapped_runs, imports.imported_files()
     if key not in _kept:
         _kept.clear()
-        _kept[key] = _Scans(config, threads)
+        _kept[key] = _Scans(config, threads, mapped_runs)
     return _kept[key]
 
 

@@ -22,6 +22,7 @@ from covey.experience import (
     TD_ERROR,
     Array,
     Goals,
+    Observation,
     OffPolicy,
     Rollout,
     Sequences,
@@ -59,12 +60,14 @@ class Replay:
         envs: int,
         rollout_length: int,
         goals: Goals | None = None,
+        device: jax.Device | None = None,
     ) -> None:
-        self._wanted, self._spec, self._goals = wanted, spec, goals
+        """A `device` is one that the rollouts come from, and whose memory the ring should use."""
+        self._wanted, self._spec, self._goals, self._device = wanted, spec, goals, device
         self._row_bytes, self.row_steps = spec.row_bytes + LINK_BYTES, wanted.sequence
         self._row_bytes += 4 * wanted.hidden_size * (len(spec.agents) or 1)
         _refuse_too_large(wanted.capacity, self._row_bytes)
-        self.ring = Ring(spec, wanted.capacity, wanted.hidden_size)
+        self.ring = self._new_ring(0)
         self._demonstrations: Replay | None = None
         self._tree = None if wanted.priority_exponent is None else SumTree(wanted.capacity)
         self._counters = _Counters(tails=[-1] * envs)
@@ -88,7 +91,7 @@ class Replay:
 
     def forget(self) -> None:
         counters, wanted = self._counters, self._wanted
-        self.ring = Ring(self._spec, wanted.capacity, wanted.hidden_size, self.ring.end)
+        self.ring = self._new_ring(self.ring.end)
         self._tree = self._tree and SumTree(wanted.capacity)
         counters.tails, counters.best_rewards = [-1] * len(counters.tails), [UNSEEN] * 2
         counters.paused_until = counters.steps + min(wanted.warmup_steps, _LEAST_ANEW)
@@ -102,7 +105,11 @@ class Replay:
 
     def add(self, rollout: Rollout) -> None:
         if not all(isinstance(leaf, np.ndarray) for leaf in rollout.observation):
-            rollout = jax.device_get(rollout)
+            kept = {place: rollout.observation[place] for place in self.ring.on_device}
+            others = [None if i in kept else x for i, x in enumerate(rollout.observation)]
+            rollout = jax.device_get(rollout._replace(observation=others))
+            seen = (kept.get(i, x) for i, x in enumerate(rollout.observation))
+            rollout = rollout._replace(observation=Observation(self._spec.names, seen))
         if self._spec.frames > 1:
             newest = rollout.observation.map(lambda stack: stack[:, :, -1])
             rollout = rollout._replace(observation=newest)
@@ -270,7 +277,7 @@ class Replay:
             self._demonstrations = self._never_evicting(kept["end"])
             self._demonstrations.restore(directory / _DEMONSTRATIONS, Stored({}, kept), upgrade)
         self._counters = _Counters(**header)
-        self.ring = Ring(self._spec, self._wanted.capacity, self._wanted.hidden_size, oldest)
+        self.ring = self._new_ring(oldest)
         for rows in segments.read(directory, self._counters.segments, oldest, upgrade):
             self.ring.append(rows)
         self._hindsight = self._new_hindsight()
@@ -286,6 +293,10 @@ class Replay:
         if self._demonstrations is not None:
             for one, other in itertools.permutations([self.ring, self._demonstrations.ring]):
                 one.make_room(other.rows(0, 0))
+
+    def _new_ring(self, start: int) -> Ring:
+        wanted = self._wanted
+        return Ring(self._spec, wanted.capacity, wanted.hidden_size, start, self._device)
 
     def _new_hindsight(self) -> Hindsight | None:
         best = self._counters.best_rewards if self._spec.format >= 3 else None

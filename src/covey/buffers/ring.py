@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from covey.buffers.on_device import DeviceColumn
 from covey.buffers.windows import Window
 from covey.experience import HIDDEN_STATE, TD_ERROR, Action, Observation, Rollout
 from covey.spec import Spec
@@ -25,16 +26,31 @@ class Ring:
     It also holds that step's signals and the policy's extras, with zeros where it came without.
     For a recurrent policy a row also holds the hidden state before it, and `previous`, a link like
     `behind` that crosses from one episode to the next.
+
+    Given a `device`, the networks' inputs lie there. The host needs the rest to draw rows.
     """
 
-    def __init__(self, spec: Spec, capacity: int, hidden_size: int = 0, start: int = 0) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        capacity: int,
+        hidden_size: int = 0,
+        start: int = 0,
+        device: jax.Device | None = None,
+    ) -> None:
         self.capacity, self.end, self._start = capacity, start, start
         self._names, self._frames, self._longest_link = spec.names, spec.frames, 0
         self._status = next(iter(spec.places("status")), None)
         hidden_size *= len(spec.agents) or 1
-        # The system gives zeros their memory only as they are written.
+        self.on_device = spec.places("input", "critic", "entity") if device else []
+        observation = [
+            DeviceColumn((capacity, *f.shape), f.dtype, device)
+            if place in self.on_device
+            else np.zeros((capacity, *f.shape), f.dtype)  # it gets memory only as it is written
+            for place, f in enumerate(spec.observation)
+        ]
         row: dict[str, Any] = {
-            "observation": [np.zeros((capacity, *f.shape), f.dtype) for f in spec.observation],
+            "observation": observation,
             "action": spec.action.zeros(capacity),
             "reward": np.zeros((capacity, *spec.reward_shape), np.float32),
             "terminal": np.zeros(capacity, bool),

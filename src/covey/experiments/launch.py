@@ -12,7 +12,7 @@ from covey.algorithms import registry
 from covey.algorithms.protocol import AnAlgorithm
 from covey.cluster.pool import Cluster
 from covey.errors import LateUsageError, UsageError
-from covey.experiments import search, seeds
+from covey.experiments import search, seeds, sweep
 from covey.experiments.search import Search
 from covey.options import Mark, Replaceable, marked, noted
 from covey.runs import changes, checkpoints, edits
@@ -31,6 +31,8 @@ from covey.training.setup import Setup, choices, cluster_for, set_up
 from covey.training.signals import Interruptions
 from covey.training.stages import Stages, rescored, with_other_rewards
 from covey.training.warm_start import initial_state, make_buffer, with_source_defaults
+
+_MOST_MAPPED = 16  # seeds; Python's work for each soon takes longer than the GPU's
 
 log = logging.getLogger("covey")
 
@@ -83,6 +85,7 @@ def train(
         with folder.locked():
             if call.seeds:
                 del state  # it showed that one can be made; each seed has its own
+                setup = sweep.mapped(setup, call, call.seeds, _MOST_MAPPED)
                 members = seeds.create(folder, setup, call.seeds)
                 with _after_changes():
                     return seeds.train(folder, members, setup, session, ())

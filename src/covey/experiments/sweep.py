@@ -21,6 +21,7 @@ from covey.runs.metadata import policy_from
 from covey.runs.metrics import Record
 from covey.runs.mirror import Difference, Mirror
 from covey.runs.run import Run, equipped
+from covey.runs.settings import Call
 from covey.system import imports, storage
 from covey.training.monitor import Session
 from covey.training.resources import local_workers
@@ -28,6 +29,7 @@ from covey.training.setup import Setup, for_workers
 from covey.training.warm_start import initial_state
 
 _PROGRAM = "covey.experiments.sweep_worker"
+_ENVS_TO_FILL_A_GPU = 4096
 _CODE = ("env", "wrapper", "reward", "against", "init_from")
 
 log = logging.getLogger("covey")
@@ -42,6 +44,7 @@ class Assignment(NamedTuple):
 
 
 class Report(NamedTuple):
+    first_index: int  # of its assignment
     run: Run | None
     record: Record | None  # wants the callback's verdict; without one, the run has ended
     files: Difference | None
@@ -69,6 +72,19 @@ class Sweep(Protocol):
     def ended(self, folder: RunFolder, run: Run | None, failure: str | None) -> None: ...
 
 
+def mapped(setup: Setup, call: Call, runs: int, most: int) -> Setup:
+    """With the default of `mapped_runs`. On a CPU, runs are quicker in processes of their own."""
+    config, is_compiled = setup.config, setup.worker_config.form.is_compiled
+    gpus = 0 if setup.processor.cpu_threads else len(setup.processor.devices)
+    if setup.cluster and call.device == "gpu":
+        gpus = setup.cluster.connected.gpus
+    if config.mapped_runs or not (gpus and is_compiled) or setup.metadata.spaces.spec.has_pixels:
+        return setup
+    width = min(math.ceil(runs / gpus), most, _ENVS_TO_FILL_A_GPU // config.algorithm.envs)
+    chosen = {"mapped_runs": width if width > 1 else None}
+    return setup._replace(config=config.model_copy(update=chosen))
+
+
 def create(folder: RunFolder, setup: Setup) -> None:
     """A run's folder with its first checkpoint, so that a worker need only resume it."""
     train_state = initial_state(setup)
@@ -89,16 +105,18 @@ class SweepRunner:
         self._clock = session.clock
         self._interruptions = session.interruptions
         self._code = code_in(setup.config)
-        self._busy: dict[Worker, RunFolder] = {}
+        self._busy: dict[Worker, dict[int, RunFolder]] = {}  # each run by its first index
         self._again, self._losses = deque[RunFolder](), Counter[Path]()
         self._locks: dict[Path, ExitStack] = {}
         workers, config = self._call.workers, setup.worker_config
+        self._width = setup.config.mapped_runs or 1  # runs of one worker
         usual = most if self._cluster else cpus()
-        self.count = min(usual if workers is None else max(workers, 1), most)  # at a time
+        wanted = usual if workers is None else max(workers, 1)
+        self._workers = min(wanted, math.ceil(most / self._width))
         self._copies = int(config.envs + min(config.eval_copies, config.actors))  # of one run
         if config.train_env.copies:
-            self.count = min(self.count, config.train_env.copies // self._copies)
-        self._first_indices: dict[Worker, int] = {}
+            self._workers = min(self._workers, config.train_env.copies // self._copies)
+        self.count = min(self._workers * self._width, most)  # runs at a time
 
     @property
     def is_late(self) -> bool:
@@ -118,18 +136,22 @@ class SweepRunner:
         factory = self._setup.worker_config.train_env
         setup = factory.source, self._setup.worker_config.code
         if self._cluster is None:
-            pool = LocalPool(_PROGRAM, setup, self.count, self._setup.processor.for_each_run)
+            pool = LocalPool(_PROGRAM, setup, self._workers, self._setup.processor.for_each_run)
             return stack.enter_context(closing(pool))
         label = f"{self._setup.label} ({parent.path})"
-        self._cluster.spawn(_PROGRAM, setup, self.count, label, factory, self._call.device == "gpu")
+        on_gpus = self._call.device == "gpu"
+        self._cluster.spawn(_PROGRAM, setup, self._workers, label, factory, on_gpus)
         return self._cluster
 
     def _assign(self, pool: LocalPool | Cluster) -> bool:
-        """Give each idle worker a run, and say whether there is anything left to wait for."""
+        """Give each idle worker its runs, and say whether there is anything left to wait for."""
         for worker in [worker for worker in pool.workers if worker not in self._busy]:
-            if folder := self._next():
-                self._busy[worker] = folder
-                worker.send(self._assignment(worker))
+            taken = {first for runs in self._busy.values() for first in runs}
+            free = (first for first in itertools.count(0, self._copies) if first not in taken)
+            folders = itertools.islice(iter(self._next, None), self._width)
+            if runs := dict(zip(free, folders, strict=False)):
+                self._busy[worker] = runs
+                worker.send(list(itertools.starmap(self._assignment, runs.items())))
             elif self._busy and self._sweep.is_exhausted:
                 pool.release(worker)
         if not pool.workers and (folder := self._next()):
@@ -145,11 +167,7 @@ class SweepRunner:
             self._locks[folder.root].enter_context(folder.locked())
         return folder
 
-    def _assignment(self, worker: Worker) -> Assignment:
-        folder = self._busy[worker]
-        taken = {self._first_indices[other] for other in self._busy if other is not worker}
-        free = (first for first in itertools.count(0, self._copies) if first not in taken)
-        first = self._first_indices[worker] = next(free)
+    def _assignment(self, first: int, folder: RunFolder) -> Assignment:
         call, worker_config, limit = self._call, self._setup.worker_config, self._call.time_limit
         config = folder.read_config()
         unnamed = {name for name in _CODE if imports.UNNAMED in str(getattr(config, name))}
@@ -172,10 +190,11 @@ class SweepRunner:
     def _handle(self, worker: Worker, reply: Report | Lost | Joined) -> None:
         if isinstance(reply, Joined) or worker not in self._busy:
             return
-        folder = self._busy[worker]
         if isinstance(reply, Lost):
-            self._retry(self._busy.pop(worker), reply)
+            for folder in reversed(self._busy.pop(worker).values()):
+                self._retry(folder, reply)
             return
+        folder = self._busy[worker][reply.first_index]
         if reply.files:
             reply.files.apply(folder)
         current = reply.policy and functools.partial(policy_from, reply.policy)
@@ -183,7 +202,9 @@ class SweepRunner:
         if reply.record and run:
             worker.send(self._sweep.watch(folder, reply.record, run))
             return
-        del self._busy[worker]
+        del self._busy[worker][reply.first_index]
+        if not self._busy[worker]:
+            del self._busy[worker]
         where = f"On {worker.node}: " if worker.node else ""
         self._end(folder, run, reply.failure and where + reply.failure)
 

@@ -36,6 +36,7 @@ from covey.training.verdict import score
 from covey.training.warm_start import initial_state, with_source_defaults
 
 _EVALUATIONS, _LEAST_EPISODES = 5, 10  # of a trial, by default
+_RANDOM_TRIALS = 8  # the first, which need no results and so can all run at once
 _SECONDS_TO_LET_GO = 40  # for a killed search's workers, which first write their checkpoints
 
 
@@ -191,7 +192,9 @@ class Trials:
         trials, config = self._journal.trials, self._defaults.config
         seed = int(seeds.generator(config.seed, Purpose.SEARCH, len(trials)).integers(2**31))
         with warnings.catch_warnings(action="ignore"):  # it calls some options experimental
-            sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, n_startup_trials=8)
+            sampler = optuna.samplers.TPESampler(
+                seed=seed, multivariate=True, n_startup_trials=_RANDOM_TRIALS
+            )
         pruner = optuna.pruners.MedianPruner(
             n_startup_trials=4, n_warmup_steps=round(0.35 * config.steps / self._period)
         )
@@ -231,7 +234,8 @@ class Trials:
 
     def _set_up(self, params: dict[str, Any]) -> Setup:
         config = with_source_defaults(parse_config(self._base | self._evaluation | params))
-        return set_up(config, self._session.call, cluster=self._cluster, seeds=cpus())
+        setup = set_up(config, self._session.call, cluster=self._cluster, seeds=cpus())
+        return sweep.mapped(setup, self._session.call, self._options.trials, _RANDOM_TRIALS)
 
     def _prepare(self, folder: RunFolder, params: dict[str, Any]) -> None:
         if not step_files(folder.checkpoints):

@@ -26,7 +26,7 @@ _SETTINGS_AFTER_2: dict[str, Any] = {"format": 2, "origins": {}, "critic_only": 
 _SETTINGS_AFTER_2 |= {"vary": {}, "against": None, "limit": {}, "maximize": None, "minimize": None}
 _SETTINGS_AFTER_2 |= {"entities": [], "act_on": None, "max_entities": None, "max_edges": None}
 _SETTINGS_AFTER_2 |= {"entity_width": None, "entity_layers": None}
-_SETTINGS_AFTER_2 |= {"isolate": False, "env_python": None}
+_SETTINGS_AFTER_2 |= {"isolate": False, "env_python": None, "mapped_runs": None}
 _HYPERPARAMETERS_AFTER_1: dict[str, Any] = {
     "recurrent": False,
     "memory_size": None,

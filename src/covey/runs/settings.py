@@ -418,6 +418,11 @@ class Config(Options):
         Field(description="threads for the updates; by default one per CPU, or 1 per seed"),
         Mark.RECORDED,
     ] = None
+    mapped_runs: Annotated[
+        Annotated[Whole, Field(ge=1, le=64)] | None,
+        Field(description="seeds or trials in each compiled call; by default several on a GPU"),
+        Mark.RECORDED,
+    ] = None
     eval_every: Annotated[
         Steps | None,
         Field(description="steps between evaluations; by default 8 times what one takes"),

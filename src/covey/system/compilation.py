@@ -12,7 +12,8 @@ from jax._src import compilation_cache
 from jax._src.xla_bridge import backends_are_initialized
 
 gpu_failure: str | None = None  # why JAX was started without its GPU, if it was
-
+# A sweep's runs share what has been traced. In a user's own process, anything may have changed.
+is_in_sweep = False
 
 # The second pass would split each sum into three kernels, each of which takes time to compile.
 _IN_A_ROW = {

@@ -36,7 +36,11 @@ class Learner:
         self._mesh = Mesh(devices, "batch") if len(devices) > 1 else None
         self._home = NamedSharding(self._mesh, P()) if self._mesh else devices[0]
         general = algorithm.model_copy(update=dict.fromkeys(numbers, 1.0))
-        self._functions = compiled(general, self._threads, tuple(numbers), self._mesh)
+        self._functions = compiled(
+            general, self._threads, tuple(numbers), self._mesh, processor.mapped_runs
+        )
+        # Several devices must get their calls in one order, and mapped runs take turns.
+        self._is_serial = bool(self._mesh) or processor.mapped_runs > 1
         self._numbers = self.placed(np.array(list(numbers.values()), np.float32))
         self._update: Update | None = None
         self._has_statistics, self._origins = True, spec.origins
@@ -132,9 +136,7 @@ class Learner:
 
     def _compiled(self, work: Work) -> Update:
         if self._update is None:
-            threads = (
-                1 if self._mesh else self._threads
-            )  # devices must get their calls in one order
+            threads = 1 if self._is_serial else self._threads
             self._update = Update(self._functions, self._algorithm.data().batch_size, work, threads)
         return self._update
 

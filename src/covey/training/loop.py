@@ -254,7 +254,8 @@ class NothingLearnedError(UsageError):
 
 def _collector(setup: Setup, state: TrainState, folder: RunFolder, stack: ExitStack) -> Collector:
     if setup.worker_config.form.is_compiled and setup.dataset is None:
-        return ScanCollector(setup.worker_config, setup.processor.devices[0])
+        processor = setup.processor
+        return ScanCollector(setup.worker_config, processor.devices[0], processor.mapped_runs)
     config, pool = setup.config, _worker_pool(setup, folder, stack)
     workers = WorkerCollector(setup.worker_config, pool, config.algorithm.data().arrival_order)
     if setup.dataset is None:

@@ -26,11 +26,20 @@ class Processor(NamedTuple):
 
     devices: tuple[jax.Device, ...]  # which share each minibatch
     cpu_threads: int  # 0 on a GPU
+    mapped_runs: int = 1  # that share each compiled call
 
     @property
     def description(self) -> str:
         kind, count = self.devices[0].device_kind, len(self.devices)
         return kind if count == 1 else f"{kind} × {count}"
+
+    def room_for(self, size: int) -> jax.Device | None:
+        """The GPU, if there is one alone and it can spare each of its runs so many bytes."""
+        if self.cpu_threads or len(self.devices) > 1:
+            return None
+        runs = self.mapped_runs * (cpus() if compilation.is_in_sweep else 1)
+        limit = (self.devices[0].memory_stats() or {}).get("bytes_limit", 0)
+        return self.devices[0] if 2 * runs * size <= limit else None
 
     @property
     def for_each_run(self) -> list[dict[str, str]]:

@@ -122,6 +122,11 @@ def set_up(
     travelling = for_workers(config, cluster)
     examined = _examined(travelling, first_index)
     found, spaces = examined.description, examined.description.spaces
+    if (config.mapped_runs or 1) > 1:
+        if not found.form.is_compiled:
+            raise UsageError("--mapped-runs applies only to a JAX environment.")
+        devices = processor.devices if seeds else processor.devices[:1]
+        processor = resources.Processor(devices, processor.cpu_threads, config.mapped_runs)
     if config.screen_size and not found.is_atari:
         raise UsageError("--screen-size applies only to the id of an Atari game.")
     if config.reward is not None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from covey.algorithms.protocol import Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.experience import Array, Rollout
 from covey.networks.product import targeting
-from covey.system import compilation, imports
+from covey.system import compilation, imports, mapping
 
 # Below this product of batch size and weights, a step's operations are so short that XLA loses
 # time by sharing them among threads.
@@ -33,7 +34,9 @@ class Work(NamedTuple):
     numbers: Array = None  # the traced hyperparameters
 
 
-class _Share(NamedTuple):
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Share:
     """Some of the results of `steps`, by their numbers as leaves. XLA drops the others' work."""
 
     results: tuple[int, ...]
@@ -116,15 +119,22 @@ class Compiled(NamedTuple):
 
 
 def compiled(
-    algorithm: Any, threads: int, names: tuple[str, ...] = (), mesh: Mesh | None = None
+    algorithm: Any,
+    threads: int,
+    names: tuple[str, ...] = (),
+    mesh: Mesh | None = None,
+    mapped_runs: int = 1,
 ) -> Compiled:
     """A user's own class is traced anew: its methods, or what they read, may have changed."""
-    make = _compiled.__wrapped__ if imports.is_users(type(algorithm)) else _compiled
-    return make(algorithm, threads, names, mesh)
+    may_differ = imports.is_users(type(algorithm)) and not compilation.is_in_sweep
+    make = _compiled.__wrapped__ if may_differ else _compiled
+    return make(algorithm, threads, names, mesh, mapped_runs)
 
 
 @functools.lru_cache(maxsize=_ALGORITHMS_KEPT)
-def _compiled(algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh | None) -> Compiled:
+def _compiled(
+    algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh | None, mapped_runs: int
+) -> Compiled:
     """Functions of this algorithm's own, since JAX keeps compiled code as long as its function.
 
     Their `numbers` take the place of the hyperparameters with these names. Each minibatch is shared
@@ -176,15 +186,13 @@ def _compiled(algorithm: Any, threads: int, names: tuple[str, ...], mesh: Mesh |
         pairs = zip(*map(jax.tree.leaves, (state, moved)), strict=True)
         return {index: new for index, (old, new) in enumerate(pairs) if new is not old}
 
-    def jitted(function: Any, options: dict[str, Any], *static: int) -> Any:
+    def jitted(function: Any, options: dict[str, Any], width: int = 1) -> Any:
         alike = None if mesh is None else NamedSharding(mesh, P())
-        return jax.jit(
-            function, static_argnums=static, compiler_options=options, out_shardings=alike
-        )
+        return mapping.jit(function, width, compiler_options=options, out_shardings=alike)
 
     small, large = compilation.options(not threads, True), compilation.options(not threads, False)
     alone = small | compilation.NO_THREADS if threads else small
-    shares = jitted(share, alone, 0), jitted(share, large, 0)
+    shares = jitted(share, alone, mapped_runs), jitted(share, large, mapped_runs)
     others = jitted(observe, small), jitted(method("signals_of"), large)
     return Compiled(step, minibatch, traced, *shares, *others)
 

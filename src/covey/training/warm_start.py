@@ -148,7 +148,10 @@ def make_buffer(setup: Setup) -> Buffer:
     wanted = algorithm.data()
     if isinstance(wanted, OnPolicy):
         return Queue(wanted)
-    return Replay(wanted, spec, algorithm.envs, algorithm.rollout_length, setup.goals)
+    # Hindsight calls the environment's own reward function, on the host.
+    is_there = setup.worker_config.form.is_compiled and not (setup.dataset or setup.goals)
+    device = setup.processor.room_for(wanted.capacity * spec.row_bytes) if is_there else None
+    return Replay(wanted, spec, algorithm.envs, algorithm.rollout_length, setup.goals, device)
 
 
 def _preload(replay: Replay, source: str, setup: Setup) -> None:
