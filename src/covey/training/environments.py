@@ -11,7 +11,8 @@ from covey.envs.probing import faults, probe, sides, sizes
 from covey.envs.remote import simulator
 from covey.envs.sources import datasets, variation
 from covey.envs.sources.copies import SideEffects
-from covey.envs.sources.factory import EnvFactory, is_instance
+from covey.envs.sources.factory import EnvFactory
+from covey.envs.sources.finding import is_instance
 from covey.envs.sources.vector import is_batched
 from covey.envs.spaces import masks
 from covey.envs.spaces.entities import spaces_for

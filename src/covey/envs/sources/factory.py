@@ -1,8 +1,6 @@
-"""From any way of naming an environment to a recipe that builds it in any process."""
+"""A recipe that builds an environment, with its arguments and wrappers, in any process."""
 
 import copy
-import functools
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -18,12 +16,12 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from covey.envs.remote import simulator
 from covey.envs.sources import atari, conventions, jax_env, suites, variation, zoo
 from covey.envs.sources.copies import Copy, InTurn, SideEffects, layers
+from covey.envs.sources.finding import creator_of, find, is_built, is_instance
 from covey.envs.sources.joint import Joint
 from covey.envs.sources.vector import AnyCopy, Batched, is_batched
 from covey.envs.spaces.checks import OLD_INTERFACE
 from covey.errors import (
     BuildingError,
-    NotFoundError,
     UnknownArgumentError,
     UsageError,
     missing_extra,
@@ -83,8 +81,8 @@ class EnvFactory:
         found, _ = self.find()
         return not (
             self.is_remote
-            or _is_built(found)
-            or isinstance(_creator(found), type | zoo.Registration)
+            or is_built(found)
+            or isinstance(creator_of(found), type | zoo.Registration)
         )
 
     @property
@@ -163,7 +161,7 @@ class EnvFactory:
         """What builds the environment, imported, and the directory in which it should."""
         if self.is_remote:
             return self._recipe(), Path.cwd()
-        return _find(self.source) if isinstance(self.source, str) else (self.source, Path.cwd())
+        return find(self.source) if isinstance(self.source, str) else (self.source, Path.cwd())
 
     def _recipe(self) -> simulator.Recipe:
         """A Python environment is built and wrapped on the far side."""
@@ -260,7 +258,7 @@ class EnvFactory:
 
     def _parameters(self) -> Mapping[str, Any]:
         found, _ = self.find()
-        if isinstance(found, EnvSpec) or _is_built(found):
+        if isinstance(found, EnvSpec) or is_built(found):
             return {}
         try:
             return inspect.signature(found).parameters
@@ -270,7 +268,7 @@ class EnvFactory:
     def _default_of(self, key: str) -> Any:
         found, _ = replace(self, isolate=False).find()
         with suppress(KeyError, ValueError, TypeError):
-            return inspect.signature(_creator(found)).parameters[key].default
+            return inspect.signature(creator_of(found)).parameters[key].default
         return None
 
     def _as_gymnasium(self, env: Any) -> gym.Env:
@@ -303,7 +301,7 @@ class EnvFactory:
 
     def _build(self, found: Any, arguments: dict[str, Any]) -> Any:
         try:
-            if _is_built(found):
+            if is_built(found):
                 env = found
             elif not isinstance(found, EnvSpec):
                 env = found(**arguments)
@@ -325,7 +323,7 @@ class EnvFactory:
 
     def _refuse_arguments(self, found: Any, arguments: dict[str, Any], error: TypeError) -> None:
         """Raise `UsageError` if the arguments, and not the environment's code, caused the error."""
-        signature = inspect.signature(_creator(found))
+        signature = inspect.signature(creator_of(found))
         for key in arguments:
             if f"unexpected keyword argument {key!r}" in str(error):
                 hint = suggestion(key, signature.parameters)
@@ -338,60 +336,6 @@ class EnvFactory:
             raise UsageError(
                 f"{self.name} cannot be built: {mismatch}. Pass it with --env-arg KEY=VALUE."
             ) from None
-
-
-def is_instance(source: Any) -> bool:
-    """Whether it is an environment itself, with a state, and not something that builds one."""
-    return _is_built(source) and not jax_env.is_pure(source)
-
-
-def _is_built(source: Any) -> bool:
-    return hasattr(source, "step") and not isinstance(source, type)
-
-
-def _creator(found: Any) -> Any:
-    creator = found.entry_point if isinstance(found, EnvSpec) else found
-    return load_env_creator(creator) if isinstance(creator, str) else creator
-
-
-def _find(name: str) -> tuple[EnvSpec | Callable[..., Any], Path]:
-    module_name, _, rest = name.rpartition(":")
-    if name.partition(":")[0] in suites.SUITES and module_name:
-        return functools.partial(suites.built, name), Path.cwd()
-    if module_name:
-        module = imports.import_module(module_name)
-        is_id = not all(part.isidentifier() for part in rest.split("."))
-        is_id |= rest in gym.registry and not hasattr(module, rest)
-        return _registered(rest) if is_id else imports.resolve(name), imports.directory_of(module)
-    if name.endswith(".py"):
-        raise UsageError(f"Name the class or function in the file too, as in {name}:MyEnv.")
-    if name.startswith("ALE/") or ("NoFrameskip-v" in name and name not in gym.registry):
-        imports.import_module("ale_py")
-    elif "." in name and name not in gym.registry and "-" not in name:
-        module = imports.import_module(name)
-        creators = (getattr(module, each, None) for each in ("parallel_env", "env", "raw_env"))
-        if not (hasattr(module, "parallel_env") or hasattr(module, "raw_env")):
-            raise UsageError(f"Name the class or function in the module too, as in {name}:MyEnv.")
-        return next(filter(callable, creators)), imports.directory_of(module)
-    elif name not in gym.registry and (found := zoo.registered(name)):
-        return found, Path.cwd()
-    elif name not in gym.registry and importlib.util.find_spec("ale_py"):
-        imports.import_module("ale_py")  # its older ids, such as Pong-v4, have no mark
-    return _registered(name), Path.cwd()
-
-
-def _registered(name: str) -> EnvSpec | zoo.Registration:
-    if name not in gym.registry:
-        if found := zoo.registered(name):
-            return found
-        known = [*gym.registry, *(spec.id for spec in zoo.specs())]
-        # Newest first, so that an id without a version is offered its latest one.
-        versions = sorted((id_ for id_ in known if id_.startswith(f"{name}-v")), reverse=True)
-        raise NotFoundError(
-            f"There is no environment {name}.{suggestion(name, versions[:1] or known)}\n"
-            "Name your own as file.py:MyEnv, module:function or module:MyEnv-v0."
-        )
-    return gym.registry[name]
 
 
 def _wrapped(env: Any, wrapper: Callable[[Any], Any], name: str) -> Any:

@@ -8,7 +8,8 @@ from covey.acting.controllers import Controller
 from covey.acting.opponents import Opponents, sampling
 from covey.acting.policy import Policy
 from covey.envs.remote.simulator import has_reward
-from covey.envs.sources.factory import EnvFactory, is_instance
+from covey.envs.sources.factory import EnvFactory
+from covey.envs.sources.finding import is_instance
 from covey.envs.sources.logged import NO_ENV
 from covey.errors import UsageError
 from covey.results.settings import TrialSettings
