@@ -60,6 +60,20 @@ def listed(names: Sequence[str], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
+def unknown_argument(
+    name: str, given: Iterable[str], complaint: str, known: Iterable[str] = ()
+) -> UnknownArgumentError | None:
+    """For the one among the `given` keys that the text of a `TypeError` blames, if any."""
+    for key in given:
+        if f"unexpected keyword argument {key!r}" in complaint:
+            refusal = UnknownArgumentError(
+                f"{name} takes no argument {key}.{suggestion(key, known)}"
+            )
+            refusal.key = key
+            return refusal
+    return None
+
+
 def missing_extra(what: str, extra: str) -> UsageError:
     return UsageError(
         f"{what} needs Covey's {extra} extra. Install it with:\n"

@@ -53,11 +53,8 @@ def _with_own_reward(config: Config) -> Config:
     """An FMU has no reward but the user's, so that one is reported too."""
     name = config.reward and imports.name_of(config.reward)
     own = config.env_arg | ({"reward_function": name} if name else {})
-    if (name and imports.is_unnamed(name)) or not simulator.has_reward(config.env, own):
-        raise UsageError(
-            "An FMU needs a reward: --reward file.py:function, or one of its variables, as in"
-            " --env-arg reward=profit."
-        )
+    # Its own process could not find a function that has no import path.
+    simulator.require_reward(config.env, {} if imports.is_unnamed(name) else own, "--reward ")
     return config.model_copy(update={"reward": None, "env_arg": own})
 
 

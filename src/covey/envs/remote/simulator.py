@@ -15,7 +15,7 @@ from covey.envs.remote import far_side, listening, protocol
 from covey.envs.remote.protocol import Line, Program
 from covey.envs.spaces import checks
 from covey.envs.spaces.checks import MisfitError
-from covey.errors import BuildingError, RaisedError, UnknownArgumentError, UsageError
+from covey.errors import BuildingError, RaisedError, UsageError, unknown_argument
 from covey.system.imports import require
 
 EXEC, LISTEN, FMU = "exec:", "listen:", "fmu:"
@@ -29,8 +29,13 @@ def is_foreign(source: Any, *prefixes: str) -> bool:
     return isinstance(source, str) and source.startswith(prefixes or (EXEC, LISTEN, FMU))
 
 
-def has_reward(source: Any, arguments: Mapping[str, Any]) -> bool:
-    return not is_foreign(source, FMU) or any(map(arguments.get, ("reward", "reward_function")))
+def require_reward(source: Any, arguments: Mapping[str, Any], option: str) -> None:
+    """The `option` is how this command takes a reward function."""
+    if is_foreign(source, FMU) and not any(map(arguments.get, ("reward", "reward_function"))):
+        raise UsageError(
+            f"An FMU needs a reward: {option}file.py:function, or one of its variables, as in"
+            " --env-arg reward=profit."
+        )
 
 
 def files_of(source: Any) -> list[str]:
@@ -135,17 +140,12 @@ class _Link:
 
     def _failure(self, text: str, is_usage: Any, keys: Sequence[str]) -> Exception:
         name = self._recipe.name
-        for key in self.arguments if keys == ("covey",) else ():
-            if f"unexpected keyword argument {key!r}" in text:
-                refusal = UnknownArgumentError(f"{name} takes no argument {key}.")
-                refusal.key = key
-                return refusal
+        if keys == ("covey",) and (refusal := unknown_argument(name, self.arguments, text)):
+            return refusal
+        if not is_usage:
+            return RaisedError(f"{name} failed:\n{text}")
         where = f" in {self._recipe.python}" * (self._recipe.python != sys.executable)
-        return (
-            UsageError(f"{name}{where}: {text}")
-            if is_usage
-            else RaisedError(f"{name} failed:\n{text}")
-        )
+        return UsageError(f"{name}{where}: {text}")
 
     def _started(self) -> Line:
         name, source, timeout, python, wrappers, limit = self._recipe

@@ -22,10 +22,9 @@ from covey.envs.sources.vector import AnyCopy, Batched, is_batched
 from covey.envs.spaces.checks import OLD_INTERFACE
 from covey.errors import (
     BuildingError,
-    UnknownArgumentError,
     UsageError,
     missing_extra,
-    suggestion,
+    unknown_argument,
     user_code,
 )
 from covey.system import imports
@@ -133,11 +132,9 @@ class EnvFactory:
 
         They are a vector environment's copies, if those differ.
         """
-        first, *_ = built = self.build(index)
         if is_instance(self.source):
-            for each in built[1:]:
-                each.close()
-            return first, 1
+            return self(index), 1
+        first, *_ = built = self.build(index)
         inner = first.unwrapped
         is_vector = first.bundled or (isinstance(inner, AnyCopy) and inner.batched.holds_copies)
         if not is_vector:  # each episode steps all copies, so too many are only sampled
@@ -209,7 +206,8 @@ class EnvFactory:
     ) -> list[Copy]:
         """One environment, which may be a vector of so many; or a SyncVectorEnv's own copies."""
         (found, directory), home = self.find(), Path.cwd()
-        here = () if getattr(found, "wrappers", None) and self.is_remote else self.wrappers
+        is_wrapped = isinstance(found, simulator.Recipe) and found.wrappers  # on the far side
+        here = () if is_wrapped else self.wrappers
         wrappers = [(imports.resolve(each), imports.name_of(each)) for each in here]
         own = self.variants[index % len(self.variants)] if self.variants else {}
         arguments = copy.deepcopy({**self.arguments, **own})
@@ -231,7 +229,7 @@ class EnvFactory:
             bundled = unbundles and type(env) is gym.vector.SyncVectorEnv
             envs = self._copies_in(env) if bundled else [self._as_gymnasium(env)]
             if isinstance(first := envs[0].unwrapped, AnyCopy):
-                self._complete(first, arguments)
+                self._add_atari_limit(first, arguments)
                 if takes_seed:
                     first.rebuilt = lambda seed: self.build(index, count, seed)[0].unwrapped
             moved = self.side_effects.changes_directory or Path.cwd() != home
@@ -242,17 +240,17 @@ class EnvFactory:
                 for e in envs
             ]
 
-    def _complete(self, env: AnyCopy, arguments: Mapping[str, Any]) -> None:
+    def _add_atari_limit(self, env: AnyCopy, arguments: Mapping[str, Any]) -> None:
         """ALE's vector environment keeps its limit to itself."""
-        given = {name: each.default for name, each in self._parameters().items()} | dict(arguments)
         if type(env.batched.core).__module__.startswith("ale_py"):
+            given = {k: each.default for k, each in self._parameters().items()} | dict(arguments)
             frames = given.get("max_num_frames_per_episode", 108_000)
             skip = given.get("frameskip", 4)
             env.max_episode_steps = -(-frames // skip)
 
     def _copies_in(self, vector: Any) -> list[gym.Env]:
         """A SyncVectorEnv steps them one by one. So can Covey, which then seeds each itself."""
-        Batched(vector, self.name)
+        Batched(vector, self.name)  # which refuses an unknown autoreset mode
         copies, vector.envs = vector.envs, []
         return [self._as_gymnasium(self._limited(each)) for each in copies]
 
@@ -293,10 +291,9 @@ class EnvFactory:
     def _limited(self, env: gym.Env) -> gym.Env:
         if (limit := self.max_episode_steps) is None:
             return env
-        inner = [each for each in layers(env) if isinstance(each, gym.wrappers.TimeLimit)]
-        inner = [each for each in inner if not isinstance(each, simulator.FarLimit)]
-        for each in inner if self.replaces_limits and not is_instance(self.source) else ():
-            each._max_episode_steps = max(each._max_episode_steps, limit)
+        for each in layers(env) if self.replaces_limits and not is_instance(self.source) else ():
+            if isinstance(each, gym.wrappers.TimeLimit) and type(each) is not simulator.FarLimit:
+                each._max_episode_steps = max(each._max_episode_steps, limit)
         return gym.wrappers.TimeLimit(env, limit)
 
     def _build(self, found: Any, arguments: dict[str, Any]) -> Any:
@@ -324,12 +321,8 @@ class EnvFactory:
     def _refuse_arguments(self, found: Any, arguments: dict[str, Any], error: TypeError) -> None:
         """Raise `UsageError` if the arguments, and not the environment's code, caused the error."""
         signature = inspect.signature(creator_of(found))
-        for key in arguments:
-            if f"unexpected keyword argument {key!r}" in str(error):
-                hint = suggestion(key, signature.parameters)
-                refusal = UnknownArgumentError(f"{self.name} takes no argument {key}.{hint}")
-                refusal.key = key
-                raise refusal from None
+        if refusal := unknown_argument(self.name, arguments, str(error), signature.parameters):
+            raise refusal from None
         try:
             signature.bind(**(found.kwargs if isinstance(found, EnvSpec) else {}) | arguments)
         except TypeError as mismatch:

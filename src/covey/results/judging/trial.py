@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from covey.acting.controllers import Controller
 from covey.acting.opponents import Opponents, sampling
 from covey.acting.policy import Policy
-from covey.envs.remote.simulator import has_reward
+from covey.envs.remote.simulator import require_reward
 from covey.envs.sources.factory import EnvFactory
 from covey.envs.sources.finding import is_instance
 from covey.envs.sources.logged import NO_ENV
@@ -63,11 +63,7 @@ class Trial(NamedTuple):
             player = player._replace(name="The policy")
         spaces = given._spaces if isinstance(given, Policy) else None
         own = config and env_factory(config)
-        if not has_reward(settings.env, settings.env_arg):
-            raise UsageError(
-                "An FMU needs a reward: --env-arg reward_function=file.py:function, or one of its"
-                " variables, as in --env-arg reward=profit."
-            )
+        require_reward(settings.env, settings.env_arg, "--env-arg reward_function=")
         factory = EnvFactory(
             settings.env,
             settings.env_arg,
