@@ -17,8 +17,9 @@ from covey.envs.probing import trials
 from covey.envs.probing.trials import SEED, fingerprint
 from covey.envs.sources import jax_env, vector, watchdog
 from covey.envs.sources.conventions import Turns
-from covey.envs.sources.copies import GENERATORS, layers
+from covey.envs.sources.copies import generator_states, layers, set_generators
 from covey.envs.sources.factory import EnvFactory
+from covey.envs.sources.suites import Suite
 from covey.envs.sources.vector import AnyCopy
 from covey.envs.spaces import checks
 from covey.envs.spaces.translation import Spaces
@@ -109,15 +110,13 @@ def _hidden_statistics(factory: EnvFactory, env: CheckedEnv) -> None:
     """A wrapper has learned if one reset looks otherwise after it has seen one thing or another."""
     every = _layers(env)
     shared = {id(layer): layer for layer in every}
-    generators = {name: get() for name, (get, _, _) in GENERATORS.items()}
+    generators = generator_states()
 
     def after(wrapper: Any, state: dict[str, Any], seed: int, steps: int) -> tuple[Any, ...]:
         """A reset's observation, the steps that followed, and the wrapper's state then."""
-        for name, value in generators.items():
-            GENERATORS[name][1](value)
+        set_generators(generators)
         vars(wrapper).update(copy.deepcopy(state, dict(shared)))
-        first = env.spaces.copied(env.reset(seed))
-        taken = trials.steps(trials.LegalPlay(env, seed), env, first, steps)
+        first, taken = trials.episode(env, steps, seed=seed)
         return fingerprint(first), len(taken), dict(vars(wrapper))
 
     for wrapper in (each for each in every[:-1] if _is_users_wrapper(each)):
@@ -155,7 +154,8 @@ def _unseeded_pool(factory: EnvFactory, env: CheckedEnv) -> None:
 
 
 def _impurity(factory: EnvFactory, env: CheckedEnv) -> None:
-    if functions := jax_env.functions_of(env.env):
+    functions = jax_env.functions_of(env.env)
+    if functions and not isinstance(functions.env, Suite):  # whose functions are traced only once
         jax_env.refuse_impure(functions, factory.name)
 
 
@@ -168,12 +168,10 @@ def _other_autoreset(factory: EnvFactory, env: CheckedEnv) -> None:
     *_, (_, (arrays, *_)) = taken
     if not (inner.has_ended and inner.batched.resets_later) or env.spaces.spec.mask:
         return
-    found = []
+    found, expected = [], [fingerprint(given) for _, given in taken]
     for seed in (0, 0, 1, 2, 3):
         env.reset(SEED)
-        if [trials.outcome(env, action) for action, _ in taken] != [
-            fingerprint(x) for _, x in taken
-        ]:
+        if [trials.outcome(env, action) for action, _ in taken] != expected:
             return
         found.append(trials.outcome(env, trials.LegalPlay(env, seed).action(arrays))[0])
     if found[0] == found[1] and len(set(found)) > 1:
@@ -193,8 +191,7 @@ def _lost_rewards(factory: EnvFactory, env: CheckedEnv) -> None:
     """More episodes are tried while it seems so, as a reward may be flat only far from a goal."""
     rewards = list[float]()
     for seed in range(SEED, SEED + _EPISODES_OF_REWARDS):
-        play, first = trials.LegalPlay(env, seed), env.spaces.copied(env.reset(seed))
-        taken = trials.steps(play, env, first, _STEPS if rewards else 16, _SECONDS / 5)
+        _, taken = trials.episode(env, _STEPS if rewards else 16, _SECONDS / 5, seed)
         rewards += [np.ravel(given[1])[0] for _, given in taken]
         if not (cause := checks.hidden_by_constant(rewards)):
             return

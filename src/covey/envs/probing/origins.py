@@ -21,9 +21,8 @@ def found(env: CheckedEnv) -> Origins:
         return ()
     rows = []
     for seed in range(trials.SEED, trials.SEED + _EPISODES):
-        rows.append(first := env.spaces.copied(env.reset(seed)))
-        taken = trials.steps(trials.LegalPlay(env, seed), env, first, _STEPS, _SECONDS)
-        rows += [arrays for _, (arrays, *_, ended) in taken if not ended]
+        first, taken = trials.episode(env, _STEPS, _SECONDS, seed)
+        rows += [first, *(arrays for _, (arrays, *_, ended) in taken if not ended)]
     values = {spec.names[i]: _alike(spec, i, rows) for i in wide}
     for name in [name for name in values if name in GOALS]:  # they are compared with each other
         values[name] = np.concatenate([values[goal] for goal in GOALS if goal in values])
@@ -45,9 +44,8 @@ def _alike(spec: Spec, index: int, rows: list[tuple[np.ndarray, ...]]) -> np.nda
     seen = np.array([row[index] for row in rows], np.float64)
     if spec.team and (name := field.name.partition("/")[0]).startswith("group"):
         agents = spec.team.groups[int(name.removeprefix("group"))].names
-        status = np.array([row[spec.places("status")[0]] for row in rows])[
-            :, list(map(spec.agents.index, agents))
-        ]
+        (place,), columns = spec.places("status"), list(map(spec.agents.index, agents))
+        status = np.array([row[place][columns] for row in rows])
         seen, size = seen[status == Status.ACTING], size // len(agents)
     return seen.reshape(-1, field.columns or size) if size else seen[:0]
 

@@ -13,7 +13,7 @@ import numpy as np
 from covey.envs.probing import faults, goals, origins, trials
 from covey.envs.probing.trials import FEW_STEPS, SEED, LegalPlay, fingerprint
 from covey.envs.remote.simulator import Simulator, Team
-from covey.envs.sources import atari
+from covey.envs.sources import atari, copies
 from covey.envs.sources.copies import GENERATORS, Copy, SideEffects, layers
 from covey.envs.sources.factory import EnvFactory
 from covey.envs.sources.joint import Joint
@@ -224,20 +224,19 @@ def _game(env: gym.Env) -> atari.Preprocessed | None:
 
 def _twice(env: CheckedEnv, steps: int) -> tuple[bool, tuple[str, ...]]:
     """Whether it repeats, and the global generators that its reset seeds."""
-    before = {name: get() for name, (get, _, _) in GENERATORS.items()}
-    seen, states = [], []
+    before, seen, states = copies.generator_states(), [], []
     for _ in range(2):
         first = env.spaces.copied(env.reset(SEED))
-        states.append({name: pickle.dumps(get()) for name, (get, _, _) in GENERATORS.items()})
+        states.append(
+            {name: pickle.dumps(state) for name, state in copies.generator_states().items()}
+        )
         taken = trials.steps(LegalPlay(env), env, first, steps)
         seen.append(fingerprint([first, *(given for _, given in taken)]))
         for _, _, draw in GENERATORS.values():
             draw()
-    for name, state in before.items():
-        GENERATORS[name][1](state)
-    return seen[0] == seen[1], tuple(
-        name for name in GENERATORS if states[0][name] == states[1][name]
-    )
+    copies.set_generators(before)
+    seeded = tuple(name for name in GENERATORS if states[0][name] == states[1][name])
+    return seen[0] == seen[1], seeded
 
 
 _DIFFERS = (

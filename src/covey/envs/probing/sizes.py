@@ -45,9 +45,8 @@ def settled(factory: EnvFactory, view: View, may_step: bool) -> Spaces:
             is_graph = any(each.links is not None for each in every[-1].spec.entities.sets)
             if is_graph and not view.max_edges and form_of(env).takes_entities:
                 masked = with_offered_mask(env, own, view, False)
-                density = max(
-                    density, _density(checked_env(env, masked, env.name, evaluates=True), may_step)
-                )
+                checked = checked_env(env, masked, env.name, evaluates=True)
+                density = max(density, _density(checked, may_step))
     largest = max(
         every, key=lambda own: (own.entity_count + (own.view.ordinary_options or 0), own.capacity)
     )
@@ -69,10 +68,8 @@ def _density(env: Any, may_step: bool) -> float:
     """The most edges for each node in some random play."""
     graphs, found = [each for each in env.spaces.spec.entities.sets if each.links is not None], 0.0
     for seed in range(trials.SEED, trials.SEED + _EPISODES):
-        first = env.spaces.copied(env.reset(seed))
-        taken = trials.steps(trials.LegalPlay(env, seed), env, first, _STEPS * may_step)
+        first, taken = trials.episode(env, _STEPS * may_step, seed=seed)
         for row in [first, *(given[0] for _, given in taken)]:
-            found = max(
-                found, 1, *(row[x.links + 1].sum() / max(row[x.present].sum(), 1) for x in graphs)
-            )
+            each = (row[x.links + 1].sum() / max(row[x.present].sum(), 1) for x in graphs)
+            found = max(found, 1, *each)
     return found

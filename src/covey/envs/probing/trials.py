@@ -47,10 +47,12 @@ def steps(
     return taken
 
 
-def episode(env: CheckedEnv, count: int, seconds: float = np.inf) -> tuple[Any, Taken]:
-    """The first observation, and the `steps` after it."""
-    first = env.spaces.copied(env.reset(SEED))
-    return first, steps(LegalPlay(env), env, first, count, seconds)
+def episode(
+    env: CheckedEnv, count: int, seconds: float = np.inf, seed: int | None = None
+) -> tuple[Any, Taken]:
+    """The first observation, and the `steps` after it. A seed is for the reset and the actions."""
+    first = env.spaces.copied(env.reset(SEED if seed is None else seed))
+    return first, steps(LegalPlay(env, seed or 0), env, first, count, seconds)
 
 
 def outcome(env: CheckedEnv, action: Any) -> Any:

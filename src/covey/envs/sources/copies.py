@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,15 @@ GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None], Callable[[
     "numpy": (np.random.get_state, np.random.set_state, np.random.random),  # get, set and draw
     "python": (random.getstate, random.setstate, random.random),
 }
+
+
+def generator_states(names: Iterable[str] = GENERATORS) -> dict[str, Any]:
+    return {name: GENERATORS[name][0]() for name in names}
+
+
+def set_generators(states: Mapping[str, Any]) -> None:
+    for name, state in states.items():
+        GENERATORS[name][1](state)
 
 
 class SideEffects(NamedTuple):
@@ -116,13 +125,12 @@ class Copy(gym.Wrapper):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        for name, state in self._generators.items():
-            GENERATORS[name][1](state)
+        set_generators(self._generators)
         with chdir(self.directory) if self.side_effects.changes_directory else nullcontext():
             yield
             if self.side_effects.changes_directory:
                 self.directory = Path(os.getcwd())  # noqa: PTH109  it is thrice as fast
-        self._generators = {name: GENERATORS[name][0]() for name in self.side_effects.seeds}
+        self._generators = generator_states(self.side_effects.seeds)
 
 
 class InTurn(gym.Wrapper):

@@ -86,7 +86,6 @@ class Functions:
 
     def __init__(self, env: JaxEnv, name: str) -> None:
         self.env, self.agents = env, list(getattr(env, "possible_agents", ()))
-        self.is_known_pure = False
         for side in ("observation_space", "action_space"):
             space = getattr(env, side, None)
             if not isinstance(space, gym.Space):
@@ -194,8 +193,6 @@ class Functions:
 
 def refuse_impure(functions: Functions, name: str) -> None:
     """Compiling would freeze a choice that is made in Python, so each trace must be the same."""
-    if functions.is_known_pure:
-        return
     key, action = jax.random.key(0), _zeros(functions.env.action_space)
 
     def traced() -> tuple[str, list[bytes]]:

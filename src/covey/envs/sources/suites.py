@@ -47,7 +47,6 @@ class Suite:
         # A physics engine takes seconds to trace, and so is traced once.
         self.reset, self.step = jax.jit(self.reset), jax.jit(self.step)  # type: ignore[method-assign]
         self.functions = Functions(self, name)
-        self.functions.is_known_pure = True
 
     def names(self, module: Any) -> Collection[str]:
         return module.registered_envs
