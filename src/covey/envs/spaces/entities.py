@@ -14,7 +14,7 @@ import numpy as np
 
 from covey.envs.spaces import keys, masks, sets
 from covey.envs.spaces.checks import MisfitError
-from covey.envs.spaces.leaves import Route, part_at
+from covey.envs.spaces.leaves import Route, is_under, part_at
 from covey.envs.spaces.masks import Source
 from covey.envs.spaces.sets import MOST_EDGES, MOST_ENTITIES, EntitySet, GraphSet, Table
 from covey.envs.spaces.translation import Spaces, View
@@ -318,7 +318,7 @@ class EntitySpaces(Spaces):
         count, view, found = len(self.routes), self.view, []
         fields, self._names = list(spec.observation[:count]), list[str]()
         for each, capacity in zip(self.sets, self._capacities, strict=True):
-            if any(f"{each.name}/".startswith(f"{key}/") for key in view.critic_only):
+            if any(is_under(each.name, key) for key in view.critic_only):
                 raise UsageError(
                     f"--critic-only cannot apply to entities, as those of {each.name}."
                 )

@@ -27,6 +27,11 @@ def label(route: Route, role: str = "observation") -> str:
     return role + "".join(f"[{key!r}]" for key in route)
 
 
+def is_under(name: str, key: str) -> bool:
+    """Whether the `path` is that key, or lies within it."""
+    return f"{name}/".startswith(f"{key}/")
+
+
 def walk(
     space: Space,
     role: str,

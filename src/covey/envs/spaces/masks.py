@@ -7,12 +7,16 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
+from gymnasium.spaces import Dict, Space
 
 from covey.envs.spaces import checks
 from covey.envs.spaces.checks import MisfitError
+from covey.envs.spaces.leaves import Route
+from covey.errors import UsageError
 from covey.experience import Action, join_action, split_action
 from covey.spec import ActionSpec, JointAction
 
@@ -27,9 +31,7 @@ PLACES = {
 PASSED_IN: tuple[Source, ...] = ("info", "method")  # a policy cannot find these in the observation
 
 
-def checked(
-    value: Any, counts: Sequence[int], routes: Sequence[tuple[Any, ...]], name: str
-) -> np.ndarray:
+def checked(value: Any, counts: Sequence[int], routes: Sequence[Route], name: str) -> np.ndarray:
     """As one flat array. `routes` lead to the discrete parts of the action, which order a dict."""
     if holds_dict(value):
         try:
@@ -70,6 +72,34 @@ def flattened(value: Any, counts: Sequence[int], name: str) -> np.ndarray:
             " and 0 or False for the others."
         )
     return mask
+
+
+def places_in(routes: Sequence[Route], choices: Sequence[Route]) -> tuple[list[int], bool]:
+    """Which of an observation's leaves hold its mask, and whether those have keys.
+
+    A mask with the action's structure is read in the order of the `choices`, whatever its own.
+    """
+    found = {route[1:]: place for place, route in enumerate(routes) if route[:1] == (KEY,)}
+    places = [i for part in choices for route, i in found.items() if route[: len(part)] == part]
+    has_keys = any(isinstance(key, str) for route in found for key in route)
+    if len(places) < len(found) and has_keys and len(choices) > 1:
+        raise UsageError(
+            "The parts of observation['action_mask'] are not those of the action. Give it"
+            " the action's structure, or use --action-mask none."
+        )
+    return places if len(places) == len(found) else list(found.values()), has_keys
+
+
+def sorted_keys(action: Space, choices: Sequence[Route]) -> list[Any]:
+    """Those of the action's choices, if a Dict may have put them in another order."""
+    for one, other in itertools.pairwise(choices):
+        depth = next(i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+        if isinstance(parent := at(action, one[:depth]), Dict):
+            with suppress(TypeError):  # keys that cannot be compared stay as they were written
+                if list(parent) == sorted(parent):
+                    keys = (route[depth] for route in choices if route[:depth] == one[:depth])
+                    return list(dict.fromkeys(keys))
+    return []
 
 
 def size_of(value: Any) -> int:
@@ -150,7 +180,7 @@ def holds_dict(value: Any) -> bool:
     return isinstance(value, Mapping)
 
 
-def at(value: Any, route: tuple[Any, ...]) -> Any:
+def at(value: Any, route: Route) -> Any:
     return functools.reduce(operator.getitem, route, value)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from covey.envs.spaces import checks, masks
 from covey.envs.spaces.checks import FieldCheck, MisfitError
-from covey.envs.spaces.leaves import Leaf, Route, field_of, label, part_at, path, walk
+from covey.envs.spaces.leaves import Leaf, Route, field_of, is_under, label, part_at, path, walk
 from covey.errors import UsageError, suggestion
 from covey.spec import Field
 
@@ -259,7 +259,7 @@ def row_of(space: Any, shown: str) -> Leaf:
 
 
 def _named(key: str, leaves: Mapping[Route, Any], text: str) -> Iterator[Route]:
-    found = [route for route in leaves if f"{path(route)}/".startswith(f"{key}/")]
+    found = [route for route in leaves if is_under(path(route), key)]
     if not found:
         names = list(map(path, leaves))
         raise UsageError(

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,32 +15,23 @@ from gymnasium.spaces import Box, Dict, Tuple
 from covey.envs.sources.conventions import Convention
 from covey.envs.spaces import checks, keys, masks
 from covey.envs.spaces.checks import FieldCheck, MisfitError
-from covey.envs.spaces.images import Channels, image_of
+from covey.envs.spaces.fields import fields_of
+from covey.envs.spaces.images import Channels
 from covey.envs.spaces.leaves import (
     ActionPart,
-    Leaf,
     Route,
     action_spec,
     assemble,
     field_of,
+    is_under,
     label,
     leaves_of,
     part_at,
-    path,
 )
 from covey.envs.spaces.masks import Source
 from covey.errors import UsageError, suggestion
 from covey.experience import Action, action_mask, join_action, split_action
-from covey.spec import (
-    FORMAT,
-    GOALS,
-    Field,
-    MaskSpec,
-    Network,
-    Origins,
-    Role,
-    Spec,
-)
+from covey.spec import FORMAT, Field, MaskSpec, Network, Origins, Spec
 
 
 class View(NamedTuple):
@@ -85,28 +75,23 @@ class Spaces:
         self.action_fields = [field_of(leaf) for leaf in action_leaves]
         self._parts = [ActionPart(leaf) for leaf in action_leaves]
         self._lone_part = None if isinstance(action, Dict | Tuple) else self._parts[0]
-        fields = tuple(
-            replace(
-                field_of(leaf),
-                name=path(route),
-                dtype=checks.carrier(leaf),
-                image=image_of(leaf, view.channels, self.field_name(index))
-                if isinstance(leaf, Box)
-                else None,
-            )
-            for index, (route, leaf) in enumerate(zip(self.routes, self.leaves, strict=True))
+        fields = fields_of(
+            self.routes, self.leaves, view.channels, view.critic_only, bool(view.network)
         )
-        fields = tuple(replace(f, role=_role(f.name, view.critic_only)) for f in fields)
-        fields = _with_statistics(fields, self.leaves, is_own_network=bool(view.network))
         self._checks: list[tuple[Route, Any]] = [
-            (self.routes[index], FieldCheck(self.leaves[index], field, self.field_name(index)))
-            for index, field in enumerate(fields)
+            (route, FieldCheck(leaf, field, label(route)))
+            for route, leaf, field in zip(self.routes, self.leaves, fields, strict=True)
         ]
         self._inputs = [x for x, field in zip(self.routes, fields, strict=True) if field.is_input]
         spec = Spec(
-            fields, action_spec(self._parts), view.frames, network=self._network(view.network)
+            fields,
+            action_spec(self._parts),
+            view.frames,
+            network=self._network(view.network),
+            format=view.format,
+            origins=view.origins,
+            signals=view.signals,
         )
-        spec = replace(spec, format=view.format, origins=view.origins, signals=view.signals)
         self.spec, source = self._masked(spec, view.action_mask)
         self.view = view._replace(action_mask=source)  # "none" if the wish cannot be met
 
@@ -144,7 +129,7 @@ class Spaces:
                     f"--critic-only {key} names a part of a Dict observation, and this is none."
                     " Put what the policy may see and the rest under two keys."
                 )
-            if all(_role(name, [key]) != "critic" for name in names):
+            if not any(is_under(name, key) for name in names):
                 raise UsageError(
                     f"The observation has no part {key}.{suggestion(key, names)} --critic-only"
                     f" takes any of: {', '.join(dict.fromkeys(names))}."
@@ -239,17 +224,10 @@ class Spaces:
     def action_entries(self) -> Iterator[tuple[str, range]]:
         """The name of each number of an action, and its options unless it is continuous."""
         for route, part in zip(self.action_routes, self._parts, strict=True):
-            name, starts = (
-                label(route, "action"),
-                np.resize(part.offset, part.size),
-            )
+            name, starts = label(route, "action"), np.resize(part.offset, part.size)
             for index, place in enumerate(np.ndindex(part.shape)):
-                options = (
-                    range(starts[index], starts[index] + part.counts[index])
-                    if part.counts
-                    else range(0)
-                )
-                yield name + str(list(place)) * (part.size > 1), options
+                start, count = (starts[index], part.counts[index]) if part.counts else (0, 0)
+                yield name + str(list(place)) * (part.size > 1), range(start, start + count)
 
     def to_env(self, actions: Action) -> Sequence[Any]:
         """From the policy's actions, [B, A], to B new values that the action space contains."""
@@ -271,11 +249,8 @@ class Spaces:
     def batch_to_env(self, actions: Action) -> Any:
         """As `to_env`, but one value with a first axis, as a vector environment takes."""
         pairs = zip(self.action_arrays(actions), self.action_fields, strict=True)
-        narrow = (
-            np.dtype
-            if isinstance(jax.tree.leaves(actions)[0], np.ndarray)
-            else jax.dtypes.canonicalize_dtype
-        )
+        in_numpy = isinstance(jax.tree.leaves(actions)[0], np.ndarray)
+        narrow = np.dtype if in_numpy else jax.dtypes.canonicalize_dtype
         return self.assembled_action([array.astype(narrow(field.dtype)) for array, field in pairs])
 
     def split_batch(self, observation: Any, terminal: np.ndarray) -> list[np.ndarray]:
@@ -308,9 +283,8 @@ class Spaces:
 
     def log_unit(self, action: Action, seen: Sequence[Any] = ()) -> float:
         """What the log-density of one action gains from the environment's units to the policy's."""
-        pairs = zip(
-            self._parts, self._columns(jax.tree.map(lambda x: x[None], action)), strict=True
-        )
+        batch = jax.tree.map(lambda x: x[None], action)
+        pairs = zip(self._parts, self._columns(batch), strict=True)
         scales = (part.scale[np.abs(x[0]) != 1] for part, x in pairs if not part.counts)
         return sum(float(np.log(scale[scale > 0]).sum()) for scale in scales)
 
@@ -321,9 +295,8 @@ class Spaces:
             plain = keys.to_plain(action) if self.has_labels else action
             if not any(np.any(np.mod(masks.at(plain, route), 1)) for route in self._choice_routes):
                 found = self.from_env(plain)
-        if found is not None and jax.tree.map(np.shape, found) == jax.tree.map(
-            np.shape, spec.zeros()
-        ):
+        shapes = jax.tree.map(np.shape, spec.zeros())
+        if found is not None and jax.tree.map(np.shape, found) == shapes:
             choices, continuous = split_action(spec, found)
             most = 1 + 1e-6 if spec.continuous and spec.continuous.bounded else np.inf
             fits = not spec.choices or ((choices >= 0) & (choices < spec.choices.counts)).all()
@@ -412,18 +385,7 @@ class Spaces:
 
     @functools.cached_property
     def _sorted_keys(self) -> list[Any]:
-        """Those of the action's choices, if a Dict may have put them in another order."""
-        for one, other in itertools.pairwise(self._choice_routes if self._format >= 3 else ()):
-            depth = next(i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-            if isinstance(parent := masks.at(self.action, one[:depth]), Dict):
-                with suppress(TypeError):  # keys that cannot be compared stay as they were written
-                    if list(parent) == sorted(parent):
-                        return list(
-                            dict.fromkeys(
-                                r[depth] for r in self._choice_routes if r[:depth] == one[:depth]
-                            )
-                        )
-        return []
+        return masks.sorted_keys(self.action, self._choice_routes) if self._format >= 3 else []
 
     def _masked(self, spec: Spec, wish: Source) -> tuple[Spec, Source]:
         if wish == "none" or spec.action.choices is None:
@@ -433,21 +395,7 @@ class Spaces:
             fields += (Field((sum(counts),), "bool", name="mask", role="mask"),)
             places = [len(fields) - 1]
         else:
-            found = {r[1:]: i for i, r in enumerate(self.routes) if r[:1] == (masks.KEY,)}
-            # A mask with the action's structure is read in the action's order, whatever its own.
-            places = [
-                i
-                for part in self._choice_routes
-                for r, i in found.items()
-                if r[: len(part)] == part
-            ]
-            has_keys = any(isinstance(key, str) for route in found for key in route)
-            if len(places) < len(found) and has_keys and len(self._choice_routes) > 1:
-                raise UsageError(
-                    "The parts of observation['action_mask'] are not those of the action. Give it"
-                    " the action's structure, or use --action-mask none."
-                )
-            places = places if len(places) == len(found) else list(found.values())
+            places, has_keys = masks.places_in(self.routes, self._choice_routes)
             wish = "observation" if places else "none"
             self._refuse_unordered(has_keys or not places, masks.PLACES["observation"])
         mask = MaskSpec(tuple(places), tuple(fields[i].shape for i in places), counts)
@@ -466,45 +414,8 @@ class _Unread:
         return self._zeros
 
 
-def _role(name: str, critic_only: Sequence[str]) -> Role:
-    if any(f"{name}/".startswith(f"{key}/") for key in critic_only):
-        return "critic"
-    return "goal" if name in GOALS else "input"
-
-
 def _pruned(tree: Any) -> Any:
     """Without the keys that hold nothing but None."""
     if not isinstance(tree, dict):
         return tree
     return {key: _pruned(part) for key, part in tree.items() if jax.tree.leaves(part)}
-
-
-def _with_statistics(
-    fields: tuple[Field, ...], leaves: Sequence[Leaf], is_own_network: bool
-) -> tuple[Field, ...]:
-    """Marked with how each is standardised.
-
-    A network of the user's own may take a float between 0 and 1 for a padding mask, and may treat
-    a table's rows alike. Covey's layers do neither, and do best with statistics for each element.
-    """
-
-    def may_be_flags(field: Field, leaf: Leaf) -> bool:
-        if not isinstance(leaf, Box):
-            return not field.choices
-        is_meant = is_own_network or np.dtype(leaf.dtype).kind != "f"
-        is_unit = bool((leaf.low == 0).all() and (leaf.high == 1).all())
-        return (is_meant and is_unit) or field.name.split("/")[0] == masks.KEY
-
-    def columns(field: Field, leaf: Leaf) -> int:
-        if is_own_network and isinstance(leaf, Box) and field.size and field.shape:
-            is_table = len(field.shape) > 1 or field.shape in lengths
-            if is_table and (leaf.low == leaf.low[0]).all() and (leaf.high == leaf.high[0]).all():
-                return field.size // field.shape[0]
-        return field.size
-
-    pairs = list(zip(fields, leaves, strict=True))
-    lengths = {f.shape for f, leaf in pairs if may_be_flags(f, leaf) and f.dtype[0] != "f"}
-    return tuple(
-        replace(f, may_be_flags=may_be_flags(f, leaf), columns=columns(f, leaf))
-        for f, leaf in pairs
-    )
