@@ -56,9 +56,15 @@ class EntitySpaces(Spaces):
         for table, count in zip(self._tables, rows, strict=False):
             table.rows = count
         self._acted = self._acted_on(view.act_on)
-        self._left_out = [route for each in self.sets for route in each.routes]
-        self._mask_routes = self._masks_in(observation) if self._acted else []
-        self._left_out += self._mask_routes
+        self._mask_routes = list[Route]()
+        if self._acted and isinstance(observation, gym.Dict) and masks.KEY in observation.spaces:
+            # A mask has the size of the action, so it cannot be an ordinary field.
+            self._mask_routes = [(masks.KEY,)]
+            self.sets = [each for each in self.sets if each.routes != self._mask_routes]
+        self._left_out = [
+            *(route for each in self.sets for route in each.routes),
+            *self._mask_routes,
+        ]
         own = view._replace(action_mask="none") if self._acted else view
         super().__init__(observation, action, own._replace(network=None))
         self.entity_count, self._ordinary = self._action_rows()
@@ -99,10 +105,8 @@ class EntitySpaces(Spaces):
             except MisfitError:
                 if not terminal:
                     raise
-                arrays += [
-                    np.zeros(x.shape, x.dtype)
-                    for x, _ in each.fields(capacity, self.view.max_edges)
-                ]
+                fields = each.fields(capacity, self.view.max_edges)
+                arrays += [np.zeros(field.shape, field.dtype) for field, _ in fields]
         if self._acted and self.view.action_mask == "observation":  # `include_mask` takes it
             arrays.append(part_at(observation, (masks.KEY,), terminal))
         return arrays
@@ -122,33 +126,26 @@ class EntitySpaces(Spaces):
             arrays.append(np.zeros(self.spec.observation[-1].shape, bool))
 
     def masks(self, observation: Sequence[Any], frames: int = 1) -> Any:
-        return (
-            observation[-1]
-            if self._acted and self.spec.mask
-            else super().masks(observation, frames)
-        )
+        if self._acted and self.spec.mask:
+            return observation[-1]
+        return super().masks(observation, frames)
 
     def narrowed(self, arrays: Sequence[Any], given: Any) -> Any:
         """`include_mask` has narrowed a mask of entities already."""
         return None if self._acted and self.spec.mask else super().narrowed(arrays, given)
 
     def field_name(self, index: int) -> str:
-        return (
-            super().field_name(index)
-            if index < len(self.routes)
-            else self._names[index - len(self.routes)]
-        )
+        count = len(self.routes)
+        return super().field_name(index) if index < count else self._names[index - count]
 
     def to_env(self, actions: Action) -> Sequence[Any]:
         if self._acted is None:
             return super().to_env(actions)
         if not self._is_choice:
             return super().to_env(_resized(actions, self._parts[0].size))
-        return super().to_env(
-            np.where(
-                actions < self._ordinary, actions + self.entity_count, actions - self._ordinary
-            )
-        )
+        is_ordinary = actions < self._ordinary
+        own = np.where(is_ordinary, actions + self.entity_count, actions - self._ordinary)
+        return super().to_env(own)
 
     def from_env(self, action: Any, *rows: int) -> Action:
         own = super().from_env(action, *rows)
@@ -186,10 +183,8 @@ class EntitySpaces(Spaces):
             return str(error).rstrip(".")
         if self._action_outline != theirs._action_outline:
             return f"its actions are {self.action}, not {other.action}"
-        if (self._layout(self._unread), self._outline) != (
-            theirs._layout(self._unread),
-            theirs._outline,
-        ):
+        unread = self._unread
+        if self._layout(unread) != theirs._layout(unread) or self._outline != theirs._outline:
             return f"its observations are {self.observation}, not {other.observation}"
         return None
 
@@ -204,9 +199,8 @@ class EntitySpaces(Spaces):
     @property
     def unsized(self) -> list[str]:
         """The sets whose largest size is unknown."""
-        return [
-            x.shown for x, capacity in zip(self.sets, self._capacities, strict=True) if not capacity
-        ]
+        pairs = zip(self.sets, self._capacities, strict=True)
+        return [each.shown for each, capacity in pairs if not capacity]
 
     @property
     def _tables(self) -> list[Table]:
@@ -248,16 +242,6 @@ class EntitySpaces(Spaces):
             )
         return None if key is None else names[key]
 
-    def _masks_in(self, observation: Any) -> list[Route]:
-        """A mask has the size of the action, so it cannot be an ordinary field."""
-        found = (
-            [(masks.KEY,)]
-            if isinstance(observation, gym.Dict) and masks.KEY in observation.spaces
-            else []
-        )
-        self.sets = [each for each in self.sets if each.routes != found]
-        return found
-
     def _mask_source(self) -> Source:
         wish = self._wishes.action_mask
         is_read = any(route in each.routes for each in self.sets for route in self._mask_routes)
@@ -281,18 +265,15 @@ class EntitySpaces(Spaces):
                 "--act-on needs a Discrete action that chooses an entity, or a Box,"
                 f" MultiDiscrete or MultiBinary with a row for each, and the action is {action}."
             )
-        size, ordinary = (
-            int(action.n) if isinstance(action, gym.Discrete) else (action.shape or [0])[0],
-            0,
-        )
+        size = int(action.n) if isinstance(action, gym.Discrete) else (action.shape or [0])[0]
+        ordinary = 0
         if self._is_choice and view.ordinary_options is not None:
             ordinary = view.ordinary_options
         elif self._is_choice:
             ordinary = max(size - (acted.rows or view.max_entities or size), 0)
         if acted.rows not in (None, size - ordinary) or size < ordinary:
-            kind = (
-                f"option{f', and {ordinary} more' * bool(ordinary)}" if self._is_choice else "row"
-            )
+            more = f", and {ordinary} more" * bool(ordinary)
+            kind = f"option{more}" if self._is_choice else "row"
             raise UsageError(
                 f"With --act-on {acted.name}, each of the {acted.rows} entities needs its own"
                 f" {kind}, and the action is {action}."
@@ -302,12 +283,9 @@ class EntitySpaces(Spaces):
     def _capacity(self, own: EntitySet) -> int:
         needed = self.entity_count if own is self._acted else own.rows or 0
         most = self._wishes.max_entities
-        if needed > (MOST_ENTITIES if self._grows or not most else most):
-            limit = (
-                f"--max-entities is {most}"
-                if most and not self._grows
-                else f"the limit is {MOST_ENTITIES:,}"
-            )
+        is_fixed = most and not self._grows
+        if needed > (most if is_fixed else MOST_ENTITIES):
+            limit = f"--max-entities is {most}" if is_fixed else f"the limit is {MOST_ENTITIES:,}"
             raise UsageError(
                 f"The spaces have room for {needed:,} entities in the {own.shown}, and {limit}."
             )
@@ -332,33 +310,27 @@ class EntitySpaces(Spaces):
         action, mask = spec.action, spec.mask
         acted = self.sets.index(self._acted) if self._acted else None
         if mask and spec.observation[count:]:
-            fields, mask = (
-                [*fields, *spec.observation[count:]],
-                replace(mask, fields=(len(fields),)),
-            )
+            mask = replace(mask, fields=(len(fields),))
+            fields += spec.observation[count:]
         if acted is not None:
-            self._present, action = (
-                found[acted].present,
-                self._padded_action(self._capacities[acted]),
-            )
-        if acted is not None and action.choices:
-            shape = (sum(action.choices.counts),)
-            mask = MaskSpec((len(fields),), (shape,), action.choices.counts)
-            fields.append(Field(shape, "bool", name="mask", role="mask"))
+            self._present = found[acted].present
+            action = self._padded_action(self._capacities[acted])
+            if action.choices:
+                shape = (sum(action.choices.counts),)
+                mask = MaskSpec((len(fields),), (shape,), action.choices.counts)
+                fields.append(Field(shape, "bool", name="mask", role="mask"))
         self._names.append("action mask")
         is_padded = bool(view.max_entities) or any(each.has_gaps for each in self.sets)
         size = view.entity_width, view.entity_layers or 0
         entities = Entities(tuple(found), acted, self._ordinary, is_padded, *size)
-        network = self._network(
-            view.network, {each.routes[0]: i for i, each in enumerate(self.sets)}
-        )
+        numbers = {each.routes[0]: number for number, each in enumerate(self.sets)}
         return replace(
             spec,
             observation=tuple(fields),
             action=action,
             mask=mask,
             entities=entities,
-            network=network,
+            network=self._network(view.network, numbers),
         )
 
     def _padded_action(self, capacity: int) -> Any:
@@ -375,12 +347,10 @@ class EntitySpaces(Spaces):
     def _padded(self, own: EntitySet, observation: Any, capacity: int) -> list[np.ndarray]:
         read, edges = own.read(observation), self.view.max_edges
         if own is self._acted and read.rows > self.entity_count:
-            cure = "Give it room for the most" + ", and raise --max-entities." * bool(
-                self.view.max_entities
-            )
+            more = ", and raise --max-entities" * bool(self.view.max_entities)
             raise MisfitError(
                 f"The {own.shown} has {read.rows:,} entities, and the action has room for"
-                f" {self.entity_count:,}. {cure.rstrip('.')}."
+                f" {self.entity_count:,}. Give it room for the most{more}."
             )
         capacity = self._room(read.rows, capacity, MOST_ENTITIES, own, "entities")
         if read.links is not None:
@@ -392,11 +362,8 @@ class EntitySpaces(Spaces):
         if count <= capacity and capacity:
             return capacity
         if count > limit or (capacity and not self._grows):
-            cure = (
-                f"the limit is {limit:,}."
-                if count > limit
-                else f"--max-{what} is {capacity:,}. Raise that."
-            )
+            own_limit = f"--max-{what} is {capacity:,}. Raise that."
+            cure = f"the limit is {limit:,}." if count > limit else own_limit
             raise MisfitError(f"The {own.shown} has {count:,} {what}, and {cure}")
         return max(1 << (count - 1).bit_length(), 8)
 
@@ -404,16 +371,12 @@ class EntitySpaces(Spaces):
         """An absent entity cannot be chosen, and its own choice has only the first option."""
         ordinary, width = self._ordinary, self._row_options
         legal = np.concatenate([np.ones(ordinary, bool), present.repeat(width)])
+        # That of a Sequence may have flags for only the entities that there are. With ordinary
+        # options, its size is what tells a loaded policy their numbers.
+        may_be_short = self._acted and not (self._acted.rows or ordinary)
         for value in offered:
-            # That of a Sequence may have flags for only the entities that there are. With ordinary
-            # options, its size is what tells a loaded policy their numbers.
-            count = self.entity_count
-            if (
-                self._acted
-                and not (self._acted.rows or ordinary)
-                and masks.size_of(value) == width * present.sum()
-            ):
-                count = int(present.sum())
+            is_short = may_be_short and masks.size_of(value) == width * present.sum()
+            count = int(present.sum()) if is_short else self.entity_count
             flags = masks.flattened(value, [count * width + ordinary], name)
             legal[:ordinary] &= flags[count * width :]
             legal[ordinary : ordinary + count * width] &= flags[: count * width]

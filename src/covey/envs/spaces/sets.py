@@ -75,9 +75,7 @@ class EntitySet:
 
     def read(self, observation: Any) -> Read:
         value = part_at(observation, self.routes[0])
-        is_stacked = (
-            self._space.stack if self.columns[0].route and not isinstance(value, Mapping) else True
-        )
+        is_stacked = self._space.stack or not self.columns[0].route or isinstance(value, Mapping)
         try:
             if is_stacked:
                 columns = [masks.at(value, each.route) for each in self.columns]
@@ -127,17 +125,13 @@ class GraphSet(EntitySet):
     def read(self, observation: Any) -> Read:
         value = part_at(observation, self.routes[0])
         try:
-            nodes, edges, given = (
+            parts = (
                 map(value.get, gym.GraphInstance._fields) if isinstance(value, Mapping) else value
             )
-            columns, links = (
-                [masks.at(nodes, x.route) for x in self.columns],
-                np.reshape(() if given is None else given, (-1, 2)),
-            )
-            count, own = (
-                len(columns[0]),
-                [masks.at(edges, x.route) if len(links) else () for x in self.edge_columns],
-            )
+            nodes, edges, given = parts
+            columns = [masks.at(nodes, x.route) for x in self.columns]
+            count, links = len(columns[0]), np.reshape(() if given is None else given, (-1, 2))
+            own = [masks.at(edges, x.route) if len(links) else () for x in self.edge_columns]
             is_whole = given is None or not len(links) or np.shape(given) == links.shape
         except (KeyError, IndexError, TypeError, ValueError):
             is_whole = False
@@ -175,18 +169,15 @@ class Table(EntitySet):
         keys, _, flags = text.partition(":")
         self.name, self._flags = keys.split(",")[0], None
         if flags:
-            (self._flags, *others), self.has_gaps = _named(flags, leaves, text), True
+            self._flags, *others = _named(flags, leaves, text)
             if others or len(leaves[self._flags].shape) != 1:
                 raise UsageError(f"In --entities {text}, {flags} should be one flag for each row.")
         found = [route for key in keys.split(",") for route in _named(key, leaves, text)]
         found = [route for route in dict.fromkeys(found) if route != self._flags]
-        self.routes, self.has_gaps = [*found, self._flags] if self._flags else found, bool(flags)
-        sizes = {label(route): (leaves[route].shape or ())[:1] for route in self.routes}
-        if (
-            not found
-            or len(set(sizes.values())) > 1
-            or not all(size and size[0] for size in sizes.values())
-        ):
+        self.routes = [*found, self._flags] if self._flags else found
+        self.has_gaps = bool(flags)
+        sizes = {(leaves[route].shape or [0])[0] for route in self.routes}
+        if not found or len(sizes) > 1 or 0 in sizes:
             shapes = ", ".join(f"{label(x)} has the shape {leaves[x].shape}" for x in self.routes)
             raise UsageError(
                 f"--entities {text} needs arrays with a row for each entity, and {shapes}."
@@ -224,12 +215,7 @@ def sets_in(space: Any, tables: Sequence[str]) -> list[EntitySet]:
     ]
     arrays = {route: each for route, each in leaves.items() if isinstance(each, Leaf)}
     found += [Table(text, arrays) for text in tables if text not in [each.name for each in found]]
-    routes = [
-        route
-        for each in found
-        for route in {x.route for x in each.columns}
-        if isinstance(each, Table)
-    ]
+    routes = [x.route for each in found if isinstance(each, Table) for x in each.columns]
     if len(set(routes)) < len(routes):
         raise UsageError(f"--entities names {path(max(routes, key=routes.count))} twice.")
     return found
@@ -246,11 +232,8 @@ def row_of(space: Any, shown: str) -> Leaf:
     if isinstance(space, gym.Box):
         return gym.Box(space.low.min(0), space.high.max(0), space.shape[1:], space.dtype.type)
     if isinstance(space, gym.MultiBinary):
-        return (
-            gym.MultiBinary(space.shape[1:])
-            if len(space.shape) > 1
-            else gym.Box(0, 1, (), cast(Any, np.bool_))
-        )
+        row = space.shape[1:]
+        return gym.MultiBinary(row) if row else gym.Box(0, 1, (), cast(Any, np.bool_))
     if (space.nvec != space.nvec[0]).any() or (space.start != space.start[0]).any():
         raise UsageError(f"The rows of the {shown} are entities', so each needs the same options.")
     if space.nvec.ndim == 1:

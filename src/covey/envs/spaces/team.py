@@ -60,10 +60,8 @@ class TeamSpaces(Spaces):
     @functools.cached_property
     def for_actor(self) -> "TeamSpaces":
         twin = copy.copy(self)
-        twin.members, twin.of_state = (
-            [(agents, own.for_actor) for agents, own in self.members],
-            None,
-        )
+        twin.members = [(agents, own.for_actor) for agents, own in self.members]
+        twin.of_state = None
         twin._lay_out()
         return twin
 
@@ -95,11 +93,8 @@ class TeamSpaces(Spaces):
                 for field, part in enumerate(parts, first):
                     arrays[field][row] = part
         # With every agent gone nothing is learned from the state, and some environments raise.
-        if (
-            self.of_state
-            and observation.state
-            and any(s in _SHOWN for s in observation.status.values())
-        ):
+        statuses = observation.status.values()
+        if self.of_state and observation.state and any(each in _SHOWN for each in statuses):
             try:
                 parts = self.of_state.split(observation.state())
             except MisfitError as misfit:
