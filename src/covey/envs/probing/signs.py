@@ -7,6 +7,7 @@ says nothing.
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -95,15 +96,13 @@ def constant_fields(
     for column in columns(spaces, played):
         if column.is_mask or column.field.role == "goal" or not column.episodes:
             continue
-        rows, later = (
-            np.concatenate(column.episodes),
-            [x[1:] for x in column.episodes if len(x) > 3],
-        )
+        rows = np.concatenate(column.episodes)
+        later = [x[1:] for x in column.episodes if len(x) > 3]
         same = (rows == rows[0]).all(0)
         stuck = np.all([(x == x[0]).all(0) for x in later], 0) & ~same if later else same & False
         is_flag = np.isin(rows[0], (0, 1)) & (column.field.dtype[0] in "biu")
         if same.all() and column.field.size > 1:
-            fixed.append(f"{column.name}")
+            fixed.append(column.name)
         elif column.field.size <= FEW and not column.field.image:
             wanted = np.flatnonzero(same & (is_failing | ~is_flag))
             fixed += [f"{column.entry(i)} ({rows[0, i]:.6g})" for i in wanted]
@@ -220,11 +219,8 @@ def dead_actions(
         yield Finding("dead-action", evidence, cure)
     if alike:
         evidence = f"These options had the very same effect {again}: {listed(alike)}."
-        yield Finding(
-            "dead-action",
-            evidence,
-            "Check that step() handles each. If one is not needed, drop it.",
-        )
+        cure = "Check that step() handles each. If one is not needed, drop it."
+        yield Finding("dead-action", evidence, cure)
 
 
 class _Entry(NamedTuple):
@@ -237,33 +233,26 @@ class _Entry(NamedTuple):
     agent: int | None  # its number in a team, whose observations begin with the statuses
 
 
+@dataclass
 class _Edit:
     """Puts the `value` in an entry's place, or a random one. With `only`, just in place of that."""
 
-    def __init__(
-        self, spaces: Spaces, entry: _Entry, rng: Any, value: Any = None, only: Any = None
-    ) -> None:
-        self._spaces, self._entry, self._rng, self._value, self._only = (
-            spaces,
-            entry,
-            rng,
-            value,
-            only,
-        )
-        self.count = 0  # of the actions that it changed
+    spaces: Spaces
+    entry: _Entry
+    rng: np.random.Generator
+    value: Any = None
+    only: Any = None
+    count: int = 0  # of the actions that it changed
 
     def __call__(self, action: Action, seen: Leaves) -> Action:
-        spec, mask, (_, leaf, place, _, agent) = (
-            self._spaces.spec.action,
-            self._spaces.masks(seen),
-            self._entry,
-        )
+        spec, mask = self.spaces.spec.action, self.spaces.masks(seen)
+        _, leaf, place, _, agent = self.entry
         leaves, structure = jax.tree.flatten(action)
-        before, value = leaves[leaf][place], self._value
-        if self._only not in (None, before):
+        before, value = leaves[leaf][place], self.value
+        if self.only not in (None, before):
             return action
         if value is None:
-            value = jax.tree.leaves(masks.random_action(spec, mask, self._rng))[leaf][place]
+            value = jax.tree.leaves(masks.random_action(spec, mask, self.rng))[leaf][place]
         leaves[leaf] = leaves[leaf].copy()
         leaves[leaf][place] = value
         if not masks.is_legal(spec, mask, edited := jax.tree.unflatten(structure, leaves)):
@@ -300,10 +289,8 @@ def _only_costs(
     for first in played:
         rewards = []
         for value in (0, len(entry.options) - 1) if entry.options else (-0.2, 0.9):
-            paid = []
-            for step in trajectories.replayed(
-                env, first, budget, _Edit(env.spaces, entry, rng, value)
-            ):
+            paid, edit = [], _Edit(env.spaces, entry, rng, value)
+            for step in trajectories.replayed(env, first, budget, edit):
                 if set(_changes(env.spaces, first, step)) - {"reward"}:
                     return False
                 paid.append(step.reward)
@@ -321,10 +308,8 @@ def _alike(
     groups, rng = list[list[int]](), np.random.default_rng(0)
     for option in range(len(entry.options)):
         for group in groups:
-            edits = [
-                _Edit(env.spaces, entry, rng, *x)
-                for x in itertools.permutations([option, group[0]])
-            ]
+            pairs = itertools.permutations([option, group[0]])
+            edits = [_Edit(env.spaces, entry, rng, value, only) for value, only in pairs]
             is_same = not any(difference(env, played, budget, edit) for edit in edits)
             if is_same and sum(edit.count for edit in edits) >= _LEAST_SWAPS:
                 group.append(option)
@@ -339,15 +324,10 @@ def _changes(spaces: Spaces, first: Trajectory, step: Step) -> list[str]:
     found, number = list[str](), step.number
     for index, (new, rows) in enumerate(zip(step.seen, first.seen, strict=True)):
         if new.tobytes() != rows[number].tobytes():
-            name, is_whole = (
-                spaces.field_name(index),
-                new.size == 1 or spaces.spec.observation[index].size > LARGE,
-            )
-            places = (
-                []
-                if is_whole or spaces.spec.agents or new.shape != rows[number].shape
-                else np.argwhere(new != rows[number]).tolist()
-            )
+            name = spaces.field_name(index)
+            is_whole = new.size == 1 or spaces.spec.observation[index].size > LARGE
+            has_places = not (is_whole or spaces.spec.agents) and new.shape == rows[number].shape
+            places = np.argwhere(new != rows[number]).tolist() if has_places else []
             found += [f"{name}{place}" for place in places] or [name]
     if number and np.any(step.reward != first.reward[number - 1]):
         found.append("reward")

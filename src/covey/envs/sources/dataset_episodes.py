@@ -16,6 +16,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from covey.envs.sources.datasets import COLUMNS, key_for, opened, plain
 from covey.envs.spaces import checks, masks
 from covey.envs.spaces.checks import MisfitError, hidden_by_constant
+from covey.envs.spaces.leaves import label
 from covey.envs.spaces.masks import at
 from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
@@ -53,9 +54,8 @@ def episodes(name: str, spaces: Spaces, is_own: bool = False) -> Iterator[Rollou
                 raise UsageError(
                     f"In episode {episode.id} of the dataset {name}: {misfit}"
                 ) from None
-            yield jax.tree.map(lambda x: x[:, None], _clipped(rollout, spaces))._replace(
-                env=np.zeros(1, np.int32)
-            )
+            column = jax.tree.map(lambda x: x[:, None], _clipped(rollout, spaces))
+            yield column._replace(env=np.zeros(1, np.int32))
 
 
 def _laid_out(episode: Any, columns: Sequence[dict[str, Any]], spaces: Spaces) -> Any:
@@ -73,17 +73,13 @@ def _laid_out(episode: Any, columns: Sequence[dict[str, Any]], spaces: Spaces) -
             )
         is_dict = isinstance(given, dict)
         parts = [given[key_for(x["name"])] for x in own] if is_dict else [given]
-        table = np.column_stack(parts)
+        table, names = np.column_stack(parts), [simple(x["name"]) for x in own]
         for route in routes:
             leaf, key = at(space, route), simple(route[-1]) if len(routes) > 1 else ""
-            names = [simple(x["name"]) for x in own]
-            places = [
-                i
-                for i, x in enumerate(names)
-                if x == key or (key not in names and x.startswith(key))
-            ]
+            places = [i for i, name in enumerate(names) if name == key]
+            places = places or [i for i, name in enumerate(names) if name.startswith(key)]
             if len(places) != math.prod(leaf.shape):
-                where = role + "".join(f"[{each!r}]" for each in route)
+                where = label(route, role)
                 raise MisfitError(
                     f"the environment's {where} has {math.prod(leaf.shape)} numbers, and"
                     f" {len(places)} columns fit it, among {', '.join(x['name'] for x in own)}."
@@ -109,7 +105,7 @@ def _mismatch(dataset: Any, spaces: Spaces) -> str | None:
         ("action", spaces.action, dataset.action_space, spaces.action_routes),
     ]:
         for route in routes:
-            wanted, name = at(ours, route), role + "".join(f"[{key!r}]" for key in route)
+            wanted, name = at(ours, route), label(route, role)
             try:
                 found = at(theirs, route)
             except (KeyError, IndexError, TypeError):
@@ -121,10 +117,8 @@ def _mismatch(dataset: Any, spaces: Spaces) -> str | None:
 
 def _alike(one: Space, other: Space, bounds: bool) -> bool:
     if isinstance(one, Box) and isinstance(other, Box) and one.shape == other.shape:
-        if (one.dtype == np.uint8) != (
-            other.dtype == np.uint8
-        ):  # as pictures from 0 to 1 and to 255
-            return False
+        if (one.dtype == np.uint8) != (other.dtype == np.uint8):
+            return False  # as pictures from 0 to 1 and to 255
         bounds |= np.dtype(one.dtype).kind != np.dtype(other.dtype).kind or len(one.shape) > 1
         return not bounds or np.allclose([one.low, one.high], [other.low, other.high])
     if isinstance(one, Discrete) and isinstance(other, Discrete):
@@ -157,9 +151,8 @@ def _rollout(episode: Any, spaces: Spaces) -> Rollout:
     if not all(np.isfinite(x).all() for x in (reward, *jax.tree.leaves(episode.actions))):
         raise MisfitError("its actions or rewards hold NaN or infinite values.")
     action = spaces.from_env(episode.actions, length)
-    if spec.action.choices and not _within(
-        split_action(spec.action, action)[0], spec.action.choices.counts
-    ):
+    kind = spec.action.choices
+    if kind and not _within(split_action(spec.action, action)[0], kind.counts):
         raise MisfitError("an action lies outside the action space.")
     if not masks.is_legal(spec.action, spaces.masks([leaf[:-1] for leaf in leaves]), action):
         raise MisfitError("an action is one that its mask forbids.")

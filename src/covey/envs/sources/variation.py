@@ -32,7 +32,8 @@ def variants(
     points = {}
     for number, (key, text) in enumerate(ranges.items()):
         order = np.random.default_rng(number).permutation(levels) if number else range(levels)
-        points[key] = [_points(text, levels, default_of(key))[i] for i in order]
+        values = _points(text, levels, default_of(key))
+        points[key] = [values[i] for i in order]
     found = [
         dict(zip(lists, listed, strict=True)) | {key: each[level] for key, each in points.items()}
         for level in range(levels)

@@ -149,9 +149,8 @@ class Batched:
         return observation, checks.info(info)
 
     def step(self, actions: Any) -> Stepped:
-        observation, reward, terminated, truncated, info = checks.returned(
-            self.env.step(actions), 5
-        )
+        given = checks.returned(self.env.step(actions), 5)
+        observation, reward, terminated, truncated, info = given
         reward, info = self._each(reward, "rewards"), checks.info(info)
         terminated, truncated = (self._each(x, "flags") != 0 for x in (terminated, truncated))
         finals, final_info, over = {}, info, terminated | truncated
@@ -298,9 +297,9 @@ def _copied(value: Any) -> Any:
 def _merged(info: Mapping[str, Any], anew: Mapping[str, Any], over: np.ndarray) -> dict[str, Any]:
     """A step's info, with the action masks of the copies that have since been reset."""
     merged = dict(info)
-    if "action_mask" in info and "action_mask" in anew:
-        merged["action_mask"] = np.array(info["action_mask"])
-        merged["action_mask"][over] = np.asarray(anew["action_mask"])[over]
+    if masks.KEY in info and masks.KEY in anew:
+        merged[masks.KEY] = np.array(info[masks.KEY])
+        merged[masks.KEY][over] = np.asarray(anew[masks.KEY])[over]
     return merged
 
 

@@ -61,10 +61,7 @@ class EntitySpaces(Spaces):
             # A mask has the size of the action, so it cannot be an ordinary field.
             self._mask_routes = [(masks.KEY,)]
             self.sets = [each for each in self.sets if each.routes != self._mask_routes]
-        self._left_out = [
-            *(route for each in self.sets for route in each.routes),
-            *self._mask_routes,
-        ]
+        self._left_out = [route for each in self.sets for route in each.routes] + self._mask_routes
         own = view._replace(action_mask="none") if self._acted else view
         super().__init__(observation, action, own._replace(network=None))
         self.entity_count, self._ordinary = self._action_rows()

@@ -4,7 +4,7 @@ A set is a `Sequence`, a `Graph`, or the rows of some arrays that `--entities` n
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -125,10 +125,8 @@ class GraphSet(EntitySet):
     def read(self, observation: Any) -> Read:
         value = part_at(observation, self.routes[0])
         try:
-            parts = (
-                map(value.get, gym.GraphInstance._fields) if isinstance(value, Mapping) else value
-            )
-            nodes, edges, given = parts
+            names = gym.GraphInstance._fields
+            nodes, edges, given = map(value.get, names) if isinstance(value, Mapping) else value
             columns = [masks.at(nodes, x.route) for x in self.columns]
             count, links = len(columns[0]), np.reshape(() if given is None else given, (-1, 2))
             own = [masks.at(edges, x.route) if len(links) else () for x in self.edge_columns]
@@ -241,7 +239,7 @@ def row_of(space: Any, shown: str) -> Leaf:
     return gym.MultiDiscrete(space.nvec[0], space.dtype, start=space.start[0])
 
 
-def _named(key: str, leaves: Mapping[Route, Any], text: str) -> Iterator[Route]:
+def _named(key: str, leaves: Mapping[Route, Any], text: str) -> list[Route]:
     found = [route for route in leaves if is_under(path(route), key)]
     if not found:
         names = list(map(path, leaves))
@@ -249,4 +247,4 @@ def _named(key: str, leaves: Mapping[Route, Any], text: str) -> Iterator[Route]:
             f"In --entities {text}, the observation has no array {key}.{suggestion(key, names)} It"
             f" has: {', '.join(names)}."
         )
-    return iter(found)
+    return found

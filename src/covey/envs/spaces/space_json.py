@@ -79,9 +79,8 @@ def _bound(values: np.ndarray, finite: np.ndarray, infinity: float) -> Any:
 
 
 def _load(data: dict[str, Any]) -> Space:
-    size = math.prod(
-        np.ravel(data["n"] if data["type"] == "MultiBinary" else data.get("shape", 1)).tolist()
-    )
+    shape = data["n"] if data["type"] == "MultiBinary" else data.get("shape", 1)
+    size = math.prod(np.ravel(shape).tolist())
     if size > _MAX_SIZE:
         raise UsageError(f"A space of {size:,} values is over the limit of {_MAX_SIZE:,}.")
     match data["type"]:

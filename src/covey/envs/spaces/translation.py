@@ -1,4 +1,4 @@
-"""Translation between Gymnasium's spaces and plain arrays. No other module looks into a space."""
+"""Translation between Gymnasium's spaces and plain arrays."""
 
 import copy
 import functools

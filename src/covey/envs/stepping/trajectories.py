@@ -16,9 +16,8 @@ from covey.envs.stepping.episodes import Episode
 from covey.errors import CoveyError
 from covey.experience import Action, Leaves
 
-LARGE = (
-    4096  # numbers. Of a larger leaf only the checksum, least, largest, mean and spread are kept.
-)
+# Of a leaf with more numbers, only the checksum, least, largest, mean and spread are kept.
+LARGE = 4096
 
 Choose = Callable[[Leaves], Action]  # from one observation to a batch of one action
 Watch = Callable[[Leaves, bool, bool], None]  # sees each observation, with `terminal` and `last`
@@ -93,25 +92,20 @@ def generator(seed: int) -> np.random.Generator:
 
 def chooser(spaces: Spaces, rng: np.random.Generator, wanted: Action = None) -> Choose:
     """Of random legal actions, or of the `wanted` one as far as that is legal."""
-
+    spec = spaces.spec.action
     if wanted is not None and spaces.spec.acted:  # this copy may have more entities
-        wanted = np.resize(wanted, spaces.spec.action.size)
-        wanted = (
-            wanted % spaces.spec.action.choices.counts if spaces.spec.action.choices else wanted
-        )
+        wanted = np.resize(wanted, spec.size)
+        wanted = wanted % spec.choices.counts if spec.choices else wanted
 
     def choose(seen: Leaves) -> Action:
         action, mask = wanted, spaces.masks(seen)
-        if wanted is None or mask is not None:
-            drawn = masks.random_action(spaces.spec.action, mask, rng)
-            action = (
-                drawn
-                if wanted is None
-                else masks.made_legal(spaces.spec.action, mask, wanted, drawn)
-            )
-        return (
-            action[None] if type(action) is np.ndarray else jax.tree.map(lambda x: x[None], action)
-        )
+        if wanted is None:
+            action = masks.random_action(spec, mask, rng)
+        elif mask is not None:
+            action = masks.made_legal(spec, mask, wanted, masks.random_action(spec, mask, rng))
+        if type(action) is np.ndarray:
+            return action[None]
+        return jax.tree.map(lambda x: x[None], action)
 
     return choose
 
@@ -143,10 +137,8 @@ def recorded(
         seconds += time.perf_counter() - began
         rewards.append(reward)
     taken = jax.tree.map(lambda *leaves: np.concatenate(leaves), *actions)
-    episode, columns = (
-        env.episode._replace(capped=not last),
-        tuple(map(_stacked, zip(*rows, strict=True))),
-    )
+    columns = tuple(map(_stacked, zip(*rows, strict=True)))
+    episode = env.episode._replace(capped=not last)
     return Trajectory(seed, columns, taken, np.array(rewards), terminal, episode, seconds)
 
 
