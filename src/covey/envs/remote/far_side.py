@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 
 _KINDS = {"$tuple": tuple, "$set": set}
+_MISTAKES = ("RefusalError", "UsageError", "UnregisteredEnv", "ModuleNotFoundError")  # of usage
 
 
 def encoded(value: Any, is_strict: bool = False) -> Any:
@@ -57,10 +58,9 @@ def decoded(value: dict[str, Any]) -> Any:
     content: Any
     tag, content = next(iter(value.items()), ("", ""))
     if tag == "$array":
-        array = np.frombuffer(bytearray(base64.b64decode(content[0])), content[1]).reshape(
-            content[2]
-        )
-        return array[()] if content[3] else array
+        text, dtype, shape, is_scalar = content
+        array = np.frombuffer(bytearray(base64.b64decode(text)), dtype).reshape(shape)
+        return array[()] if is_scalar else array
     if tag == "$bytes":
         return base64.b64decode(content)
     if tag == "$deque":
@@ -229,13 +229,11 @@ def _resolved(reference: Any) -> Any:
 
 def _imported(name: str) -> Any:
     if name.endswith(".py"):
-        if not (Path(name).expanduser()).is_file():
-            raise RefusalError(f"There is no file {Path(name).resolve()}.")
         path = Path(name).expanduser().resolve()
+        if not path.is_file():
+            raise RefusalError(f"There is no file {Path(name).resolve()}.")
         sys.path.insert(0, str(path.parent))
-        if path.stem not in sys.modules or getattr(sys.modules[path.stem], "__file__", "") != str(
-            path
-        ):
+        if getattr(sys.modules.get(path.stem), "__file__", "") != str(path):
             spec: Any = importlib.util.spec_from_file_location(path.stem, path)
             module = importlib.util.module_from_spec(spec)
             sys.modules.setdefault(path.stem, module)
@@ -284,13 +282,9 @@ def main() -> None:
                     reply = server.answer(asked)
             except (Exception, SystemExit) as error:
                 kinds = {kind.__name__ for kind in type(error).__mro__}
-                is_usage = bool(
-                    kinds & {"RefusalError", "UsageError", "UnregisteredEnv", "ModuleNotFoundError"}
-                )
-                reply = {
-                    "error": str(error) if is_usage else traceback.format_exc(),
-                    "is_usage": is_usage,
-                }
+                is_usage = not kinds.isdisjoint(_MISTAKES)
+                text = str(error) if is_usage else traceback.format_exc()
+                reply = {"error": text, "is_usage": is_usage}
             sent.write(json.dumps(reply).encode() + b"\n")
             sent.flush()
     if server is not None:

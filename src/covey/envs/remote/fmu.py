@@ -28,10 +28,8 @@ class Model(gym.Env):
         self._first = {
             self._named(k, _OPTIONS).name: x for k, x in settings.items() if k not in _OPTIONS
         }
-        observed, acted = (
-            self._chosen(settings.get(key), key, usual)
-            for key, usual in (("observe", "output"), ("act", "input"))
-        )
+        observed = self._chosen(settings.get("observe"), "observe", "output")
+        acted = self._chosen(settings.get("act"), "act", "input")
         for name in acted:
             if (own := self._variables[name]).causality != "input" and own.variability != "tunable":
                 raise UsageError(
@@ -53,11 +51,8 @@ class Model(gym.Env):
         function = settings.get("reward_function")
         self._function = RewardFunction(function) if function else None
         outputs = (name for name, each in self._variables.items() if each.causality == "output")
-        self._shown = [
-            x
-            for x in dict.fromkeys([*observed, *outputs, self._paid])
-            if x and _is_number(self._variables[x])
-        ]
+        shown = filter(None, dict.fromkeys([*observed, *outputs, self._paid]))
+        self._shown = [name for name in shown if _is_number(self._variables[name])]
         units = {name: _attribute(self._variables[name], "unit") for name in (*observed, *acted)}
         self.metadata = {
             "units": {name: unit for name, unit in units.items() if unit},
@@ -133,11 +128,9 @@ class Model(gym.Env):
     def _get(self, name: str) -> Any:
         own = self._variables[name]
         get, references = getattr(self._instance, f"get{self._type(own)}"), [own.valueReference]
-        return (
-            np.reshape(get(references, int(np.prod(own.shape))), own.shape)
-            if own.shape
-            else get(references)[0]
-        )
+        if not own.shape:
+            return get(references)[0]
+        return np.reshape(get(references, int(np.prod(own.shape))), own.shape)
 
     def _set(self, name: str, value: Any) -> None:
         own = self._variables[name]
@@ -158,11 +151,8 @@ class Model(gym.Env):
     def _chosen(self, given: Any, option: str, usual: str) -> dict[str, Any]:
         """Each one's name, with any bounds that the user gives."""
         if given is None:
-            given = [
-                name
-                for name, each in self._variables.items()
-                if each.causality == usual and _is_number(each)
-            ]
+            every = self._variables.items()
+            given = [name for name, own in every if own.causality == usual and _is_number(own)]
         names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
         if not names or not isinstance(names, list | dict):
             raise UsageError(f"Name the variables to {option}, as with --env-arg {option}=[a,b].")
@@ -220,11 +210,8 @@ def _description(file: str) -> Any:
             "It is not for co-simulation under FMI 2 or 3. Export the model again as one."
         )
     if fmpy.platform not in (platforms := fmpy.supported_platforms(file)):
-        cure = (
-            f"Build one with: fmpy compile {file}"
-            if "c-code" in platforms
-            else "Export it for this one."
-        )
+        has_source = "c-code" in platforms
+        cure = f"Build one with: fmpy compile {file}" if has_source else "Export it for this one."
         raise UsageError(f"It has no binary for the platform {fmpy.platform}. {cure}")
     return model
 

@@ -108,11 +108,8 @@ class Switchboard:
         try:
             new.greeting, new.is_strict = new.receive(_SECONDS_TO_GREET), False
         except CoveyError as error:  # what it quotes may hold the token
-            return (
-                str(error).splitlines()[0].removesuffix("Its last output:")
-                if self._token
-                else str(error)
-            )
+            first_line = str(error).splitlines()[0].removesuffix("Its last output:")
+            return first_line if self._token else str(error)
         given = str(new.greeting.pop("token", "")).encode(errors="replace")
         if self._token and not hmac.compare_digest(given, self._token.encode(errors="replace")):
             return "its token is missing or wrong."

@@ -1,6 +1,5 @@
 """A simulator in another process, as a Gymnasium or a PettingZoo environment."""
 
-import functools
 import shlex
 import sys
 import tempfile
@@ -60,13 +59,10 @@ class Recipe(NamedTuple):
     def __call__(self, **arguments: Any) -> Any:
         try:
             link = _Link(self, arguments)
-        except (RaisedError, MisfitError) as error:
-            text = (
-                str(error)
-                if isinstance(error, RaisedError)
-                else f"{self.name} has a fault. {error}"
-            )
-            raise (BuildingError if isinstance(error, RaisedError) else UsageError)(text) from None
+        except RaisedError as error:
+            raise BuildingError(str(error)) from None
+        except MisfitError as error:
+            raise UsageError(f"{self.name} has a fault. {error}") from None
         try:
             if "agents" in link.greeting and link.is_python:
                 return (_SavingTeam if link.greeting.get("state") else Team)(link)
@@ -116,22 +112,21 @@ class _Link:
         self._sent = time.monotonic()
 
     def reply(self, *keys: str) -> dict[str, Any]:
-        recipe = self._recipe
         usual = max(_PATIENCE, _TIMES * self._longest) if self._is_watched else None
         # Just before the watchdog, which cannot tell what the program wrote.
-        message = self.line.receive(
-            0.95 * recipe.timeout
-            if recipe.timeout and not (self.is_python and keys == ("covey",))
-            else usual
-        )
+        timeout = None if self.is_python and keys == ("covey",) else self._recipe.timeout
+        message = self.line.receive(0.95 * timeout if timeout else usual)
         self._longest = max(self._longest, time.monotonic() - self._sent)
         if (error := message.get("error")) is not None:
-            raise self._failure(
-                str(error).strip()[-5000:], self.is_python and message.get("is_usage"), keys
-            )
+            is_usage = self.is_python and message.get("is_usage")
+            raise self._failure(str(error).strip()[-5000:], is_usage, keys)
         if missing := [key for key in keys if key not in message]:
             raise MisfitError(f'Its message lacks "{missing[0]}": {checks.shown(message)}')
         return message
+
+    def ask(self, message: Any, key: str) -> Any:
+        self.send(message)
+        return self.reply(key)[key]
 
     def close(self) -> None:
         self.line.close()
@@ -152,23 +147,18 @@ class _Link:
         if is_foreign(source, LISTEN):
             return listening.switchboard(source).connection(timeout)
         if is_foreign(source, EXEC):
-            command = _words(source)
-            if Path(".covey-shipment").exists() and command[0] in map(
-                "./{}".format, files_of(source)
-            ):
+            command, shipped = _words(source), map("./{}".format, files_of(source))
+            if Path(".covey-shipment").exists() and command[0] in shipped:
                 Path(command[0]).chmod(0o755)  # a cluster's copy has lost its mode
             return Program(name, command)
         arguments, variables = dict(self.arguments), {}
         if is_foreign(source, FMU):
             require("An FMU", "fmu", "fmpy")
             self._scratch = tempfile.TemporaryDirectory(prefix="covey-", ignore_cleanup_errors=True)
-            variables = dict.fromkeys(
-                ("TMPDIR", "TEMP"), self._scratch.name
-            )  # which a crash cannot leave behind
-            source, arguments = (
-                "covey.envs.remote.fmu:Model",
-                {"file": source.removeprefix(FMU), "settings": arguments},
-            )
+            # So that a crash cannot leave its files behind.
+            variables = dict.fromkeys(("TMPDIR", "TEMP"), self._scratch.name)
+            arguments = {"file": source.removeprefix(FMU), "settings": arguments}
+            source = "covey.envs.remote.fmu:Model"
         line = Program(
             name, [str(Path(python).expanduser()), far_side.__file__], variables, is_python=True
         )
@@ -192,8 +182,7 @@ class _Far:
     def render(self) -> Any:
         if not self._link.is_python:
             raise NotImplementedError
-        self._link.send({"render": True})
-        return self._link.reply("frame")["frame"]
+        return self._link.ask({"render": True}, "frame")
 
     def close(self) -> None:
         self._link.close()
@@ -228,21 +217,17 @@ class _Far:
 
 class _Saving(_Far):
     def get_state(self) -> Any:
-        self._link.send({"get_state": True})
-        return self._link.reply("state")["state"]
+        return self._link.ask({"get_state": True}, "state")
 
     def set_state(self, state: Any) -> None:
-        self._link.send({"set_state": state})
-        self._link.reply("state")
+        self._link.ask({"set_state": state}, "state")
 
 
 class Simulator(_Far, gym.Env):
     def __init__(self, link: _Link) -> None:
         super().__init__(link)
-        self.observation_space, self.action_space = (
-            protocol.space_from(link.greeting.get(key))
-            for key in ("observation_space", "action_space")
-        )
+        self.observation_space = protocol.space_from(link.greeting.get("observation_space"))
+        self.action_space = protocol.space_from(link.greeting.get("action_space"))
         self._read: Callable[[Any], Any] = (
             (lambda x: x) if link.is_python else protocol.reader(self.observation_space)
         )
@@ -277,16 +262,14 @@ class Team(_Far):
             agent: list(map(protocol.space_from, both)) for agent, *both in link.greeting["agents"]
         }
         self.possible_agents, self.agents = list(own), list[Any]()
-        self.observation_space, self.action_space = (
-            functools.partial(lambda i, agent: own[agent][i], i) for i in (0, 1)
-        )
+        self.observation_space = lambda agent: own[agent][0]
+        self.action_space = lambda agent: own[agent][1]
         self.max_cycles = link.greeting["max_episode_steps"]
         whole = link.greeting.get("state_space")
         self.state_space = whole and protocol.space_from(whole)
 
     def state(self) -> Any:
-        self._link.send({"global_state": True})
-        return self._link.reply("state")["state"]
+        return self._link.ask({"global_state": True}, "state")
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         self.agents = (reply := self._reset(seed))["agents"]
