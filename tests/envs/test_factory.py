@@ -5,6 +5,7 @@ import pytest
 
 import covey
 from covey.envs.probing.probe import probe
+from covey.envs.remote import simulator
 from covey.envs.sources.factory import EnvFactory
 from covey.system import imports
 
@@ -115,3 +116,9 @@ def test_an_exception_in_the_users_module_shows_its_own_traceback():
     Path("broken.py").write_text("import gymnasium\nimport not_installed_anywhere\n")
     with pytest.raises(covey.RunError, match=r'(?s)broken.py", line 2.*not_installed_anywhere'):
         EnvFactory("broken:Env")()
+
+
+def test_an_argument_that_cannot_be_sent_leaves_no_process_behind(monkeypatch):
+    monkeypatch.setattr(simulator, "Program", lambda *_, **__: pytest.fail("It was started."))
+    with pytest.raises(covey.CoveyError, match="cannot be sent to another process"):
+        EnvFactory("probes:Counting", {"length": object()}, isolate=True)()

@@ -159,9 +159,6 @@ class _Link:
             variables = dict.fromkeys(("TMPDIR", "TEMP"), self._scratch.name)
             arguments = {"file": source.removeprefix(FMU), "settings": arguments}
             source = "covey.envs.remote.fmu:Model"
-        line = Program(
-            name, [str(Path(python).expanduser()), far_side.__file__], variables, is_python=True
-        )
         path = [*sys.path, str(Path(__file__).parents[3])] if python == sys.executable else []
         wanted = {
             "env": source,
@@ -170,7 +167,10 @@ class _Link:
             "max_episode_steps": limit,
             "path": path,
         }
-        line.send(far_side.encoded(wanted, is_strict=True))
+        message = far_side.encoded(wanted, is_strict=True)  # which may fail, so it comes first
+        command = [str(Path(python).expanduser()), far_side.__file__]
+        line = Program(name, command, variables, is_python=True)
+        line.send(message)
         return line
 
 
