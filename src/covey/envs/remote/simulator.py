@@ -147,8 +147,8 @@ class _Link:
         if is_foreign(source, LISTEN):
             return listening.switchboard(source).connection(timeout)
         if is_foreign(source, EXEC):
-            command, shipped = _words(source), map("./{}".format, files_of(source))
-            if Path(".covey-shipment").exists() and command[0] in shipped:
+            command, is_shipped = _words(source), Path(".covey-shipment").exists()
+            if is_shipped and command[0] in (f"./{file}" for file in files_of(source)):
                 Path(command[0]).chmod(0o755)  # a cluster's copy has lost its mode
             return Program(name, command)
         arguments, variables = dict(self.arguments), {}
