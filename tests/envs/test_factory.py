@@ -122,3 +122,8 @@ def test_an_argument_that_cannot_be_sent_leaves_no_process_behind(monkeypatch):
     monkeypatch.setattr(simulator, "Program", lambda *_, **__: pytest.fail("It was started."))
     with pytest.raises(covey.CoveyError, match="cannot be sent to another process"):
         EnvFactory("probes:Counting", {"length": object()}, isolate=True)()
+
+
+def test_a_long_word_of_a_command_is_no_file_to_ship():
+    Path("tank").touch()
+    assert simulator.files_of(f"exec:./tank {'x' * 300}") == ["tank"]

@@ -1,5 +1,6 @@
 """A simulator in another process, as a Gymnasium or a PettingZoo environment."""
 
+import os
 import shlex
 import sys
 import tempfile
@@ -43,7 +44,8 @@ def files_of(source: Any) -> list[str]:
         return []
     named = _words(source) if source.startswith(EXEC) else [source.removeprefix(FMU)]
     here = (x for x in map(Path, named) if not x.is_absolute() and ".." not in x.parts)
-    return [str(each) for each in here if each.is_file()]
+    # Path.is_file raises for a word that is too long to be a name.
+    return [str(each) for each in here if os.path.isfile(each)]  # noqa: PTH113
 
 
 class Recipe(NamedTuple):
