@@ -1,15 +1,17 @@
 """How JAX is set up in a process that trains or acts."""
 
+import functools
 import os
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import compilation_cache
-from jax._src.xla_bridge import backends_are_initialized
+from jax._src.xla_bridge import backends_are_initialized, make_cpu_client
 
 gpu_failure: str | None = None  # why JAX was started without its GPU, if it was
 # A sweep's runs share what has been traced. In a user's own process, anything may have changed.
@@ -20,8 +22,7 @@ _IN_A_ROW = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
 }
-# A small update's matrix products are not worth waking another thread for, either.
-NO_THREADS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_multi_thread_eigen": False}
+NO_THREADS = {}
 _FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
 _REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
 
@@ -59,6 +60,27 @@ def cpu_device() -> jax.Device:
         gpu_failure = str(error).splitlines()[0]
         jax.config.update("jax_platforms", "cpu")
         return jax.devices("cpu")[0]
+
+
+@functools.cache
+def device_with_one_thread() -> jax.Device:
+    """A second CPU device. XLA's quickest products use all the threads of theirs, however small."""
+    with starting_with(threads=1):
+        return make_cpu_client().local_devices()[0]
+
+
+@contextmanager
+def starting_with(threads: int) -> Iterator[None]:
+    """Around the start of a CPU device."""
+    preset = os.environ.get("PJRT_NPROC")
+    os.environ["PJRT_NPROC"] = str(threads)
+    try:
+        yield
+    finally:
+        if preset is None:
+            del os.environ["PJRT_NPROC"]
+        else:
+            os.environ["PJRT_NPROC"] = preset
 
 
 def keep_compiled(threads: int) -> None:

@@ -15,9 +15,10 @@ from covey.experience import Rollout, from_origins
 from covey.networks.policies import PolicyNetwork
 from covey.runs.train_state import DIVERGENCE_CURE
 from covey.spec import Spec
+from covey.system.compilation import device_with_one_thread
 from covey.system.memory import refuse_beyond_memory
 from covey.training.resources import Processor
-from covey.training.update import Update, Work, compiled
+from covey.training.update import Update, Work, compiled, is_small
 
 
 class Outcome(NamedTuple):
@@ -41,7 +42,7 @@ class Learner:
         )
         # Several devices must get their calls in one order, and mapped runs take turns.
         self._is_serial = bool(self._mesh) or processor.mapped_runs > 1
-        self._numbers = self.placed(np.array(list(numbers.values()), np.float32))
+        self._numbers = np.array(list(numbers.values()), np.float32)
         self._update: Update | None = None
         self._has_statistics, self._origins = True, spec.origins
 
@@ -50,7 +51,8 @@ class Learner:
         return self._update is not None
 
     def placed(self, state: Any) -> Any:
-        return jax.device_put(state, self._home)
+        is_alone = self._threads > 1 and not self._mesh and is_small(self._algorithm, state)
+        return jax.device_put(state, device_with_one_thread() if is_alone else self._home)
 
     def compile(self, state: Any, batches: Batches, rollout: Rollout, progress: Progress) -> None:
         """Compile for data of these shapes now, while the actors are still starting."""

@@ -54,17 +54,12 @@ class Processor(NamedTuple):
 def start_jax(threads: int | None) -> int:
     """Give JAX this many threads if it has not started yet, and say how many it has."""
     global _started_with
-    preset = os.environ.get("PJRT_NPROC")
-    usual = int(preset or cpus())
+    usual = int(os.environ.get("PJRT_NPROC") or cpus())
     if not backends_are_initialized():
         _started_with = threads or usual
-        os.environ["PJRT_NPROC"] = str(_started_with)  # read once, as the backend starts
         compilation.work_in_calling_thread()
-        compilation.cpu_device()
-        if preset is None:
-            del os.environ["PJRT_NPROC"]
-        else:
-            os.environ["PJRT_NPROC"] = preset
+        with compilation.starting_with(_started_with):
+            compilation.cpu_device()
     actual = _started_with or usual
     compilation.keep_compiled(actual)
     if threads not in (None, actual):

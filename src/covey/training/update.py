@@ -43,6 +43,11 @@ class _Share:
     weights: tuple[int, ...]  # those of them that are the model's
 
 
+def is_small(algorithm: Any, state: Any) -> bool:
+    weights = sum(leaf.size for leaf in jax.tree.leaves(state.model))
+    return algorithm.data().batch_size * weights < _SMALL
+
+
 class Update:
     def __init__(
         self, functions: "Compiled", batch_size: int, example: Work, cpu_threads: int
