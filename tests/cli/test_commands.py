@@ -10,11 +10,11 @@ import pytest
 
 from covey import UsageError, train
 from covey.algorithms import registry
-from covey.cli.commands import _parse_train
 from covey.cli.defaults import by_spaces
 from covey.cli.flags import shown
 from covey.cli.main import main
 from covey.cli.output import _valid
+from covey.cli.parsing import _parse_train
 from covey.runs import yaml_text
 from covey.runs.config import parse_config
 from covey.runs.settings import Call, Config

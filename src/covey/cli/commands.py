@@ -1,229 +1,33 @@
-"""The commands. Each reads its flags, calls the library, and gives a result to print."""
+"""The commands. Each calls the library with its values, and gives a result to print."""
 
-import argparse
 import dataclasses
-import functools
 import importlib
 import json
 import shlex
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import covey
-from covey.algorithms import registry
-from covey.cli import judging
-from covey.cli.defaults import by_spaces
-from covey.cli.flags import Parser
+from covey.cli import judging, parsing
 from covey.cli.output import Result, columns, table
-from covey.options import Mark, Replaceable, marked, noted
 from covey.processes.starting import importing_much
-from covey.results.settings import (
-    DiagnoseSettings,
-    EvalSettings,
-    ExportSettings,
-    ImportSettings,
-    InspectSettings,
-    MatchSettings,
-    PlaySettings,
-    RecordSettings,
-    ReportSettings,
-)
-from covey.runs import yaml_text
-from covey.runs.settings import (
-    Call,
-    Config,
-    SearchOptions,
-)
-
-_ENV_FORMS = """\
-ENV is one of:
-  Hopper-v5                 a Gymnasium id
-  my_package:MyEnv-v0       a module to import, and an id that it registers
-  my_package.envs:make      a function or class that builds the environment
-  envs.py:MyEnv             the same, in a file
-  classic/tictactoe-v3      a PettingZoo id
-  gymnax:CartPole-v1        one of gymnax's; likewise brax:, jumanji:, pgx: and jaxmarl:
-  exec:./simulator          a program that speaks JSON lines
-  listen:5555               such programs, which connect over TCP
-  fmu:plant.fmu             a model for co-simulation"""
-
+from covey.results.settings import InspectSettings, ReportSettings
 
 _Execute = Callable[[dict[str, Any]], Result]
 
 
 def parsed(command: str, summary: str, arguments: list[str]) -> tuple[_Execute, dict[str, Any]]:
     """What carries a command out, with its imports done, and the values to call that with."""
-    parse, execute = _COMMANDS[command]
     trains = command in ("train", "resume", "tune")
     with importing_much():  # finding the algorithm brings JAX
         is_new = "jax" not in sys.modules
-        values = parse(f"{summary[0].upper()}{summary[1:]}.", arguments)
+        values = parsing.parse(command, f"{summary[0].upper()}{summary[1:]}.", arguments)
         importlib.import_module("covey.experiments.launch" if trains else "covey.runs.run")
     # Merely starting a GPU takes some of its memory, and fails if it is busy.
     if is_new and not trains:
         importlib.import_module("covey.system.compilation").keep_off_gpu()
-    return execute, values
-
-
-def _parse_train(summary: str, arguments: list[str], command: str = "train") -> dict[str, Any]:
-    usage = f"covey {command} ALGORITHM ENV [options]"
-    usage += "\n       covey train ALGORITHM --dataset DIR [options]" * (command == "train")
-    usage += f"\n       covey {command} --config FILE.yaml [options]"
-    epilog = (
-        f"ALGORITHM is one of: {', '.join(registry.BUILT_IN)}."
-        f" `covey {command} ALGORITHM --help` adds its hyperparameters.\n\n{_ENV_FORMS}"
-    )
-    parser = Parser(command, usage, summary, epilog)
-    parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help="see below")
-    parser.add_argument("env", nargs="?", metavar="ENV", help="see below")
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        help="YAML with any options, and any changes by step; flags override it",
-    )
-    parser.put_common_first()
-    parser.add_options("the run", Config)
-    if command == "tune":
-        parser.add_options("the search", SearchOptions)
-    parser.add_options(
-        "this call only", Call, ["seeds", "target_return"] if command == "tune" else ()
-    )
-    # Which other flags exist depends on the algorithm, so it is looked for first.
-    early, _ = parser.parse_known_intermixed_args(
-        [a for a in arguments if a not in ("-h", "--help")]
-    )
-    in_file, is_stored = {}, False
-    if "config" in early:
-        from covey.runs import migrations  # it brings JAX, which a plain --help does without
-
-        in_file = migrations.settings(yaml_text.read_settings(Path(early.config)))
-        if not (is_stored := migrations.is_stored(in_file)):
-            yaml_text.refuse_ambiguous(Path(early.config).read_bytes(), early.config)
-    named = vars(early).get("algorithm") if arguments and arguments[0][:1] != "-" else None
-    named = named or next((a for a in arguments if a.lower() in registry.BUILT_IN), None)
-    if name := named or in_file.get("algorithm"):
-        kind = registry.find(name)
-        defaults = by_spaces(kind) if {"-h", "--help"} & set(arguments) else {}
-        parser.add_options(f"hyperparameters of {name}", kind, defaults=defaults)
-    typed = parser.values(arguments)
-    typed.pop("config", None)
-    for key, value in typed.items():
-        if isinstance(value, dict) and isinstance(in_file.get(key), dict):
-            typed[key] = in_file[key] | value
-    if is_stored and typed.get("preset") not in (None, in_file.get("preset")):
-        parser.error("A run's config.yaml sets every hyperparameter, so --preset would change none")
-    values = in_file | typed
-    if values.get("algorithm") is None or not (values.get("env") or values.get("dataset")):
-        parser.error("Name an algorithm and an environment, as in `covey train ppo CartPole-v1`")
-    if "callback" in values:
-        parser.error("A callback can be given only in Python")
-    return values
-
-
-def _parse_resume(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("resume", "covey resume RUN [options]", summary)
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    replaceable = {name: each.help for name, each in noted(Config, Replaceable).items()}
-    parser.add_changes("the run", Config, replaceable)
-    parser.add_options(
-        "this call only; none is inherited from earlier calls", Call, marked(Call, Mark.NEW_RUN)
-    )
-    parser.add_changes("a search", SearchOptions, {"trials": "the new total"})
-    changing = dict.fromkeys(marked(Config, Mark.CHANGES), "from the present step on")
-    parser.add_changes(
-        "changes; a hyperparameter that is a number can change too", Config, changing
-    )
-    # The rest are taken in order to say why they cannot change.
-    others = Config.model_fields.keys() - {*replaceable, *changing, "network"}
-    others -= {*marked(Config, Mark.INTERNAL)}
-    parser.add_changes("", Config, dict.fromkeys(others, argparse.SUPPRESS))
-    words = {word.partition("=")[0] for word in arguments if word.startswith("--")}
-    if words - {*parser.flags, "--help"}:  # the algorithm brings JAX, and perhaps the user's code
-        for folder in filter(Path.is_dir, map(Path, arguments)):
-            files = [
-                *folder.glob("config.yaml"),
-                *folder.glob("settings.yaml"),
-                *folder.glob("seed-*/config.yaml"),
-            ]
-            if files:
-                kind = registry.find(yaml_text.read_settings(files[0]).get("algorithm"))
-                parser.add_options("hyperparameters", kind)
-                break
-    return parser.values(arguments)
-
-
-def _parse_runs(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("runs", "covey runs [DIR]", summary)
-    parser.add_argument("directory", nargs="?", metavar="DIR", help="by default runs")
-    return parser.values(arguments)
-
-
-def _parse_eval(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("eval", "covey eval RUN [options]", summary, _ENV_FORMS)
-    parser.add_argument("policy", metavar="RUN", help="a run, a folder of seeds, or a controller")
-    parser.add_options("evaluation", EvalSettings)
-    return parser.values(arguments)
-
-
-def _parse_diagnose(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("diagnose", "covey diagnose RUN [options]", summary)
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_options("the experiments", DiagnoseSettings)
-    return parser.values(arguments)
-
-
-def _parse_match(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("match", "covey match RUN RUN... [options]", summary, _ENV_FORMS)
-    parser.add_argument("players", nargs="+", metavar="RUN", help="a run, random, or module:name")
-    parser.add_options("the games", MatchSettings)
-    return parser.values(arguments)
-
-
-def _parse_play(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("play", "covey play RUN [--video FILE] [options]", summary, _ENV_FORMS)
-    parser.add_argument("policy", metavar="RUN", help="a run folder")
-    parser.add_options("playing", PlaySettings)
-    return parser.values(arguments)
-
-
-def _parse_record(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("record", "covey record RUN --out DIR [options]", summary, _ENV_FORMS)
-    parser.add_argument("policy", metavar="RUN", help="a run folder")
-    parser.add_options("recording", RecordSettings)
-    return parser.values(arguments)
-
-
-def _parse_import(summary: str, arguments: list[str]) -> dict[str, Any]:
-    usage = "covey import FILE... --observation COLUMN... --action COLUMN... --reward COLUMN"
-    parser = Parser("import", f"{usage} --out DIR [options]", summary)
-    parser.add_argument("logs", nargs="+", metavar="FILE", help="with a row for each step")
-    parser.add_options("the columns", ImportSettings)
-    return parser.values(arguments)
-
-
-def _parse_export(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("export", "covey export RUN [--onnx FILE] [--c FILE] [options]", summary)
-    parser.add_argument("policy", metavar="RUN", help="a run folder")
-    parser.add_options("the export", ExportSettings)
-    return parser.values(arguments)
-
-
-def _parse_report(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("report", "covey report RUN... [options]", summary)
-    parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a run, a folder of runs or a search"
-    )
-    parser.add_options("the report", ReportSettings)
-    return parser.values(arguments)
-
-
-def _parse_inspect(summary: str, arguments: list[str]) -> dict[str, Any]:
-    parser = Parser("inspect", "covey inspect ENV [options]", summary, _ENV_FORMS)
-    parser.add_argument("env", metavar="ENV", help="see below")
-    parser.add_options("the environment", InspectSettings)
-    return parser.values(arguments)
+    return _COMMANDS[command], values
 
 
 def _trained(run: "covey.Run | covey.Runs | covey.Search") -> Result:
@@ -244,12 +48,7 @@ def _import(values: dict[str, Any]) -> Result:
     found = covey.import_logs(*values.pop("logs"), **values)
     rows = [("wrote", f"{found.out}: {found.steps:,} steps in {found.episodes:,} episodes")]
     unused = (f"{count:,} that {why}" for why, count in found.unused.items() if count)
-    rows.append(
-        (
-            "read",
-            f"{found.rows:,} rows: the steps, and {', '.join(unused) or 'no more'}",
-        )
-    )
+    rows.append(("read", f"{found.rows:,} rows: the steps, and {', '.join(unused) or 'no more'}"))
     for each in found.columns:
         facts = [", ".join(f"{i} is {x}" for i, x in enumerate(each.get("categories", ())))]
         facts[0] = facts[0] or "{low:.6g} to {high:.6g}, spread {std:.3g}".format(**each)
@@ -313,25 +112,13 @@ def _runs(values: dict[str, Any]) -> Result:
         steps = "" if run["steps"] is None else "{steps:,} of {total:,}".format(**run)
         score = "" if run["score"] is None else f"{run['score']:.5g}"
         score += f" {run['measure']}" * bool(score and run["measure"])
-        state = run["state"] + ", limits not met" * bool(
-            run["unmet"] and run["state"] == "finished"
-        )
+        is_over = bool(run["unmet"]) and run["state"] == "finished"
+        state = run["state"] + ", limits not met" * is_over
+        names = [run["algorithm"] or "", run["env"] or ""]
         differing = ", ".join(brief(key, value) for key, value in run["settings"].items())
-        rows.append(
-            [
-                run["run"],
-                state,
-                steps,
-                score,
-                run["algorithm"] or "",
-                run["env"] or "",
-                differing,
-            ]
-        )
-    return Result(
-        {"runs": json.loads(text(runs))},
-        columns(rows) if runs else "There is no run in that folder.",
-    )
+        rows.append([run["run"], state, steps, score, *names, differing])
+    shown = columns(rows) if runs else "There is no run in that folder."
+    return Result({"runs": json.loads(text(runs))}, shown)
 
 
 def _field_rows(field: dict[str, Any]) -> list[tuple[str, str]]:
@@ -352,6 +139,7 @@ def _inspect(values: dict[str, Any]) -> Result:
     if not found["random_episodes"]:
         at_random = "unknown: no episode ended in time"
     rate = found["steps_per_second"]
+    units = ", ".join(f"{name} in {unit}" for name, unit in found.get("units", {}).items())
     rows = {
         "environment": found["env"],
         **({"agents": ", ".join(found["agents"])} if "agents" in found else {}),
@@ -359,11 +147,7 @@ def _inspect(values: dict[str, Any]) -> Result:
         "observations": found["observation_space"],
         **dict(row for each in found["fields"] for row in _field_rows(each)),
         "actions": found["action_space"],
-        **(
-            {"units": ", ".join(map("{0[0]} in {0[1]}".format, found["units"].items()))}
-            if "units" in found
-            else {}
-        ),
+        **({"units": units} if units else {}),
         "action mask": found["action_mask"],
         "episode limit": str(found["max_episode_steps"] or "none declared"),
         "steps per second": f"{rate:,.{0 if rate >= 10 else 2}f} on one core",
@@ -373,42 +157,22 @@ def _inspect(values: dict[str, Any]) -> Result:
         "algorithms": ", ".join(found["algorithms"]),
     }
     verdict = [f"Warning: {each}" for each in found["warnings"]] or ["No fault was found."]
-    return Result(
-        found,
-        "\n\n".join(
-            [table(rows.items()), *verdict, "{reason}. To train:\n  {recommended}".format(**found)]
-        ),
-    )
+    advice = "{reason}. To train:\n  {recommended}".format(**found)
+    return Result(found, "\n\n".join([table(rows.items()), *verdict, advice]))
 
 
-_Parse = Callable[[str, list[str]], dict[str, Any]]
-_COMMANDS: dict[str, tuple[_Parse, _Execute]] = {
-    "train": (_parse_train, lambda values: _trained(covey.train(**values))),
-    "resume": (_parse_resume, lambda values: _trained(covey.resume(**values))),
-    "tune": (
-        functools.partial(_parse_train, command="tune"),
-        lambda values: _trained(covey.tune(**values)),
-    ),
-    "runs": (_parse_runs, _runs),
-    "eval": (
-        _parse_eval,
-        lambda values: judging.evaluated(covey.evaluate(**values), out=values.get("out")),
-    ),
-    "diagnose": (_parse_diagnose, lambda values: judging.diagnosed(covey.diagnose(**values))),
-    "match": (
-        _parse_match,
-        lambda values: judging.matched(covey.match(*values.pop("players"), **values)),
-    ),
-    "play": (
-        _parse_play,
-        lambda values: judging.evaluated(covey.play(**values), video=values.get("video")),
-    ),
-    "record": (
-        _parse_record,
-        lambda values: judging.evaluated(covey.record(**values), out=values["out"]),
-    ),
-    "import": (_parse_import, _import),
-    "export": (_parse_export, _export),
-    "report": (_parse_report, _report),
-    "inspect": (_parse_inspect, _inspect),
+_COMMANDS: dict[str, _Execute] = {
+    "train": lambda values: _trained(covey.train(**values)),
+    "resume": lambda values: _trained(covey.resume(**values)),
+    "tune": lambda values: _trained(covey.tune(**values)),
+    "runs": _runs,
+    "eval": lambda values: judging.evaluated(covey.evaluate(**values), out=values.get("out")),
+    "diagnose": lambda values: judging.diagnosed(covey.diagnose(**values)),
+    "match": lambda values: judging.matched(covey.match(*values.pop("players"), **values)),
+    "play": lambda values: judging.evaluated(covey.play(**values), video=values.get("video")),
+    "record": lambda values: judging.evaluated(covey.record(**values), out=values["out"]),
+    "import": _import,
+    "export": _export,
+    "report": _report,
+    "inspect": _inspect,
 }

@@ -1,5 +1,6 @@
 """What `eval`, `play`, `record`, `match` and `diagnose` print."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,12 +27,11 @@ def matched(pairs: list[dict[str, Any]]) -> Result:
         names = [pairs[0]["first"]]
         while len(names) * (len(names) - 1) < 2 * len(pairs):
             names.append(pairs[len(names) - 1]["second"])
-        cells, each = [["–"] * len(names) for _ in names], iter(pairs)
-        for row, column in ((i, j) for i in range(len(names)) for j in range(i + 1, len(names))):
-            own = [(pair := next(each))["wins"], pair["draws"], pair["losses"]]
-            cells[row][column], cells[column][row] = (
-                "{}-{}-{}".format(*x) for x in (own, own[::-1])
-            )
+        cells = [["–"] * len(names) for _ in names]
+        places = itertools.combinations(range(len(names)), 2)
+        for (row, column), pair in zip(places, pairs, strict=True):
+            cells[row][column] = "{wins}-{draws}-{losses}".format(**pair)
+            cells[column][row] = "{losses}-{draws}-{wins}".format(**pair)
         rows = [[name, *own] for name, own in zip(names, cells, strict=True)]
         lines += ["", "Each row's wins, draws and losses:", columns([["", *names], *rows])]
     return Result({"pairs": pairs}, "\n".join(lines))
@@ -78,7 +78,8 @@ def _rows(result: "covey.Evaluation") -> dict[str, str]:
     if result.is_one_repeated:
         cure = "; --stochastic and --stochastic-opponents vary a game" * bool(result.agents)
         rows["episodes"] = f"1, which all {len(returns)} seeds repeat{cure}"
-        rows["return"], _ = f"{result.mean:.6g}", rows.pop("range")
+        rows["return"] = f"{result.mean:.6g}"
+        del rows["range"]
     rows |= {f"return of {name}": f"{value:.6g}" for name, value in result.agents.items()}
     rows |= {f"info/{key}:sum": standing(own, len(returns)) for key, own in result.limits.items()}
     against = ", ".join(f"{name} played by {who}" for name, who in result.opponents.items())
