@@ -22,14 +22,10 @@ def after(config: Config, count: int) -> Config:
     return config
 
 
-def applied(folder: RunFolder) -> int:
-    """How many changes the latest checkpoint has behind it."""
-    return checkpoints.latest(folder, lambda stored: stored.header["ledger"].get("changes")) or 0
-
-
 def current(folder: RunFolder) -> Config:
+    """With the changes that the latest checkpoint has behind it."""
     config = folder.read_config()
-    return after(config, applied(folder)) if config.changes else config
+    return after(config, checkpoints.ledger(folder).get("changes", 0)) if config.changes else config
 
 
 def with_change(config: Config, taken: int, total: int, given: Mapping[str, Any]) -> Config:

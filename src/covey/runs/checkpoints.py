@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from covey.buffers import segments
 from covey.errors import CoveyError, UsageError
@@ -47,6 +47,11 @@ def latest(folder: RunFolder, opened: Callable[[storage.Stored], Opened]) -> Ope
                 raise
             log.warning("%s Using the checkpoint before it.", error)
     return None
+
+
+def ledger(folder: RunFolder) -> dict[str, Any]:
+    """The latest checkpoint's counters, as they are stored. Empty if the run has none."""
+    return latest(folder, lambda stored: stored.header["ledger"]) or {}
 
 
 def refuse_results_without_checkpoint(folder: RunFolder) -> None:

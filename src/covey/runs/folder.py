@@ -153,8 +153,7 @@ class RunFolder:
         """The device of a cluster's node is not known beforehand."""
         self.refuse_overwriting()
         origin = {"format": storage.FORMAT, "directory": str(Path.cwd()), "versions": versions()}
-        content = json.dumps(origin | ({"device": device} if device else {}), indent=2)
-        storage.write_atomically(self.origin, content.encode() + b"\n")
+        write_json(self.origin, origin | ({"device": device} if device else {}), indent=2)
         self.write_config(config)
 
     def remove_unused(self, and_itself: bool) -> None:
@@ -176,12 +175,8 @@ class RunFolder:
         return parse_config(migrations.settings(yaml_text.read_settings(self.config)))
 
     def read_origin(self) -> dict[str, Any]:
-        try:
-            with storage.reading(self.origin):
-                origin = json.loads(self.origin.read_bytes())
+        with reading_json(self.origin) as origin:
             return origin | {"format": int(origin["format"])}
-        except (ValueError, KeyError, TypeError) as error:
-            raise storage.DamagedError(f"{self.origin} is damaged: {error!r}.") from None
 
     @contextmanager
     def finding_user_code(self) -> Iterator[None]:
@@ -203,6 +198,21 @@ def step_files(directory: Path) -> dict[int, Path]:
     """The files that `step_file` names, oldest first."""
     names = storage.listed(directory, "step-" + "[0-9]" * 12 + ".safetensors")
     return {int(path.stem.removeprefix("step-")): path for path in names}
+
+
+def write_json(path: Path, values: dict[str, Any], indent: int | None = None) -> None:
+    storage.write_atomically(path, json.dumps(values, indent=indent).encode() + b"\n")
+
+
+@contextmanager
+def reading_json(path: Path) -> Iterator[Any]:
+    """Its values. If the block can make no sense of them, the file is damaged."""
+    try:
+        with storage.reading(path):
+            content = path.read_bytes()
+        yield json.loads(content)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise storage.DamagedError(f"{path} is damaged: {error!r}.") from None
 
 
 def versions() -> dict[str, str]:

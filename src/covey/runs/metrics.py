@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from contextlib import closing, suppress
 from typing import Any
 
@@ -50,7 +50,7 @@ class MetricsLog:
 
     def append(self, record: Record) -> None:
         with storage.writing(self._path):
-            self._file.write(_line(record))
+            self._file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
             self._file.flush()
             self._write_event(record)
             self._events.flush()
@@ -99,7 +99,10 @@ def score_key(keys: Container[str]) -> str:
 
 def read(folder: RunFolder) -> list[Record]:
     """Every whole record. A damaged line is left out, with a warning."""
-    return [record for record in _records(_lines(folder), folder) if record is not None]
+    records = list(map(_record, _lines(folder)))
+    if damaged := records.count(None):
+        log.warning("%s has damaged lines, %d in all, which are left out.", folder.metrics, damaged)
+    return [record for record in records if record is not None]
 
 
 def _lines(folder: RunFolder) -> list[bytes]:
@@ -108,13 +111,6 @@ def _lines(folder: RunFolder) -> list[bytes]:
         *lines, rest = folder.metrics.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
         return [line for line in [*lines, rest if _record(rest) else b""] if line.strip()]
     return []
-
-
-def _records(lines: list[bytes], folder: RunFolder) -> list[Record | None]:
-    records = list(map(_record, lines))
-    if damaged := records.count(None):
-        log.warning("%s has damaged lines, %d in all, which are left out.", folder.metrics, damaged)
-    return records
 
 
 def _record(line: bytes) -> Record | None:
@@ -127,7 +123,3 @@ def _record(line: bytes) -> Record | None:
         ):
             return record
     return None
-
-
-def _line(record: Mapping[str, Any]) -> bytes:
-    return json.dumps(record, allow_nan=False).encode() + b"\n"

@@ -1,6 +1,5 @@
 """Runs that differ only in their seeds, and the folder that holds them."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from covey.errors import UsageError
 from covey.runs import checkpoints
-from covey.runs.folder import RunFolder
+from covey.runs.folder import RunFolder, reading_json, write_json
 from covey.runs.run import Run
 from covey.system import storage
 
@@ -68,18 +67,13 @@ def member(parent: RunFolder, seed: int) -> RunFolder:
 
 
 def write_seeds(parent: RunFolder, seeds: Sequence[int]) -> None:
-    content = json.dumps({"format": storage.FORMAT, "seeds": list(seeds)})
-    storage.write_atomically(parent.seeds, content.encode() + b"\n")
+    write_json(parent.seeds, {"format": storage.FORMAT, "seeds": list(seeds)})
 
 
 def read_members(parent: RunFolder) -> dict[int, RunFolder]:
-    try:
-        with storage.reading(parent.seeds):
-            found = json.loads(parent.seeds.read_bytes())
+    with reading_json(parent.seeds) as found:
         storage.check_format(parent.seeds, found["format"])
         seeds = [int(seed) for seed in found["seeds"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise storage.DamagedError(f"{parent.seeds} is damaged: {error!r}.") from None
     if not seeds:
         raise UsageError(f"{parent.seeds} names no seed.")
     return {seed: RunFolder.existing(member(parent, seed).path) for seed in seeds}
@@ -87,13 +81,12 @@ def read_members(parent: RunFolder) -> dict[int, RunFolder]:
 
 def is_finished(folder: RunFolder) -> bool:
     """Whether it has taken its steps, and awaits no evaluation."""
-    counters = checkpoints.latest(folder, lambda stored: stored.header["ledger"]) or {"steps": 0}
+    counters = checkpoints.ledger(folder) or {"steps": 0}
     return counters["steps"] >= folder.read_config().steps and not counters.get("held")
 
 
 def standing(folder: RunFolder) -> Run:
     """A run as of its latest checkpoint."""
-    counters = checkpoints.latest(folder, lambda stored: stored.header["ledger"])
-    if counters is None:
+    if not (counters := checkpoints.ledger(folder)):
         return Run(folder.path, 0, 0.0, None)
     return Run(folder.path, *map(counters.get, ("steps", "seconds", "eval_return", "verdict")))

@@ -1,11 +1,10 @@
 """A search's folder: its settings, a run for each trial, and the record of how each went."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from covey.runs.folder import RunFolder
+from covey.runs.folder import RunFolder, reading_json, write_json
 from covey.system import storage
 
 NAMES = ("settings.yaml", "best.yaml", "trials", "repeats")  # that it writes, beside search.json
@@ -35,17 +34,12 @@ class Journal:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Journal":
-        try:
-            with storage.reading(folder.search):
-                found = json.loads(folder.search.read_bytes())
+        with reading_json(folder.search) as found:
             storage.check_format(folder.search, found.pop("format"))
             return cls(**found | {"trials": [Trial(**each) for each in found["trials"]]})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise storage.DamagedError(f"{folder.search} is damaged: {error!r}.") from None
 
     def write(self, folder: RunFolder) -> None:
-        content = json.dumps({"format": storage.FORMAT} | asdict(self), indent=1)
-        storage.write_atomically(folder.search, content.encode() + b"\n")
+        write_json(folder.search, {"format": storage.FORMAT} | asdict(self), indent=1)
 
 
 def settings_file(folder: RunFolder) -> Path:

@@ -138,14 +138,13 @@ class TrainState:
         positions: list[Position | None] = [None] * metadata.algorithm.envs
         for header in stored.header["positions"]:
             positions[header[0]] = _position(arrays, metadata, *header)
-        own = {k.removeprefix("buffer/"): v for k, v in arrays.items() if k.startswith("buffer/")}
-        buffer.restore(replay, storage.Stored(own, stored.header["buffer"]), upgrade)
-        carry = {k.removeprefix("carry/"): v for k, v in arrays.items() if k.startswith("carry/")}
-        awaits = any(name.startswith("evaluating/") for name in arrays)
+        own = storage.Stored(_under("buffer/", arrays), stored.header["buffer"])
+        buffer.restore(replay, own, upgrade)
+        awaits = bool(_under("evaluating/", arrays))
         return cls(
             algorithm=state,
             policies=[*lagging, storage.filled("policy", policy, arrays)],
-            positions=carry or positions,
+            positions=_under("carry/", arrays) or positions,
             buffer=buffer,
             best=None if counters.best_score is None else storage.filled("best", policy, arrays),
             evaluating=storage.filled("evaluating", policy, arrays) if awaits else None,
@@ -158,6 +157,10 @@ class TrainState:
             settings=migrations.recorded(stored.header),
             stored_rows=stored.header["buffer"].get("end", 0),
         )
+
+
+def _under(prefix: str, arrays: storage.Arrays) -> storage.Arrays:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def _not_finite(state: storage.Arrays, metadata: Metadata) -> str | None:

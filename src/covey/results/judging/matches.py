@@ -16,7 +16,7 @@ from covey.results.judging.trial import Trial
 from covey.results.judging.venue import Venue
 from covey.results.settings import MatchSettings, TrialSettings
 from covey.runs.config import pick
-from covey.runs.run import controller_named, is_run, load
+from covey.runs.run import controller_named, is_run, loaded
 
 Side = tuple[str, ...]
 
@@ -81,8 +81,7 @@ def _sides(spaces: Spaces, name: str) -> list[Side]:
 
 def _player(given: Any, settings: MatchSettings, usual: Spaces) -> Controller:
     if is_run(given):
-        checkpoint = "best" if settings.checkpoint is None else settings.checkpoint
-        found = Controller(load(given, checkpoint), os.fspath(given))
+        found = Controller(loaded(given, settings.checkpoint), os.fspath(given))
     else:
         found = controller_named(given)
     sources = [each.view.action_mask for each in (found.spaces(usual), usual)]

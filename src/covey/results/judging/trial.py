@@ -15,7 +15,7 @@ from covey.results.settings import TrialSettings
 from covey.runs import changes
 from covey.runs.config import env_factory
 from covey.runs.folder import RunFolder
-from covey.runs.run import code_of, controller_named, is_run, load, opponents_named
+from covey.runs.run import code_of, controller_named, is_run, loaded, opponents_named
 from covey.runs.settings import Config
 from covey.system.imports import is_unnamed, name_of, refuse_unnamed
 
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
                     " has no score. If you have a simulator, name it with `covey eval --env`."
                 )
             settings, vary = _with_run_defaults(settings, config, code_of(given))
-            given = load(given, "best" if settings.checkpoint is None else settings.checkpoint)
+            given = loaded(given, settings.checkpoint)
         elif settings.checkpoint is not None:
             raise UsageError("checkpoint applies to a run. Choose a policy's in covey.load.")
         if settings.env is None:

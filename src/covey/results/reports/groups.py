@@ -242,7 +242,7 @@ def _member(folder: RunFolder, label: str | None) -> Member:
     settings = migrations.completed(yaml_text.read_settings(folder.config))
     ledger: dict[str, Any] = {}
     with suppress(*() if settings.get("against") or settings.get("limit") else [CoveyError]):
-        ledger = checkpoints.latest(folder, lambda stored: stored.header["ledger"]) or {}
+        ledger = checkpoints.ledger(folder)
     verdict = ledger.get("verdict") or {}
     member = Member(str(folder.path), settings, columns, label, against=verdict.get("against"))
     if settings.get("limit") and verdict:  # its last policy may be far over them
