@@ -1,6 +1,7 @@
 """The signature of a policy with entities, whose number is left open."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from covey.results.exports.ports import (
     Signature,
     action_ports,
     bounds_of,
+    fault_unless,
     observation_ports,
     stateful,
 )
@@ -51,35 +53,29 @@ def signature(policy: Policy) -> Signature:
         for index, leaf in enumerate(leaves):
             flags = spec.flags_of(index)
             real = True if flags is None else jnp.expand_dims(leaves[flags], range(1, leaf.ndim))
-            sound += (
-                [(jnp.isfinite(leaf) | ~jnp.asarray(real)).all()] if leaf.dtype.kind == "f" else []
-            )
+            if leaf.dtype.kind == "f":
+                sound.append((jnp.isfinite(leaf) | ~jnp.asarray(real)).all())
         for each in spec.entities.sets if spec.entities else ():
             if each.links is not None:
                 links, count = leaves[each.links], leaves[each.present].shape[0]
                 sound.append(((links >= 0) & (links < count)).all())
         if spec.acted and (choices := spec.action.choices) and not choices.row:
             sound.append(leaves[-1].any())
-        return 1 - jnp.stack(sound).astype(jnp.int32).min() if sound else jnp.int32(0)
+        return fault_unless(sound)
 
-    return Signature(
-        *stateful(ports.inputs, ports.outputs, 1, network.torso.memory_size, act),
-        fault,
-        ports.sizes,
-    )
+    sides = stateful(ports.inputs, ports.outputs, 1, network.torso.memory_size, act)
+    return Signature(*sides, fault, ports.sizes)
 
 
 class _Ports:
     """The entities of a row are all real, unless a table has flags for that."""
 
     def __init__(self, spaces: EntitySpaces) -> None:
-        self.spaces, spec, origins = spaces, spaces.spec, dict(spaces.spec.origins)
+        self.spaces, spec = spaces, spaces.spec
         assert spec.entities is not None
         self.ordinary, self._scope = spec.entities.ordinary_options, jax.export.SymbolicScope()
-        self.inputs, self.sizes = (
-            observation_ports(spaces, "", origins, with_mask=False),
-            dict[str, int](),
-        )
+        self.inputs = observation_ports(spaces, "", dict(spec.origins), with_mask=False)
+        self.sizes = dict[str, int]()
         self._places = [
             i for i in range(len(spaces.routes)) if spec.observation[i].role != "critic"
         ]
@@ -94,41 +90,27 @@ class _Ports:
             self._flags[places.present] = places.columns[0]
             count = spaces.entity_count if is_fixed else self._size(own.name)
             self.count = count if is_acted else self.count
-            for place, column in zip(places.columns, own.columns, strict=True):
-                self._add(place, count, origins, bounds_of(column.row), str(column.row.dtype))
+            self._add_columns(places.columns, own.columns, count)
             if isinstance(own, Table) and own.has_gaps:
-                self._add(
-                    places.present,
-                    count,
-                    origins,
-                    None,
-                    str(at(spaces.observation, own.routes[-1]).dtype),
-                    ".".join(map(str, own.routes[-1])),
-                )
+                route = own.routes[-1]
+                dtype = str(at(spaces.observation, route).dtype)
+                self._add(places.present, count, dtype, name=".".join(map(str, route)))
             if isinstance(own, GraphSet) and places.links is not None:
                 self._flags[places.links + 1] = places.links
                 edges = self._size(f"{own.name}_edges")
-                for place, column in zip(places.edge_columns, own.edge_columns, strict=True):
-                    self._add(place, edges, origins, bounds_of(column.row), str(column.row.dtype))
-                self._add(places.links, edges, origins, dtype="int64")
+                self._add_columns(places.edge_columns, own.edge_columns, edges)
+                self._add(places.links, edges, "int64")
         if spec.acted and self.outputs[0].shape:
             (port,) = self.outputs
             bounds, origin = bounds_of(row_of(spaces.action, "action")), port.origin
-            self.outputs = [
-                port._replace(
-                    shape=(self.count, *port.shape[1:]),
-                    bounds=bounds,
-                    origin=origin[: len(origin) // port.shape[0]]
-                    if not isinstance(self.count, int)
-                    else origin,
-                )
-            ]
+            if not isinstance(self.count, int):  # all entities share that of one
+                origin = origin[: len(origin) // port.shape[0]]
+            shape = (self.count, *port.shape[1:])
+            self.outputs = [port._replace(shape=shape, bounds=bounds, origin=origin)]
         self._mask, source = None, spaces.view.action_mask
         if source != "none" and (spec.acted or spec.places("mask")):
-            name, self._mask = (
-                "observation.action_mask" if source == "observation" else "action_mask",
-                len(self.inputs),
-            )
+            name = "observation.action_mask" if source == "observation" else "action_mask"
+            self._mask = len(self.inputs)
             shape = (self._size("options"),) if spec.acted else spec.observation[-1].shape
             self.sizes["options"] = self.ordinary + self.width * (
                 self.count if isinstance(self.count, int) else _CHECKED
@@ -175,15 +157,12 @@ class _Ports:
         self.sizes[name] = _CHECKED
         return jax.export.symbolic_shape(name, scope=self._scope)[0]
 
-    def _add(
-        self,
-        place: int,
-        count: Any,
-        origins: Any,
-        bounds: Any = None,
-        dtype: str = "bool",
-        name: str = "",
-    ) -> None:
+    def _add_columns(self, places: Sequence[int], columns: Sequence[Any], count: Any) -> None:
+        for place, column in zip(places, columns, strict=True):
+            self._add(place, count, str(column.row.dtype), bounds_of(column.row))
+
+    def _add(self, place: int, count: Any, dtype: str, bounds: Any = None, name: str = "") -> None:
+        origins = dict(self.spaces.spec.origins)
         field: Field = self.spaces.spec.observation[place]
         name = name or field.name.removeprefix("observation").replace("/", ".").lstrip(".")
         carrier = (
@@ -200,11 +179,8 @@ def _action(
     ports: _Ports, head: Any, features: jax.Array, mask: jax.Array, given: Any
 ) -> jax.Array:
     spaces, ordinary = ports.spaces, ports.ordinary
-    own = next(
-        x
-        for x in jax.tree.leaves(head, lambda x: isinstance(x, EntityHead))
-        if isinstance(x, EntityHead)
-    )
+    nodes = jax.tree.leaves(head, lambda x: isinstance(x, EntityHead))
+    own = next(x for x in nodes if isinstance(x, EntityHead))
     size, width = own.whole_size, own.layout.width
     count = (features.shape[1] - size) // (width + 1)
     if not ports.outputs[0].shape:

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from covey.results.exports.ports import Port, Signature
-from covey.results.exports.program import Program, Value, is_static
+from covey.results.exports.program import DTYPES, Program, Value, is_static
 from covey.results.output import MARK
 
 _OPSET, _IR_VERSION = 14, 7  # Unity takes opsets up to 15
 _REFUSAL = "An input is NaN or infinite or no category, or a mask leaves no legal action"
-_DTYPES: dict[str, Any] = {"f": np.float32, "i": np.int32, "b": np.bool_}
 _NAMES = {"logistic": "Sigmoid", "eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater"}
 _NAMES |= {"ge": "GreaterOrEqual", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
 _ARITHMETIC: dict[Any, str] = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", "floordiv": "Div"}
@@ -61,11 +60,8 @@ class _Graph:
 
     def __init__(self, inputs: Sequence[Port]) -> None:
         self.nodes, self.constants = list[Any](), list[Any]()
-        self._tensors, self._batched, self._known = (
-            dict[Value, str](),
-            set[Value](),
-            dict[Any, str](),
-        )
+        self._tensors, self._batched = dict[Value, str](), set[Value]()
+        self._known = dict[Any, str]()  # the names of constants and nodes, by what they hold
         self._axes = {"batch": (inputs[0].name, 0)}
         for port in reversed(inputs):
             self._axes |= {
@@ -76,14 +72,15 @@ class _Graph:
         name = port.name
         if port.origin:
             name = self._node("Sub", self._cast(name, np.float64), self._origin(port))
-        is_as_needed = not port.origin and np.dtype(port.dtype) == _DTYPES[value.kind]
-        self._tensors[value] = name if is_as_needed else self._cast(name, _DTYPES[value.kind])
+        is_as_needed = not port.origin and np.dtype(port.dtype) == DTYPES[value.kind]
+        self._tensors[value] = name if is_as_needed else self._cast(name, DTYPES[value.kind])
         self._batched.add(value)
 
     def compute(self, value: Value) -> None:
         if value.operation:
             self._tensors[value] = self._computed(value, *value.operands)
-            self._batched |= {value} if self._batched.intersection(value.operands) else set()
+            if self._batched.intersection(value.operands):
+                self._batched.add(value)
 
     def give(self, ports: Sequence[Port], *outputs: Value) -> None:
         """ONNX has no assertion, so a faulty row reads past the end of a list. A runtime that
@@ -96,19 +93,11 @@ class _Graph:
             "Greater", self._node("Add", self._for_each(fault), zero), self._constant(np.int32(0))
         )
         for port, value in zip(ports, values, strict=True):
-            kind = "i" if value.kind == "b" else value.kind
-            own = (
-                self._cast(self._tensor(value), np.int32)
-                if value.kind == "b"
-                else self._tensor(value)
-            )
+            own = self._tensor(value)
+            own = self._cast(own, np.int32) if value.kind == "b" else own
             marked = self._reshaped(is_faulty, [1] * len(value.shape))
-            own = self._node(
-                "Where",
-                marked,
-                self._constant(np.float32("nan") if kind == "f" else np.int32(-1)),
-                own,
-            )
+            mark = self._constant(np.float32("nan") if value.kind == "f" else np.int32(-1))
+            own = self._node("Where", marked, mark, own)
             if port.origin:
                 own = self._node("Add", self._cast(own, np.float64), self._origin(port))
             self._cast(own, port.dtype)
@@ -121,23 +110,17 @@ class _Graph:
             case "reshape":
                 return self._reshaped(self._tensor(operands[0]), shape)
             case "transpose":
-                return self._node(
-                    "Transpose",
-                    self._tensor(operands[0]),
-                    perm=[0, *(1 + x for x in options["permutation"])],
-                )
+                order = [0, *(1 + x for x in options["permutation"])]
+                return self._node("Transpose", self._tensor(operands[0]), perm=order)
             case "broadcast_in_dim":
                 own = dict(zip(options["broadcast_dimensions"], operands[0].shape, strict=True))
                 return self._widened(self._tensor(operands[0]), own, shape)
             case "iota":
                 size = shape[axis := options["dimension"]]
                 end = self._node("Reshape", self._sizes([size]), self._sizes([]))
-                found = self._node(
-                    "Range", self._constant(np.int64(0)), end, self._constant(np.int64(1))
-                )
-                found = self._node(
-                    "Unsqueeze", self._cast(found, _DTYPES[value.kind]), self._sizes([0])
-                )
+                start, step = self._constant(np.int64(0)), self._constant(np.int64(1))
+                found = self._cast(self._node("Range", start, end, step), DTYPES[value.kind])
+                found = self._node("Unsqueeze", found, self._sizes([0]))
                 return self._widened(found, {axis: size}, shape)
             case "dim_as_value":
                 return self._cast(self._sizes([options["dim"]]), np.int32)
@@ -155,10 +138,8 @@ class _Graph:
                 left, right = operands
                 return self._node("MatMul", self._tensor(left), self._tensor(right, is_bare=True))
             case "argmax":
-                return self._cast(
-                    self._node("ArgMax", self._tensor(operands[0]), axis=axes[0], keepdims=0),
-                    np.int32,
-                )
+                found = self._node("ArgMax", self._tensor(operands[0]), axis=axes[0], keepdims=0)
+                return self._cast(found, np.int32)
             case "reduce_sum" if axes:
                 return self._node(
                     "ReduceSum", self._tensor(operands[0]), self._sizes(axes), keepdims=0
@@ -168,17 +149,19 @@ class _Graph:
                     _NAMES[value.operation], self._tensor(operands[0]), axes=axes, keepdims=0
                 )
             case "convert_element_type" | "reduce_sum" | "reduce_max" | "reduce_min":
-                return self._cast(self._tensor(operands[0]), _DTYPES[value.kind])
+                return self._cast(self._tensor(operands[0]), DTYPES[value.kind])
+        return self._elementwise(value, operands)
+
+    def _elementwise(self, value: Value, operands: Sequence[Value]) -> str:
+        ones = [1] * len(value.shape)
         given = [
             self._tensor(x, is_bare=True)
-            if x.constant is not None or len(x.shape) == len(shape)
-            else self._reshaped(self._tensor(x), [1] * len(shape))
+            if x.constant is not None or len(x.shape) == len(value.shape)
+            else self._reshaped(self._tensor(x), ones)
             for x in operands
         ]
         if all(each.constant is not None for each in operands):
-            given[0] = self._reshaped(
-                self._tensor(operands[0]), operands[0].shape or [1] * len(shape)
-            )
+            given[0] = self._reshaped(self._tensor(operands[0]), operands[0].shape or ones)
         if value.operation == "select_n":
             return self._node("Where", given[0], given[2], given[1])
         return self._node(_NAMES.get(value.operation, value.operation.capitalize()), *given)
@@ -204,11 +187,9 @@ class _Graph:
     def _widened(self, tensor: str, own: Mapping[int, Any], shape: Sequence[Any]) -> str:
         sizes = [own.get(axis, 1) for axis in range(len(shape))]
         tensor = self._reshaped(tensor, sizes)
-        return (
-            tensor
-            if sizes == list(shape)
-            else self._node("Expand", tensor, self._sizes([1, *shape]))
-        )
+        if sizes == list(shape):
+            return tensor
+        return self._node("Expand", tensor, self._sizes([1, *shape]))
 
     def _reshaped(self, tensor: str, shape: Sequence[Any]) -> str:
         """There may be no entities, and a size of 0 otherwise means "as before"."""
@@ -220,14 +201,8 @@ class _Graph:
     def _sizes(self, sizes: Sequence[Any]) -> str:
         if is_static(sizes := [int(x) if isinstance(x, np.integer) else x for x in sizes]):
             return self._constant(np.array(sizes, np.int64))
-        return self._node(
-            "Concat",
-            *(
-                self._evaluated(ast.parse(str(x).replace("^", "**"), mode="eval").body)
-                for x in sizes
-            ),
-            axis=0,
-        )
+        trees = (ast.parse(str(x).replace("^", "**"), mode="eval").body for x in sizes)
+        return self._node("Concat", *map(self._evaluated, trees), axis=0)
 
     def _evaluated(self, size: Any) -> str:
         """A symbolic size, as a tensor of one number."""
@@ -239,14 +214,10 @@ class _Graph:
             return self._node("Neg", self._evaluated(size.operand))
         if isinstance(size, ast.Call):
             return self._node(_ARITHMETIC[ast.unparse(size.func)], *map(self._evaluated, size.args))
+        left = self._evaluated(size.left)
         if isinstance(size.op, ast.Pow):
-            return functools.reduce(
-                functools.partial(self._node, "Mul"),
-                [self._evaluated(size.left)] * size.right.value,
-            )
-        return self._node(
-            _ARITHMETIC[type(size.op)], self._evaluated(size.left), self._evaluated(size.right)
-        )
+            return functools.reduce(functools.partial(self._node, "Mul"), [left] * size.right.value)
+        return self._node(_ARITHMETIC[type(size.op)], left, self._evaluated(size.right))
 
     def _size_of(self, tensor: str, axis: int) -> str:
         return self._node("Gather", self._node("Shape", tensor), self._sizes([axis]))
@@ -258,9 +229,8 @@ class _Graph:
     def _cast(self, tensor: str, dtype: Any) -> str:
         from onnx import helper
 
-        return self._node(
-            "Cast", tensor, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), is_new=True
-        )
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return self._node("Cast", tensor, to=kind, is_new=True)
 
     def _constant(self, given: Any) -> str:
         from onnx import numpy_helper

@@ -85,6 +85,11 @@ def bounds_of(leaf: Any) -> dict[str, Any]:
     return {key: x[0] if len(x) == 1 else x for key, x in zip(("low", "high"), plain, strict=True)}
 
 
+def fault_unless(sound: Sequence[jax.Array]) -> jax.Array:
+    """0 if all those flags are true, and else 1."""
+    return 1 - jnp.stack(sound).astype(jnp.int32).min() if sound else jnp.int32(0)
+
+
 def stateful(
     inputs: list[Port],
     outputs: list[Port],

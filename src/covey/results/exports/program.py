@@ -17,27 +17,16 @@ from covey.results.exports.rewrites import REWRITES, is_simple
 
 UNARY = {"neg", "abs", "sign", "exp", "log", "sqrt", "tanh", "logistic", "erf", "sin", "cos", "not"}
 UNARY |= {"floor", "ceil", "round"}
-BINARY = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "max",
-    "min",
-    "pow",
-    "and",
-    "or",
-    "eq",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-}
+BINARY = {"add", "sub", "mul", "div", "max", "min", "pow", "and", "or"}
+BINARY |= {"eq", "lt", "le", "gt", "ge"}
 ELEMENTWISE = {*UNARY, *BINARY, "select_n", "convert_element_type"}
 MOVING = {"reshape", "broadcast_in_dim", "transpose", "slice", "concatenate", "take", "iota"}
 REDUCING = {"reduce_sum", "reduce_max", "reduce_min", "argmax"}
+DTYPES: dict[str, Any] = {"f": np.float32, "i": np.int32, "b": np.bool_}  # by kind
 
 _CALLS = ("jaxpr", "call_jaxpr", "fun_jaxpr")  # where a call keeps what it calls
+# Each of these does nothing if its result has the shape and the kind of its only operand.
+_MAY_KEEP = {"concatenate", "convert_element_type", "reshape", "slice", "broadcast_in_dim"}
 _FOLDED = 4096  # numbers, beyond which a constant is not made larger than what it comes from
 
 
@@ -97,9 +86,9 @@ class _Inliner:
         known |= zip(jaxpr.invars, arguments, strict=True)
 
         def read(variable: Any) -> Value:
-            return (
-                self._constant(variable.val) if isinstance(variable, Literal) else known[variable]
-            )
+            if isinstance(variable, Literal):
+                return self._constant(variable.val)
+            return known[variable]
 
         for equation in jaxpr.eqns:
             results = self._applied(equation, list(map(read, equation.invars)))
@@ -109,23 +98,17 @@ class _Inliner:
     def _constant(self, given: Any) -> Value:
         array = np.asarray(given)
         kind = kind_of(array.dtype)
-        own = array.astype({"f": np.float32, "i": np.int32, "b": bool}[kind])
-        return Value(array.shape, kind, own, self._names.get(id(given), ""))
+        return Value(array.shape, kind, array.astype(DTYPES[kind]), self._names.get(id(given), ""))
 
     def _applied(self, equation: Any, operands: list[Value]) -> list[Value]:
-        name, options, results = (
-            equation.primitive.name,
-            equation.params,
-            [x.aval for x in equation.outvars],
-        )
-        given = [each.aval for each in equation.invars]
+        name, options = equation.primitive.name, equation.params
+        given, results = [x.aval for x in equation.invars], [x.aval for x in equation.outvars]
+        inner = next((options[key] for key in _CALLS if key in options), None)
         if all(is_static(each.shape) and not each.size for each in results):
             return [self._constant(np.zeros(each.shape, each.dtype)) for each in results]
         if name == "jit" and options["name"] == "flat_take":
             name = "take"
-        elif name not in REWRITES and (
-            inner := next((options[x] for x in _CALLS if x in options), None)
-        ):
+        elif inner and name not in REWRITES:
             return self.call(inner, operands)
         if self._is_foldable(operands, results):
             arrays = [
@@ -143,18 +126,8 @@ class _Inliner:
             operands = [each for each in operands if not is_static(each.shape) or each.size]
         (result,) = results
         value = Value(result.shape, kind_of(result.dtype), None, "", name, operands, options)
-        is_same = len(operands) == 1 and (operands[0].shape, operands[0].kind) == (
-            value.shape,
-            value.kind,
-        )
-        keeps = name in (
-            "concatenate",
-            "convert_element_type",
-            "reshape",
-            "slice",
-            "broadcast_in_dim",
-        )
-        return [operands[0] if is_same and keeps else value]
+        is_same = [(x.shape, x.kind) for x in operands] == [(value.shape, value.kind)]
+        return [operands[0] if is_same and name in _MAY_KEEP else value]
 
     def _rewritten(
         self, name: str, operands: list[Value], given: list[Any], options: Any
@@ -177,9 +150,8 @@ class _Inliner:
 
     @staticmethod
     def _is_foldable(operands: Sequence[Value], results: Sequence[Any]) -> bool:
-        if any(each.constant is None for each in operands) or not all(
-            is_static(x.shape) for x in results
-        ):
+        is_known = all(each.constant is not None for each in operands)
+        if not (is_known and all(is_static(each.shape) for each in results)):
             return False
-        most = max([_FOLDED, sum(each.size for each in operands)])
+        most = max(_FOLDED, sum(each.size for each in operands))
         return bool(operands or results[0].shape) and sum(each.size for each in results) <= most

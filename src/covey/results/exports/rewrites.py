@@ -25,11 +25,8 @@ def is_simple(name: str, given: Sequence[Any], options: Mapping[str, Any]) -> bo
             forms = {2: (((1,), (0,)), ((), ())), 3: (((2,), (1,)), ((0,), (0,)))}
             axes = tuple(tuple(map(tuple, pair)) for pair in options["dimension_numbers"])
             is_even = given[0].ndim == given[1].ndim and given[0].shape[-1:] != (0,)
-            return (
-                is_even
-                and axes == forms.get(given[0].ndim)
-                and given[0].dtype == given[1].dtype == "f"
-            )
+            is_float = given[0].dtype == given[1].dtype == "f"
+            return is_even and is_float and axes == forms.get(given[0].ndim)
         case "slice":
             return set(options["strides"] or [1]) == {1}
         case "select_n":
@@ -119,10 +116,8 @@ def _written(x: Any, places: Any, updates: Any, adds: bool = False) -> Any:
 def _scatter(
     x: Any, starts: Any, updates: Any, *, dimension_numbers: Any, adds: bool = False, **_: Any
 ) -> Any:
-    own, sizes = (
-        dimension_numbers,
-        iter(updates.shape[axis] for axis in dimension_numbers.update_window_dims),
-    )
+    own = dimension_numbers
+    sizes = (updates.shape[axis] for axis in own.update_window_dims)
     single = (*own.inserted_window_dims, *own.operand_batching_dims)
     window = [1 if axis in single else next(sizes) for axis in range(x.ndim)]
     return _written(x, _places(x, starts, lax.GatherDimensionNumbers(*own), window), updates, adds)
@@ -134,11 +129,8 @@ def _patches(
     """Each window over all axes, [*windows, *sizes]."""
 
     def move(numbers: Any, outside: Any) -> Any:
-        whole = np.asarray(
-            lax.pad(
-                numbers, outside, [(*ends, n - 1) for ends, n in zip(padding, base, strict=True)]
-            )
-        )
+        widths = [(*ends, n - 1) for ends, n in zip(padding, base, strict=True)]
+        whole = np.asarray(lax.pad(numbers, outside, widths))
         spans = [(size - 1) * n + 1 for size, n in zip(sizes, apart, strict=True)]
         steps = tuple(slice(None, None, n) for n in (*strides, *apart))
         return np.lib.stride_tricks.sliding_window_view(whole, spans)[steps]
@@ -154,10 +146,8 @@ def _pooled(reduce: Callable[..., Any], filler: float, x: Any, **options: Any) -
 def _convolved(
     x: Any, kernel: Any, *, dimension_numbers: Any, feature_group_count: int, **options: Any
 ) -> Any:
-    x, kernel = (
-        x.transpose(dimension_numbers.lhs_spec),
-        kernel.transpose(dimension_numbers.rhs_spec),
-    )
+    x = x.transpose(dimension_numbers.lhs_spec)
+    kernel = kernel.transpose(dimension_numbers.rhs_spec)
     ones, groups = (1, 1), feature_group_count
     windows = _patches(
         x,
@@ -169,22 +159,16 @@ def _convolved(
         ones + options["rhs_dilation"],
     )
     cells, inputs = windows.shape[2 : x.ndim], math.prod(kernel.shape[1:])
-    found = jnp.einsum(
-        "ngci,goi->ngoc",
-        windows.reshape(len(x), groups, -1, inputs),
-        kernel.reshape(groups, -1, inputs),
-    )
+    windows = windows.reshape(len(x), groups, -1, inputs)
+    found = jnp.einsum("ngci,goi->ngoc", windows, kernel.reshape(groups, -1, inputs))
     return found.reshape(len(x), -1, *cells).transpose(np.argsort(dimension_numbers.out_spec))
 
 
 def _sorted(*arrays: Any, dimension: int, **_: Any) -> list[Any]:
     """By the first. An element's place is the number of those that come before it."""
     first, *_others = moved = [jnp.moveaxis(x, dimension, -1) for x in arrays]
-    a, b, order = (
-        first[..., :, None],
-        first[..., None, :],
-        np.arange(first.shape[-1], dtype=np.int32),
-    )
+    a, b = first[..., :, None], first[..., None, :]
+    order = np.arange(first.shape[-1], dtype=np.int32)
     earlier = np.broadcast_to(order[None] < order[:, None], (*first.shape, len(order)))
     rank = ((b < a) | ((b == a) & earlier)).sum(-1)
     hits = rank[..., None, :] == np.broadcast_to(order[:, None], earlier.shape)
@@ -210,11 +194,8 @@ def _cumulated(x: Any, *, axis: int, reverse: bool) -> Any:
 def _unrolled(
     *given: Any, jaxpr: Any, length: int, num_consts: int, num_carry: int, reverse: bool, **_: Any
 ) -> Any:
-    fixed, carry, rows = (
-        given[:num_consts],
-        given[num_consts:][:num_carry],
-        given[num_consts + num_carry :],
-    )
+    fixed, rest = given[:num_consts], given[num_consts:]
+    carry, rows = rest[:num_carry], rest[num_carry:]
     found = []
     for step in range(length)[:: -1 if reverse else 1]:
         results = jaxpr_as_fun(jaxpr)(*fixed, *carry, *(x[step] for x in rows))
@@ -252,10 +233,8 @@ def _unchanged(*arrays: Any, **_: Any) -> Any:
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ["optimization_barrier", "stop_gradient", "copy", "copy_p", "name"], _unchanged
-    ),
-    **dict.fromkeys(["device_put", "reduce_precision"], _unchanged),
+    **dict.fromkeys(["optimization_barrier", "stop_gradient", "copy", "copy_p"], _unchanged),
+    **dict.fromkeys(["name", "device_put", "reduce_precision"], _unchanged),
     "add_any": lambda a, b: a + b,
     "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
     "log1p": lambda x, **_: jnp.log(1 + x),
@@ -265,9 +244,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "tan": lambda x, **_: jnp.sin(x) / jnp.cos(x),
     "square": lambda x: x * x,
     "integer_pow": lambda x, y: (
-        math.prod([x] * y, start=x * 0 + 1)
-        if y == 0
-        else functools.reduce(lax.mul, [x if y > 0 else 1 / x] * abs(y))
+        functools.reduce(lax.mul, [x if y > 0 else 1 / x] * abs(y)) if y else x * 0 + 1
     ),
     "rem": lambda a, b: a - b * (lax.div(a, b) if a.dtype.kind != "f" else jnp.trunc(a / b)),
     "round": lambda x, **_: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5),

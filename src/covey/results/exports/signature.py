@@ -17,7 +17,14 @@ from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
 from covey.experience import Leaves, Observation
 from covey.results.exports import entities
-from covey.results.exports.ports import Port, Signature, action_ports, observation_ports, stateful
+from covey.results.exports.ports import (
+    Port,
+    Signature,
+    action_ports,
+    fault_unless,
+    observation_ports,
+    stateful,
+)
 from covey.spec import Field, Status
 
 
@@ -34,9 +41,8 @@ def signature(policy: Policy, agent: str | None) -> Signature:
     def act(seen: Leaves, state: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         observation = Observation(spaces.spec.names, (x[None] for x in _whole(spaces, iter(seen))))
         action, _, after = network.act(observation, state[None] if size else None, None)
-        return [
-            x[0] for x in spaces.action_arrays(action, True)
-        ], state if after is None else after[0]
+        found = [x[0] for x in spaces.action_arrays(action, True)]
+        return found, state if after is None else after[0]
 
     ports = observation_ports(spaces, "", dict(spaces.spec.origins)), action_ports(spaces)
     return Signature(*stateful(*ports, spaces.view.frames, size, act), _fault([spaces]))
@@ -119,7 +125,7 @@ def _fault(agents: Sequence[Spaces]) -> Callable[..., jax.Array]:
             if mask := spaces.spec.mask:
                 flags = jnp.concatenate([seen[i].astype(jnp.float32).ravel() for i in mask.fields])
                 sound += [(each != 0).any() for each in by_choice(cast(Any, flags), mask.counts)]
-        return 1 - jnp.stack(sound).astype(jnp.int32).min() if sound else jnp.int32(0)
+        return fault_unless(sound)
 
     return fault
 
