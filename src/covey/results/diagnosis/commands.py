@@ -38,11 +38,8 @@ def chosen(config: Config, spec: Spec) -> dict[str, Any]:
 def trying(finding: Finding, config: Config, spec: Spec, **changes: Any) -> Finding:
     """With the command for those changes at the end of its cure. None stands for the default."""
     stored = flattened(config)
-    if config.init_from and changes.keys() & {
-        "frame_stack",
-        "recurrent",
-    }:  # which need other networks
-        changes["init_from"] = None
+    if config.init_from and changes.keys() & {"frame_stack", "recurrent"}:
+        changes["init_from"] = None  # as those need other networks
     if any(is_new_task(each) for each in config.changes):
         finding = finding._replace(
             cure=f"{finding.cure[:-1]}, here on the curriculum's latest task:"
@@ -56,9 +53,8 @@ def trying(finding: Finding, config: Config, spec: Spec, **changes: Any) -> Find
         and (name not in left_out or stored[name] is True)
     }
     values |= {"frame_stack": spec.frames} if spec.frames > 1 else {}
-    values |= (
-        {name: stored[name] for name in _WAYS if stored.get(name)} | chosen(config, spec) | changes
-    )
+    values |= {name: stored[name] for name in _WAYS if stored.get(name)}
+    values |= chosen(config, spec) | changes
     flags = [
         word for name, value in values.items() if value is not None for word in words(name, value)
     ]

@@ -8,24 +8,20 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-import numpy as np
-
-from covey.acting.policy import Policy
 from covey.envs.probing import signs
-from covey.envs.probing.signs import FEW, Finding
-from covey.envs.stepping.trajectories import LARGE, Budget
+from covey.envs.probing.signs import Finding
+from covey.envs.stepping.trajectories import Budget
 from covey.errors import UsageError, listed
-from covey.experience import split_action
 from covey.options import flag, shown
 from covey.processes.children import in_process
 from covey.results.diagnosis import commands, history, incentives, records
 from covey.results.diagnosis.lab import Lab
+from covey.results.diagnosis.reliance import reliance
 from covey.results.settings import DiagnoseSettings
 from covey.runs import metrics
 from covey.runs.config import flattened
 from covey.runs.folder import RunFolder
-from covey.training.verdict import BETTER, NO_BETTER, margin_over, score
+from covey.training.verdict import BETTER, score
 
 # By default it takes this share of the run's steps, or more within so many seconds. The rest of
 # half a minute is for starting up, and for the networks of `history`.
@@ -39,9 +35,8 @@ _ORDER += ["dead-observation", "greedy-stuck", "hidden-state", "not-learning", "
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: list[
-        dict[str, Any]
-    ]  # the most important first: `kind`, `evidence`, `cure`, `command`
+    # The most important first, each with its `kind`, `evidence`, `cure` and `command`.
+    findings: list[dict[str, Any]]
     baselines: list[dict[str, Any]] = field(default_factory=list)  # that the best policy met
     depends_on: dict[str, float] = field(default_factory=dict)  # if it has learned
     untried: list[str] = field(default_factory=list)  # what could not be tried, and why
@@ -78,18 +73,14 @@ def diagnose(run: str | os.PathLike[str], **options: Any) -> Diagnosis:
         untried.append(
             f"The budget cut short the trials of {listed(list(lab.cut_short))}. --steps raises it."
         )
-    reliance = _reliance(lab) if has_learned else {}
-    return Diagnosis(findings, met, reliance, untried, lab.budget.used, budget.seconds)
+    depends_on = reliance(lab) if has_learned else {}
+    return Diagnosis(findings, met, depends_on, untried, lab.budget.used, budget.seconds)
 
 
 def _experiments(lab: Lab) -> tuple[list[Finding], list[dict[str, Any]]]:
     """Each has a share of what those before it have left."""
-    spec, found, met, is_game = (
-        lab.spaces.spec,
-        list[Finding](),
-        [],
-        any(lab.counters.rivals.values()),
-    )
+    spec, is_game = lab.spaces.spec, any(lab.counters.rivals.values())
+    found, met = list[Finding](), list[dict[str, Any]]()
     for player in (lab.random, lab.sampling(lab.latest)):
         with lab.spending(0.12):
             lab.at_least(player, _PLAIN_STEPS, 2)
@@ -123,8 +114,8 @@ def _experiments(lab: Lab) -> tuple[list[Finding], list[dict[str, Any]]]:
 
 
 def _not_learning(subject: str, met: list[dict[str, Any]]) -> Iterator[Finding]:
-    if rivals := [margin_over(each) for each in met if each["verdict"] == NO_BETTER]:
-        yield Finding("not-learning", f"{subject} is no better than {'; or '.join(rivals)}.", "")
+    if rivals := records.unbeaten(met):
+        yield Finding("not-learning", f"{subject} is no better than {rivals}.", "")
 
 
 def _dead_actions(lab: Lab) -> list[Finding]:
@@ -143,9 +134,8 @@ def _dead_in(lab: Lab, scenario: int) -> list[Finding]:
     played = [each for pair in zip(*both, strict=False) for each in pair]
     with lab.stepping(scenario, "other actions") as env:
         if flaw := signs.difference(env, played[:2], lab.budget):
-            lab.failures[
-                f"Its actions were not tried, as the same seed and actions gave {flaw}."
-            ] = None
+            why = f"Its actions were not tried, as the same seed and actions gave {flaw}."
+            lab.failures[why] = None
             return []
         return list(signs.dead_actions(env, played, lab.budget))
 
@@ -207,57 +197,3 @@ def _with_cure(lab: Lab, finding: Finding, has_cause: bool) -> Finding:
     cure = "No cause was found. Check that a rule can do better by the same observation, and allow"
     cure += " more steps:"
     return commands.trying(finding._replace(cure=cure), config, spec, steps=5 * config.steps)
-
-
-def _reliance(lab: Lab) -> dict[str, float]:
-    """By entry: its share of how far the actions move as one after another is shuffled."""
-    spec, policy, played = lab.spaces.spec, lab.best, lab.of(lab.greedy(lab.best).name)[:64]
-    if (
-        spec.agents
-        or spec.entities
-        or not played
-        or any(each.size > LARGE for each in spec.observation)
-    ):
-        return {}
-    rng, length = np.random.default_rng(0), min(min(each.length for each in played), 50)
-    if policy._is_stateful:  # [T, B, ...] for each leaf
-        rows = [
-            np.stack([x.seen[i][:length] for x in played], 1) for i in range(len(spec.observation))
-        ]
-    else:
-        rows = [
-            np.concatenate([x.seen[i][:-1] for x in played])[None, :4096]
-            for i in range(len(spec.observation))
-        ]
-
-    def shuffled(x: np.ndarray) -> np.ndarray:
-        return rng.permutation(x.reshape(-1, *x.shape[2:])).reshape(x.shape)
-
-    def distance(one: Any, other: Any) -> float:
-        pairs = zip(
-            *(split_action(spec.action, each) for each in (one, other)),
-            (np.sign, np.abs),
-            strict=True,
-        )
-        return sum(float(np.abs(size(a - b)).sum()) for a, b, size in pairs if a is not None)
-
-    usual, found = _actions(policy, rows), {}
-    for place, column in zip(
-        spec.places("input", "goal"), signs.columns(lab.spaces, played), strict=True
-    ):
-        is_listed = column.field.size <= FEW and not column.field.image
-        for entry in () if column.is_mask else range(column.field.size) if is_listed else [None]:
-            changed = shuffled(rows[place])
-            if entry is not None:
-                is_entry = np.arange(column.field.size).reshape(column.field.shape) == entry
-                changed = np.where(is_entry, changed, rows[place])
-            moved = distance(usual, _actions(policy, [*rows[:place], changed, *rows[place + 1 :]]))
-            found[column.name if entry is None else column.entry(entry)] = moved
-    total = sum(found.values())
-    return {k: x / total for k, x in sorted(found.items(), key=lambda pair: -pair[1]) if total}
-
-
-def _actions(policy: Policy, rows: list[np.ndarray]) -> Any:
-    policy.reset()
-    each = [policy._actions(row, deterministic=True) for row in zip(*rows, strict=True)]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *each)

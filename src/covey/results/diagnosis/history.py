@@ -31,11 +31,8 @@ _ROUNDS, _UPDATES, _BATCH, _SECONDS_TO_FIT = 8, 250, 128, 4
 def hidden_state(lab: Lab) -> Iterator[Finding]:
     spec = lab.spaces.spec
     sizes = [sum(x.choices) or x.size for x in spec.observation if x.is_input]
-    if (
-        lab.latest._network.torso.memory_size
-        or spec.entities
-        or sum(sizes) * spec.frames > _MOST_INPUTS
-    ):
+    has_memory = lab.latest._network.torso.memory_size
+    if has_memory or spec.entities or sum(sizes) * spec.frames > _MOST_INPUTS:
         return
     played = []
     for share, player in ((0.5, lab.random), (0.8, lab.sampling(lab.latest))):
@@ -85,18 +82,14 @@ def _finding(lab: Lab, name: str, left: float, less: float, shown: int) -> Findi
         f"The observation and the action explain {max(1 - left, 0):.0%} of the {name}. With"
         f" {past.get(shown, 'the whole episode so far')}, {1 - less:.0%} is explained."
     )
-    if shown in (CLOCK, ACTIONS):
-        what = (
-            "the time, or what follows it"
-            if shown == CLOCK
-            else "the actions that are still under way, or their sum"
-        )
-        return Finding("hidden-state", evidence, f"Add {what}, to the observation.")
-    finding = Finding(
-        "hidden-state",
-        evidence,
-        "Add what is missing to the observation, or let the policy remember:",
-    )
+    lacking = {
+        CLOCK: "the time, or what follows it",
+        ACTIONS: "the actions that are still under way, or their sum",
+    }
+    if shown in lacking:
+        return Finding("hidden-state", evidence, f"Add {lacking[shown]}, to the observation.")
+    cure = "Add what is missing to the observation, or let the policy remember:"
+    finding = Finding("hidden-state", evidence, cure)
     if shown == FRAMES:
         return commands.trying(finding, config, spec, frame_stack=spec.frames + _STACK - 1)
     if "recurrent" not in dict(config.algorithm):
@@ -110,11 +103,7 @@ def _errors(lab: Lab, played: Sequence[Trajectory]) -> tuple[list[str], np.ndarr
     Over the episodes, they sum to the share of a target's variance that is left unexplained.
     """
     spec, columns = lab.spaces.spec, list(signs.columns(lab.spaces, played))
-    numeric = [
-        each
-        for each in columns
-        if not (each.field.choices or each.is_mask) and each.field.size <= FEW
-    ]
+    numeric = [x for x in columns if not (x.field.choices or x.is_mask) and x.field.size <= FEW]
     names = ["reward", *(f"change in {x.entry(i)}" for x in numeric for i in range(x.field.size))]
     blocks, targets, known = [], [], []
     for number, each in enumerate(played):
@@ -130,11 +119,8 @@ def _errors(lab: Lab, played: Sequence[Trajectory]) -> tuple[list[str], np.ndarr
         known.append(np.ones_like(targets[-1]))
         known[-1][-1, 1:] = 0
     levels = np.concatenate([np.full(x.shape[1], level) for level, x in enumerate(blocks[0])])
-    x, y, weight = (
-        _standard(np.vstack(list(map(np.hstack, blocks)))),
-        _standard(np.vstack(targets)),
-        np.vstack(known),
-    )
+    x = _standard(np.vstack(list(map(np.hstack, blocks))))
+    y, weight = _standard(np.vstack(targets)), np.vstack(known)
     owner = np.repeat(np.arange(len(played)), [each.length for each in played])
     seeds = np.array([each.seed for each in played])  # two players may share a seed's luck
     is_held = np.isin(seeds, np.random.default_rng(0).permutation(np.unique(seeds))[::4])[owner]
@@ -181,22 +167,15 @@ def _shown(seen: np.ndarray, action: np.ndarray, frames: int) -> list[np.ndarray
 def _encoded(rows: np.ndarray, counts: Sequence[int], starts: Sequence[int]) -> np.ndarray:
     if not counts:
         return rows.astype(float)
-    return (
-        np.hstack(
-            [
-                x[:, None] - start == np.arange(n)
-                for x, n, start in zip(rows.T, counts, starts, strict=True)
-            ]
-        )
-        * 1.0
-    )
+    entries = zip(rows.T, counts, starts, strict=True)
+    return np.hstack([x[:, None] - start == np.arange(n) for x, n, start in entries]).astype(float)
 
 
 def _actions(spec: ActionSpec, played: Trajectory) -> np.ndarray:
     choices, continuous = split_action(spec, played.action)
-    parts = (
-        [_encoded(choices, spec.choices.counts, [0] * spec.choices.size)] if spec.choices else []
-    )
+    parts = []
+    if spec.choices:
+        parts.append(_encoded(choices, spec.choices.counts, [0] * spec.choices.size))
     if spec.continuous:
         parts.append(continuous.clip(-1, 1) if spec.continuous.bounded else continuous)
     return np.hstack(parts)

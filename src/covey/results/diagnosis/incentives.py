@@ -1,5 +1,6 @@
 """Experiments on what the reward and the discount ask of a policy, beside what its user wants."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -39,9 +40,8 @@ def opposed(lab: Lab) -> Iterator[Finding]:
             span = abs(lab.judged(theirs).mean() - lab.judged(lab.of(lab.random.name)).mean())
             is_better = baselines.lead(lab.judged(theirs), lab.judged(ours)) > _CLEAR
             is_paid_less = baselines.lead(lab.learned(ours), lab.learned(theirs)) > _CLEAR
-            found += [(gap, name, theirs)] * bool(
-                is_better and is_paid_less and gap > _MATERIAL * span
-            )
+            if is_better and is_paid_less and gap > _MATERIAL * span:
+                found.append((gap, name, theirs))
     if found:
         _, name, theirs = max(found, key=lambda each: each[0])
         both = ours[: len(theirs)], theirs
@@ -68,10 +68,8 @@ def quitting(lab: Lab) -> Iterator[Finding]:
     ):
         return
     lasting = [x for own in others.values() for x in own if x.length >= 2 * length]
-    costs, final = (
-        np.concatenate([x.reward[:-1] for x in lasting]),
-        np.mean([x.reward[-1] for x in ended]),
-    )
+    costs = np.concatenate([x.reward[:-1] for x in lasting])
+    final = np.mean([x.reward[-1] for x in ended])
     before = np.mean([x.reward[-2] if x.length > 1 else costs.mean() for x in ended])
     if costs.mean() >= 0 or lab.learned(ended).mean() <= lab.learned(lasting).mean():
         return
@@ -112,7 +110,7 @@ def short_horizon(lab: Lab, is_failing: bool) -> Iterator[Finding]:
     usual = commands.defaults(lab.config, lab.spaces.spec)["gamma"]
     detours, horizon = list(_detours(lab, length)), 1 / (1 - gamma)
     count = min(max(_DETOUR_STEPS // (len(detours) * length), 1), 8)
-    ours, gains, evidence, delay = lab.episodes(latest, max(count, 4)), {}, None, length
+    ours, gains, evidence = lab.episodes(latest, max(count, 4)), {}, None
     with lab.spending(0.6):
         for detour in detours:
             with suppress(FailedError):
@@ -151,14 +149,12 @@ def short_horizon(lab: Lab, is_failing: bool) -> Iterator[Finding]:
         elif firsts and min(firsts) > 2 * horizon:
             evidence = f"Other actions first change the reward at step {min(firsts)}."
     if evidence:
-        changes = {
-            "gamma": next((x for x in _GAMMAS if x >= usual and x**delay > 0.5), _GAMMAS[-1])
-        }
-        given = dict(lab.config.algorithm)
-        changes |= {"gae_lambda": 0.95} if given.get("gae_lambda", 1) < 0.95 else {}
-        changes |= (
-            {"n_step": 5} if given.get("n_step", 5) < 5 and not given.get("hindsight") else {}
-        )
+        further = next((x for x in _GAMMAS if x >= usual and x**length > 0.5), _GAMMAS[-1])
+        changes, given = {"gamma": further}, dict(lab.config.algorithm)
+        if given.get("gae_lambda", 1) < 0.95:
+            changes["gae_lambda"] = 0.95
+        if given.get("n_step", 5) < 5 and not given.get("hindsight"):
+            changes["n_step"] = 5
         evidence += f" The discount looks about {horizon:.0f} steps ahead."
         finding = Finding("short-horizon", evidence, "Look further ahead:")
         yield commands.trying(finding, lab.config, lab.spaces.spec, **changes)
@@ -168,36 +164,27 @@ def _detours(lab: Lab, length: int) -> Iterator[_Detour]:
     spaces, latest = lab.spaces, lab.greedy(lab.latest)
     yield from (_Detour(each, length) for each in (lab.random, lab.greedy(lab.best)))
     every = baselines.constants(spaces.spec.action)
-    spans = [range(max(round(length * share), 1)) for share in (0.1, 0.3, 0.6, 1)] + [
-        range(0, length, 5)
-    ]
-    for steps, action in itertools.product(
-        dict.fromkeys(spans), every[:: -(-len(every) // _MOST_CONSTANTS)]
-    ):
+    spans = [range(max(round(length * share), 1)) for share in (0.1, 0.3, 0.6, 1)]
+    spans.append(range(0, length, 5))
+    actions = every[:: -(-len(every) // _MOST_CONSTANTS)]
+    for steps, action in itertools.product(dict.fromkeys(spans), actions):
+        when = f"for the first {len(steps)} steps"
+        if steps.step > 1:
+            when = f"at every {steps.step}th step"
+        name = f"the action {baselines.shown(action, spaces)} {when}"
+        yield _Detour(Player(name, functools.partial(_swerving, latest, action, steps)), steps.stop)
 
-        def begin(
-            spaces: Spaces, seed: int, steps: range = steps, action: Action = action
-        ) -> Choose:
-            own, other = (
-                latest.begin(spaces, seed),
-                trajectories.chooser(spaces, trajectories.generator(seed), action),
-            )
-            clock = itertools.count()
 
-            def choose(seen: Leaves) -> Action:
-                usual = own(seen)  # a hidden state must see every step
-                return other(seen) if next(clock) in steps else usual
+def _swerving(player: Player, action: Action, steps: range, spaces: Spaces, seed: int) -> Choose:
+    """That player, but with the action at those steps."""
+    own, clock = player.begin(spaces, seed), itertools.count()
+    other = trajectories.chooser(spaces, trajectories.generator(seed), action)
 
-            return choose
+    def choose(seen: Leaves) -> Action:
+        usual = own(seen)  # a hidden state must see every step
+        return other(seen) if next(clock) in steps else usual
 
-        when = (
-            f"for the first {len(steps)} steps"
-            if steps.step == 1
-            else f"at every {steps.step}th step"
-        )
-        yield _Detour(
-            Player(f"the action {baselines.shown(action, spaces)} {when}", begin), steps.stop
-        )
+    return choose
 
 
 def _gains(theirs: Sequence[Trajectory], ours: Sequence[Trajectory]) -> np.ndarray:

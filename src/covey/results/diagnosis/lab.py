@@ -26,7 +26,7 @@ from covey.results.settings import TrialSettings
 from covey.runs import changes
 from covey.runs.folder import RunFolder
 from covey.runs.metadata import Metadata, opponents_from, policy_from
-from covey.runs.run import code_of, latest_checkpoint, load
+from covey.runs.run import code_of, controller_named, latest_checkpoint, load
 from covey.runs.train_state import Counters
 from covey.system import imports
 from covey.training import baselines
@@ -94,7 +94,7 @@ class Lab:
         return self.player(Controller(RANDOM, "random play"))
 
     def greedy(self, policy: Policy) -> Player:
-        return self.player(Controller(policy, f"the policy of step {policy.step:,}"))
+        return self.player(controller_named(policy))
 
     def sampling(self, policy: Policy) -> Player:
         return self.player(
@@ -183,9 +183,8 @@ class Lab:
 
     def contest(self, policy: Policy, steps: int) -> list[dict[str, Any]]:
         """Against the baselines."""
-        fixtures = list(map(Fixture, dict.fromkeys(map(tuple, self.counters.rivals.values())))) or [
-            Fixture()
-        ]
+        rivals = dict.fromkeys(map(tuple, self.counters.rivals.values()))
+        fixtures = list(map(Fixture, rivals)) or [Fixture()]
 
         def play(entrant: baselines.Player, numbers: range, most: int) -> Played | None:
             if not isinstance(entrant, Controller):
@@ -207,7 +206,7 @@ class Lab:
 
         others = baselines.entrants(self.metadata, policy._network, self.config.seed, self.counters)
         contest = baselines.Contest(play, self.criteria, self.counters.rivals, self.tasks)
-        return contest.compared(Controller(policy, self.greedy(policy).name), None, others, steps)
+        return contest.compared(controller_named(policy), None, others, steps)
 
     @contextmanager
     def stepping(self, number: int, who: str) -> Iterator[CheckedEnv]:
@@ -241,9 +240,8 @@ class Lab:
     @functools.cached_property
     def _scenarios(self) -> list[Any]:
         factory, evaluated = self._trial.factory, self.config.eval_env_arg
-        own = {
-            k: x for k, x in factory.arguments.items() if k not in evaluated
-        } | self.config.env_arg
+        own = {k: x for k, x in factory.arguments.items() if k not in evaluated}
+        own |= self.config.env_arg
         with self._trial.building():
             return replace(factory, arguments=own).varying(self.config.vary).scenarios
 
@@ -260,7 +258,6 @@ class Lab:
                 env, self.spaces, env.name, measures, reward, bool(self.config.clip_rewards), True
             )
             self._open[scenario] = own
-            refuse_misfit(
-                self._trial.player, spaces_of(env, env.name, View(channels="none")), env.name
-            )
+            offered = spaces_of(env, env.name, View(channels="none"))
+            refuse_misfit(self._trial.player, offered, env.name)
         return self._open[scenario]

@@ -25,26 +25,26 @@ def findings(
     every, records = records, [each for each in records if each["step"] > since]
     learned = "train/learned_return" if settings.get("reward") else "train/return"
     found = list(_no_better(run, (ledger.get("verdict") or {}).get("baselines") or ()))
-    if (
-        settings.get("dataset")
-        or settings.get("opponent")
-        or any((ledger.get("rivals") or {}).values())
-    ):
+    has_rivals = settings.get("opponent") or any((ledger.get("rivals") or {}).values())
+    if settings.get("dataset") or has_rivals:
         return found  # its training return is not the learner's own
     if not settings.get("init_from"):
         found += _flat(every, learned)
     if not settings.get("limit"):  # which may rightly cost some of either
         found += _opposed(records, learned, Criteria.of(settings))
-    return [
-        *found,
-        *_rising(run, records, learned, ledger.get("steps", 0), settings.get("steps", 0)),
-    ]
+    found += _rising(run, records, learned, ledger.get("steps", 0), settings.get("steps", 0))
+    return found
+
+
+def unbeaten(baselines: Sequence[Mapping[str, Any]]) -> str:
+    """Those that a policy was no better than, in words. Empty if there are none."""
+    return "; or ".join(margin_over(each) for each in baselines if each["verdict"] == NO_BETTER)
 
 
 def _no_better(run: str, baselines: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
-    if rivals := [margin_over(each) for each in baselines if each["verdict"] == NO_BETTER]:
+    if rivals := unbeaten(baselines):
         command = shlex.join(["covey", "diagnose", run])
-        evidence = f"At the run's end, its best policy was no better than {'; or '.join(rivals)}."
+        evidence = f"At the run's end, its best policy was no better than {rivals}."
         yield Finding("not-learning", evidence, f"To look for the cause: {command}", command)
 
 
