@@ -1,6 +1,6 @@
 """Runs that differ only in their seeds, and the folder that holds them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,11 @@ def interval_of(values: Sequence[float]) -> tuple[float, float] | None:
         return None
     mean, half = float(np.mean(values)), float(half_width(np.std(values, ddof=1), len(values)))
     return mean - half, mean + half
+
+
+def means_by_key(runs: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """For each key of the first, over the runs that have it."""
+    return {key: float(np.mean([each[key] for each in runs if key in each])) for key in runs[0]}
 
 
 def member(parent: RunFolder, seed: int) -> RunFolder:

@@ -18,7 +18,7 @@ from covey.results.judging.venue import Venue
 from covey.results.output import whole, write_table
 from covey.results.settings import EvalSettings
 from covey.runs.folder import RunFolder
-from covey.runs.multi_seed import Runs, interval_of, read_members, standing
+from covey.runs.multi_seed import Runs, interval_of, means_by_key, read_members, standing
 from covey.runs.run import code_of, controller_named, is_run
 from covey.system.imports import is_unnamed
 from covey.training import scores
@@ -160,11 +160,8 @@ class _Judge(NamedTuple):
         pooled = [[x for own in each for x in own] for each in zip(*scenarios, strict=True)]
         played: Played = dict(zip(self.fixtures, pooled, strict=False))
         episodes, values = pooled[0], scores.reported(criteria, self.rivals, played)
-        returns, averages, against = (
-            [x.total_reward for x in episodes],
-            means(tally(episodes)),
-            None,
-        )
+        returns, averages = [x.total_reward for x in episodes], means(tally(episodes))
+        against = None
         if self.controller:
             theirs = scores.reported(criteria, self.rivals, {Fixture(): pooled[-1]})
             # One seed's scenarios share their luck, so together they are one sample.
@@ -214,21 +211,16 @@ def _of_seeds(runs: dict[str, Evaluation]) -> Evaluation:
     """With all their episodes."""
     each = list(runs.values())
     returns, scored = [x for one in each for x in one.returns], [one.score for one in each]
-    info, agents = (
-        {key: float(np.mean([one[key] for one in part if key in one])) for key in part[0]}
-        for part in ([one.info for one in each], [one.agents for one in each])
-    )
-    lengths, mean, std = [n for one in each for n in one.lengths], np.mean(returns), np.std(returns)
     return Evaluation(
-        float(mean),
-        float(std),
-        returns,
-        lengths,
-        info,
-        agents,
-        float(np.mean(scored)),
-        runs,
-        interval_of(scored),
+        mean=float(np.mean(returns)),
+        std=float(np.std(returns)),
+        returns=returns,
+        lengths=[n for one in each for n in one.lengths],
+        info=means_by_key([one.info for one in each]),
+        agents=means_by_key([one.agents for one in each]),
+        score=float(np.mean(scored)),
+        runs=runs,
+        interval=interval_of(scored),
         opponents=each[0].opponents,
         measure=each[0].measure,
     )

@@ -29,9 +29,7 @@ def match(*players: Any, **options: Any) -> list[dict[str, Any]]:
     of its `seats`. `options` are those of `covey match`.
     """
     settings = MatchSettings(**options)
-    hosts = [each for each in players if is_run(each)] or [
-        x for x in players if isinstance(x, Policy)
-    ]
+    hosts = [x for x in players if is_run(x)] or [x for x in players if isinstance(x, Policy)]
     if len(players) < 2 or not hosts:
         raise UsageError("Name at least two players, of which one is a run or a trained policy.")
     trial = Trial.of(hosts[0], pick(TrialSettings, dict(settings))).in_one_scenario()
@@ -40,16 +38,12 @@ def match(*players: Any, **options: Any) -> list[dict[str, Any]]:
     every = [_player(each, settings, spaces) for each in players]
     pairs = [(a, b, _seats(a, b, sides)) for a, b in itertools.combinations(every, 2)]
     agents = {str(x): x for own, _ in spaces.agent_spaces() for x in own}
-    tables = [
-        Seated(
-            (
-                (first, tuple(agents[name] for name in side)),
-                (second, tuple(x for name, x in agents.items() if name not in side)),
-            )
-        )
-        for first, second, seats in pairs
-        for side in seats
-    ]
+    tables = []
+    for first, second, seats in pairs:
+        for side in seats:
+            ours = tuple(agents[name] for name in side)
+            theirs = tuple(x for name, x in agents.items() if name not in side)
+            tables.append(Seated(((first, ours), (second, theirs))))
     if settings.episodes < len(sides):
         raise UsageError(f"--episodes should be at least {len(sides)}, for a game in each seat.")
     count = -(-settings.episodes // min(len(seats) for *_, seats in pairs))
@@ -110,9 +104,7 @@ def _seats(first: Controller, second: Controller, sides: Sequence[Side]) -> list
 
 def _outcomes(games: Sequence[Episode], side: Side) -> dict[str, Any]:
     """A side wins if its agents' mean return is higher than that of the rest."""
-    returns = np.array([list((game.agents or {}).values()) for game in games]).reshape(
-        len(games), -1
-    )
+    returns = np.array([list((game.agents or {}).values()) for game in games])
     is_own = np.array([name in side for name in games[0].agents or ()])
     leads = returns[:, is_own].mean(1) - returns[:, ~is_own].mean(1)
     if np.ptp(returns) and not np.ptp(returns, axis=1).any():

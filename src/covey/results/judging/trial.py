@@ -10,6 +10,7 @@ from covey.acting.policy import Policy
 from covey.envs.remote.simulator import has_reward
 from covey.envs.sources.factory import EnvFactory, is_instance
 from covey.envs.sources.logged import NO_ENV
+from covey.envs.spaces.translation import Spaces
 from covey.errors import UsageError
 from covey.results.settings import TrialSettings
 from covey.runs import changes
@@ -60,30 +61,12 @@ class Trial(NamedTuple):
             if settings.stochastic_opponents:
                 player = facing(player, sampling(player.source._opponents))
             player = player._replace(name="The policy")
-        spaces = given._spaces if isinstance(given, Policy) else None
-        own = config and env_factory(config)
         if not has_reward(settings.env, settings.env_arg):
             raise UsageError(
                 "An FMU needs a reward: --env-arg reward_function=file.py:function, or one of its"
                 " variables, as in --env-arg reward=profit."
             )
-        factory = EnvFactory(
-            settings.env,
-            settings.env_arg,
-            settings.max_episode_steps,
-            settings.wrapper,
-            own.screen_size if own else spaces.view.screen_size if spaces else 0,
-            share=own.share if own else 1,
-            copies=own.copies if own else None,
-            replaces_limits=not own
-            or own.replaces_limits
-            or settings.max_episode_steps != own.max_episode_steps,
-            index_name=settings.env_index,
-            timeout=settings.env_timeout,
-            isolate=settings.isolate,
-            python=settings.env_python,
-            team=bool(spaces and spaces.spec.agents),
-        )
+        factory = _factory(settings, config, given._spaces if isinstance(given, Policy) else None)
         return cls(player, factory, settings, folder, config, vary)
 
     @property
@@ -113,6 +96,27 @@ def facing(player: Controller, opponents: Opponents) -> Controller:
     own = player.source
     policy = Policy(own._network, own._spaces, own.step, {**own._opponents, **opponents})
     return player._replace(source=policy)
+
+
+def _factory(settings: TrialSettings, config: Config | None, spaces: Spaces | None) -> EnvFactory:
+    """What the settings leave open is as in the run, or else as the policy's spaces need it."""
+    own = env_factory(config) if config else None
+    is_new_limit = own and settings.max_episode_steps != own.max_episode_steps
+    return EnvFactory(
+        settings.env,
+        settings.env_arg,
+        settings.max_episode_steps,
+        settings.wrapper,
+        own.screen_size if own else spaces.view.screen_size if spaces else 0,
+        share=own.share if own else 1,
+        copies=own.copies if own else None,
+        replaces_limits=own.replaces_limits if own and not is_new_limit else True,
+        index_name=settings.env_index,
+        timeout=settings.env_timeout,
+        isolate=settings.isolate,
+        python=settings.env_python,
+        team=bool(spaces and spaces.spec.agents),
+    )
 
 
 def _with_run_defaults(

@@ -112,14 +112,13 @@ class Venue:
         factory, first = self._factory.scenarios[scenario], _controllers(self._players[0])[0]
         if self._open is None or self._open[0] != scenario:
             self.close()
-            if self._build or not isinstance(first.source, Policy):
-                self._open = (
-                    scenario,
-                    self._build() if self._build else factory.as_it_pays(self.index),
-                )
-            else:
+            if self._build:
+                built = self._build()
+            elif isinstance(first.source, Policy):
                 built, self._tasks = factory.with_every_task(self.index)
-                self._open = scenario, built
+            else:
+                built = factory.as_it_pays(self.index)
+            self._open = scenario, built
         if number not in self._checked:
             env, own = self._open[1], _controllers(self._players[number])
             with refusing_faults(f"Evaluating on {factory.name}"):

@@ -89,7 +89,7 @@ class Log:
                 place = self.where((codes == texts.index(text)).argmax())
                 raise UsageError(f"{place}, column {name}: --category does not list {text!r}.")
         labels = list(order) or sorted(texts, key=_in_natural_order)
-        numbers = dict(map(reversed, enumerate(labels)))  # type: ignore[arg-type,var-annotated]
+        numbers = {label: number for number, label in enumerate(labels)}
         return Column(shown, np.array([*map(numbers.get, texts), np.nan], "f")[codes], labels)
 
     def flags(self, name: str) -> np.ndarray:

@@ -70,12 +70,8 @@ def import_logs(*logs: Any, **options: Any) -> Imported:
         order, follows, gaps = _ordered(log, settings, notes)
         is_terminal = np.zeros(len(order), bool)
         if settings.terminated:
-            is_terminal = _terminations(
-                log.flags(settings.terminated)[order],
-                follows,
-                np.isnan(taken[0].values[order]),
-                notes,
-            )
+            flags, is_idle = log.flags(settings.terminated)[order], np.isnan(taken[0].values[order])
+            is_terminal = _terminations(flags, follows, is_idle, notes)
         is_seen = _are_whole([x.values for x in seen])[order]
         is_whole = is_seen & _are_whole([reward, *(x.values for x in taken)])[order]
         is_step = is_whole & (is_terminal | np.append(follows & is_seen[1:], False))
@@ -95,7 +91,7 @@ def import_logs(*logs: Any, **options: Any) -> Imported:
             )
         sides = _Side(seen, settings, False), _Side(taken, settings, True)
         described = [x for side in sides for x in side.described]
-        notes += [*_doubts(seen, taken, settings)]
+        notes += _doubts(seen, taken, settings)
         notes += _variation(*sides, order[is_step])
 
         def episodes() -> Iterator[dict[str, Any]]:
@@ -134,9 +130,8 @@ def _read(
         raise UsageError(f"The column {twice[0]} is named twice among the observation and action.")
     listed = (x.partition("=") for x in settings.category)
     orders = {name: labels.split(",") * bool(labels) for name, _, labels in listed}
-    for name in [x for x in orders if x not in used] + [
-        x for x in settings.bounds if x not in settings.action
-    ]:
+    strays = [x for x in orders if x not in used]
+    for name in strays + [x for x in settings.bounds if x not in settings.action]:
         raise UsageError(
             f"--category is for the observation's and the action's columns, and --bounds for the"
             f" action's. {name} is none of those.{suggestion(name, used)}"
@@ -236,9 +231,8 @@ class _Side:
 
     def __init__(self, columns: list["Column"], settings: ImportSettings, is_action: bool) -> None:
         self.columns, self.described, self._spaces = columns, list[Any](), list[Any]()
-        role, given = (
-            ("action", settings.action) if is_action else ("observation", settings.observation)
-        )
+        role = "action" if is_action else "observation"
+        given = settings.action if is_action else settings.observation
         for name, own in zip(given, columns, strict=True):
             facts: Any = {"name": own.name, "role": role} | _facts(name, own, settings, is_action)
             self.described.append(facts)
@@ -294,12 +288,8 @@ def _facts(name: str, own: "Column", settings: ImportSettings, is_action: bool) 
         low, high, is_choice = least, most, False
     if is_action and low == high:
         raise UsageError(f"The action {name} is always {low:g}, so nothing can be learned of it.")
-    return found | {
-        "low": low,
-        "high": high,
-        "std": float(values.std(dtype="d")),
-        "is_choice": is_choice,
-    }
+    std = float(values.std(dtype="d"))
+    return found | {"low": low, "high": high, "std": std, "is_choice": is_choice}
 
 
 def _doubts(seen: list["Column"], taken: list["Column"], settings: ImportSettings) -> Iterator[str]:

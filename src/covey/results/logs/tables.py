@@ -22,8 +22,8 @@ _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _TITLE_ROWS, _BATCH = 50, 250_000
 _RAGGED = "All rows from the header on need the same cells. Remove any footer, or split the file."
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-_PLAIN_DATES = ("%d.%m.%y", "%d.%m.%Y", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y")
-_PLAIN_DATES += ("%b %d %Y", "%B %d %Y", "%b %d, %Y", "%B %d, %Y")  # type: ignore[assignment]
+_PLAIN_DATES = ["%d.%m.%y", "%d.%m.%Y", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y"]
+_PLAIN_DATES += ["%b %d %Y", "%B %d %Y", "%b %d, %Y", "%B %d, %Y"]
 _DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y")
 _MONTH_FIRST = tuple(f"%m{x[2]}%d{x[5:]}" for x in _DAY_FIRST)
 
@@ -160,14 +160,12 @@ def _literal(path: Path) -> str:
 
 def _texts(rows: Sequence[Sequence[Any]], point: str) -> Any:
     """A sheet's cells as a CSV file would have them."""
-    columns = (
-        [
-            str(x).removesuffix(".0").replace(".", point) if type(x) is float else str(x)
-            for x in column
-        ]
-        for column in zip(*rows, strict=True)
-    )
-    return pa.table({f"c{i}": column for i, column in enumerate(columns)})
+
+    def text(x: Any) -> str:
+        return str(x).removesuffix(".0").replace(".", point) if type(x) is float else str(x)
+
+    columns = zip(*rows, strict=True)
+    return pa.table({f"c{i}": list(map(text, column)) for i, column in enumerate(columns)})
 
 
 def _expressions(cell: str, own_type: str, kind: str, settings: ImportSettings) -> list[str]:

@@ -20,6 +20,7 @@ from covey.results.diagnosis import records as recorded
 from covey.results.reports.statistics import Series
 from covey.runs import checkpoints, metrics, migrations, yaml_text
 from covey.runs.folder import RunFolder
+from covey.runs.multi_seed import means_by_key
 from covey.runs.search_folder import Journal
 from covey.runs.settings import Config
 from covey.training.criteria import Criteria
@@ -94,8 +95,7 @@ class Group:
         if not every:
             return None
         known = [each["measures"] for each in every if each["name"] == every[0]["name"]]
-        measures = {k: float(np.mean([x[k] for x in known if k in x])) for k in known[0]}
-        return {"name": every[0]["name"], "measures": measures}
+        return {"name": every[0]["name"], "measures": means_by_key(known)}
 
     @property
     def scores(self) -> np.ndarray:
@@ -119,12 +119,10 @@ class Findings(NamedTuple):
 
 def runs_in(path: Path, depth: int = 2) -> list[Path]:
     """It is a run itself, or has them up to so many levels down."""
+    if (path / "run.json").exists():
+        return [path]
     found = (file for level in range(depth + 1) for file in path.glob("*/" * level + "run.json"))
-    return (
-        [path]
-        if (path / "run.json").exists()
-        else sorted((file.parent for file in found), key=_naturally)
-    )
+    return sorted((file.parent for file in found), key=_naturally)
 
 
 def members(paths: Sequence[str | os.PathLike[str]], labels: Sequence[str]) -> list[Member]:
@@ -134,18 +132,15 @@ def members(paths: Sequence[str | os.PathLike[str]], labels: Sequence[str]) -> l
         path, is_search = Path(given).expanduser(), RunFolder(given).search.is_file()
         inside = (is_search and runs_in(path / "repeats")) or runs_in(path) or [path]
         for folder in map(RunFolder.existing, inside):
-            own = label
-            if is_search:
-                number = (
-                    folder.path.name
-                    if folder.path.name.isdecimal()
-                    else folder.path.parent.name[6:]
-                )
-                own = " ".join(
-                    filter(None, [label, f"trial {number}" if number != "0" else "defaults"])
-                )
+            own = _trial_label(folder.path, label) if is_search else label
             found.setdefault(folder.root.resolve(), _member(folder, own))
     return _by_task(list(found.values()))
+
+
+def _trial_label(run: Path, given: str | None) -> str:
+    """Of a trial's own run, or of a repeat."""
+    number = run.name if run.name.isdecimal() else run.parent.name[len("trial-") :]
+    return " ".join(filter(None, [given, "defaults" if number == "0" else f"trial {number}"]))
 
 
 def _by_task(members: list[Member]) -> list[Member]:

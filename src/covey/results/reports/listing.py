@@ -20,9 +20,10 @@ def list_runs(directory: str | os.PathLike[str] = "runs") -> list[dict[str, Any]
     if not (path := Path(directory).expanduser()).is_dir():
         raise UsageError(f"There is no folder {path}. Name the one that holds your runs.")
     found = [_read(RunFolder(each)) for each in groups.runs_in(path, depth=4)]
-    whole = [run["settings"] for run in found if run["state"] != "damaged"]
-    labels = [groups.telling_apart(own, whole) for own in whole]
-    for run, keys in zip((run for run in found if run["state"] != "damaged"), labels, strict=True):
+    whole = [run for run in found if run["state"] != "damaged"]
+    everyone = [run["settings"] for run in whole]
+    for run in whole:
+        keys = groups.telling_apart(run["settings"], everyone)
         run["settings"] = {key: run["settings"].get(key) for key in keys}
     return found
 

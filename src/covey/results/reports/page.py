@@ -9,7 +9,7 @@ from covey.results.output import MARK
 from covey.results.reports import charts
 from covey.results.reports.charts import Chart, Drawing
 from covey.results.reports.groups import SCORE, Findings, Group, differing, text
-from covey.runs.search_folder import Journal
+from covey.runs.search_folder import Journal, Trial
 from covey.training.verdict import score
 
 _MOST_AGENTS = 12  # with a chart each
@@ -70,13 +70,10 @@ def render(findings: Findings) -> str:
         parts += _across(findings, findings.aggregate)
     for name, journal in findings.searches.items():
         parts += [_tag("h2", f"The search {name}"), *_search(journal)]
+    summarised = list(zip(groups, findings.summaries, strict=True))
     for env, own in findings.by_env.items():
-        pairs = zip(groups, findings.summaries, strict=True)
-        parts += [
-            _tag("h2", env),
-            _scores([pair for pair in pairs if pair[0].env == env]),
-            *_curves(own),
-        ]
+        pairs = [(x, final) for x, final in summarised if x.env == env]
+        parts += [_tag("h2", env), _scores(pairs), *_curves(own)]
     if keys := differing([group.settings for group in groups]):
         rows = [[k, *(text(g.settings.get(k, "–")) for g in groups)] for k in keys]
         parts += [_tag("h2", "Settings that differ"), _table(["", *map(_key, groups)], rows)]
@@ -98,18 +95,14 @@ def _across(findings: Findings, found: dict[str, Any]) -> list[str]:
 
 
 def _search(journal: Journal) -> list[str]:
+    def rank(trial: Trial) -> tuple[bool, float]:
+        return trial.state != "complete", -journal.sign * (trial.score or 0)
+
     names, best = list(dict.fromkeys(k for t in journal.trials for k in t.params)), journal.best
-    rows = [
-        [
-            str(t.number),
-            t.state,
-            _number(t.score),
-            *(text(t.params.get(k, "default")) for k in names),
-        ]
-        for t in sorted(
-            journal.trials, key=lambda t: (t.state != "complete", -journal.sign * (t.score or 0))
-        )
-    ]
+    rows = []
+    for trial in sorted(journal.trials, key=rank):
+        params = (text(trial.params.get(name, "default")) for name in names)
+        rows.append([str(trial.number), trial.state, _number(trial.score), *params])
     note = "Its leaders have not yet been repeated on new seeds."
     if best:
         ruling = (

@@ -66,6 +66,7 @@ def _played(members: list[Member], known: dict[str, Any], settings: ReportSettin
     """With the scores, the controller and the diagnosis asked for. A `Run` carries its code."""
     found, controllers = [], dict[str, Any]()
     for member in members:
+        run = known.get(member.name, member.name)
         meets = settings.against is not None and member.env not in controllers
         if settings.episodes or meets:
             criteria = member.criteria
@@ -74,7 +75,7 @@ def _played(members: list[Member], known: dict[str, Any], settings: ReportSettin
             )
             how = {"maximize" if criteria.sign > 0 else "minimize": measure}
             result = evaluate(
-                known.get(member.name, member.name),
+                run,
                 episodes=settings.episodes or _CONTROLLER_EPISODES,
                 checkpoint=settings.checkpoint,
                 against=settings.against,
@@ -85,9 +86,7 @@ def _played(members: list[Member], known: dict[str, Any], settings: ReportSettin
         if settings.diagnose:
             from covey.results.diagnosis.diagnosing import diagnose
 
-            member = replace(
-                member, findings=diagnose(known.get(member.name, member.name)).findings
-            )
+            member = replace(member, findings=diagnose(run).findings)
         is_met = settings.episodes or settings.against is not None
         found.append(replace(member, against=controllers[member.env]) if is_met else member)
     return found
