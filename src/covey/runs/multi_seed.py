@@ -94,4 +94,5 @@ def standing(folder: RunFolder) -> Run:
     """A run as of its latest checkpoint."""
     if not (counters := checkpoints.ledger(folder)):
         return Run(folder.path, 0, 0.0, None)
-    return Run(folder.path, *map(counters.get, ("steps", "seconds", "eval_return", "verdict")))
+    steps, seconds = counters["steps"], counters["seconds"]
+    return Run(folder.path, steps, seconds, counters.get("eval_return"), counters.get("verdict"))

@@ -35,9 +35,8 @@ def written(
         body.take(name, port, value)
     body.give(made, *program.outputs)
     source = [f'/* {MARK} */\n#include "{header}"\n\n#include <math.h>', *body.definitions]
-    return "\n\n".join([*source, f"{prototype} {{\n{body.text}\n}}\n"]), _header(
-        prototype, ports, facts
-    )
+    source.append(f"{prototype} {{\n{body.text}\n}}\n")
+    return "\n\n".join(source), _header(prototype, ports, facts)
 
 
 def run(

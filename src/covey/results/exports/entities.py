@@ -105,8 +105,8 @@ class _Ports:
             bounds, origin = bounds_of(row_of(spaces.action, "action")), port.origin
             if not isinstance(self.count, int):  # all entities share that of one
                 origin = origin[: len(origin) // port.shape[0]]
-            shape = (self.count, *port.shape[1:])
-            self.outputs = [port._replace(shape=shape, bounds=bounds, origin=origin)]
+            whole = (self.count, *port.shape[1:])
+            self.outputs = [port._replace(shape=whole, bounds=bounds, origin=origin)]
         self._mask, source = None, spaces.view.action_mask
         if source != "none" and (spec.acted or spec.places("mask")):
             name = "observation.action_mask" if source == "observation" else "action_mask"
