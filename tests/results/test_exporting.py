@@ -167,6 +167,9 @@ OPERATIONS = {
     "loops": lambda x: jax.lax.scan(lambda a, b: (jnp.tanh(a + b), a), x[0], x, reverse=True)[1],
     "branches": lambda x: jax.lax.cond(x[0] > 0.01, jax.nn.gelu, jax.nn.softplus, x) % 0.3,
     "windows": lambda x: eqx.nn.MaxPool1d(2)(jnp.convolve(x, x[:2] + 1)[None]).ravel(),
+    "flags": lambda x: jnp.concatenate(
+        [order(x > 0, x[::-1] > 0.3) for order in (jax.lax.lt, jax.lax.le, jax.lax.gt, jax.lax.ge)]
+    ).astype(x.dtype),
     "norms": lambda x: jax.nn.softmax(jax.nn.standardize(jnp.outer(x, x))).mean(0) + jnp.round(x),
 }
 

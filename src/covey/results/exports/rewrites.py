@@ -35,7 +35,9 @@ def is_simple(name: str, given: Sequence[Any], options: Mapping[str, Any]) -> bo
             return options["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
         case "reshape":
             return options["dimensions"] is None
-        case "eq" | "max" | "min" | "argmax" | "reduce_max" | "reduce_min":
+        case "eq" | "lt" | "le" | "gt" | "ge":
+            return given[0].dtype != bool
+        case "max" | "min" | "argmax" | "reduce_max" | "reduce_min":
             return given[0].dtype != bool
     return False
 
@@ -253,6 +255,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "ne": lambda a, b: ~(a == b),
     "xor": lambda a, b: (a | b) & ~(a & b),
     "eq": lambda a, b: _whole(a) == _whole(b),
+    "lt": lambda a, b: ~a & b,
+    "le": lambda a, b: ~a | b,
+    "gt": lambda a, b: a & ~b,
+    "ge": lambda a, b: a | ~b,
     "max": lambda a, b: a | b,
     "min": lambda a, b: a & b,
     "select_n": _selected,
