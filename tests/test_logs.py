@@ -176,6 +176,7 @@ def test_every_row_is_a_step_or_is_counted(capfd):
         ({"edit": lambda x: x + x.replace("\n", ",9\n") * 2}, {}, "cells changes at about row 9"),
         ({"edit": lambda x: x + "End of report"}, {}, "footer"),
         ({}, {"bounds": {"valve": "0:0.3"}}, "from 0 to 0.5, beyond its --bounds"),
+        ({}, {"bounds": {"valve": "0..:1"}}, "--bounds takes COLUMN=LOW:HIGH"),
         ({}, {"reward": lambda level, gian: 0}, "Did you mean gain"),
         ({}, {"reward": lambda gain: 1 / gain}, "ZeroDivisionError"),
     ],

@@ -28,6 +28,7 @@ _GAP = 1.5  # times the usual interval, so that one lost row makes a gap
 _DATES = 1e8  # seconds since 1970, beyond which a time is taken for a date
 _MOST_LEVELS = 32  # of an action in whole numbers that is read as a choice
 _SAMPLE, _NARROW, _RARE = 20_000, 0.05, 0.01
+_NUMBER = r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 _OFFSET = 4096  # times its range, from which a column needs 64 bits
 
 
@@ -278,7 +279,7 @@ def _facts(name: str, own: "Column", settings: ImportSettings, is_action: bool) 
     low, high = float(values.min()), float(values.max())
     is_choice = is_action and high - low < _MOST_LEVELS and not (values % 1).any()
     if is_action and name in settings.bounds:
-        if not (ends := re.fullmatch(r"([-+.\deE]+):([-+.\deE]+)", settings.bounds[name])):
+        if not (ends := re.fullmatch(f"{_NUMBER}:{_NUMBER}", settings.bounds[name])):
             raise UsageError(f"--bounds takes COLUMN=LOW:HIGH, as in --bounds {name}=0:100.")
         least, most = map(float, ends.groups())
         if not np.float32(least) <= np.float32(low) <= np.float32(high) <= np.float32(most):
