@@ -1,8 +1,10 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from covey.networks import distributions as d
 from covey.spec import Choices, Continuous
@@ -30,6 +32,16 @@ def test_beta_is_scipys_stretched_over_both_bounds(alpha, beta):
     )
     assert ours.entropy()[0] == pytest.approx(theirs.entropy(), abs=2e-4)
     assert ours.greedy()[0, 0] == pytest.approx(theirs.mean(), abs=1e-6)
+
+
+def test_a_betas_gradients_are_those_of_the_formulas():
+    def gradient(of):
+        return jax.grad(lambda a: of(d.Beta(a[None], np.float32([2.5]))))(np.float32(1.5))
+
+    log_prob = math.log(0.75) - special.digamma(1.5) + special.digamma(4)
+    assert gradient(lambda x: x.log_prob(np.float32([0.5]))) == pytest.approx(log_prob, abs=1e-5)
+    entropy = 2 * special.polygamma(1, 4) - 0.5 * special.polygamma(1, 1.5)
+    assert gradient(d.Beta.entropy) == pytest.approx(entropy, abs=1e-5)
 
 
 def test_gaussian_is_scipys_summed_over_dimensions():

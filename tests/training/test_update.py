@@ -32,7 +32,7 @@ def ppo():
 
 
 def made(algorithm, work, threads):
-    return Update(compiled(algorithm, 1), algorithm.batch_size, work, threads)
+    return Update(compiled(algorithm, 1), work, True, threads > 1)
 
 
 def test_other_numbers_need_no_other_code_and_learn_as_constants_would(ppo):

@@ -54,10 +54,12 @@ class Paid(NamedTuple):
 
     def sums(self, reward: jax.Array, before: jax.Array, gamma: Any, through: bool) -> Any:
         """`discounted_while`, within each episode or else `through` its time limit."""
+        return discounted_while(reward, self.counted, before, gamma, self.restarts(through))
+
+    def restarts(self, through: bool) -> jax.Array:
         rollout = self.rollout
-        restarts = rollout.terminal if through else rollout.last & ~rollout.paused
-        restarts = restarts[:-1, :, None] | (rollout.valid[..., None] & ~self.counted)
-        return discounted_while(reward, self.counted, before, gamma, restarts)
+        ends = rollout.terminal if through else rollout.last & ~rollout.paused
+        return ends[:-1, :, None] | (rollout.valid[..., None] & ~self.counted)
 
 
 class Scale(Protocol):
@@ -140,29 +142,30 @@ class RewardScale(eqx.Module):
     def moved(self, paid: Paid, running: Array, gamma: Any) -> tuple["RewardScale", jax.Array]:
         """`running`, [envs, agents, 3], has the two sums and the episode's length so far."""
         reward, counted, rollout = paid[:3]
-        before = jnp.asarray(running)[rollout.env]
+        recent = self.recent.including(reward, counted, recency=_RECENCY)
         every_step = paid._replace(counted=jnp.broadcast_to(rollout.valid[..., None], reward.shape))
-        length, lengths = every_step.sums(jnp.ones_like(reward), before[..., 2], 1.0, False)
-        lengths = lengths[..., 0]
+        # Values bootstrap through a time limit, so for a support only a termination ends a sum.
+        restarts = paid.restarts(through=self.by == "support")
+        after, each = discounted_while(
+            jnp.stack([reward, recent.centered(reward), jnp.ones_like(reward)], -1),
+            jnp.stack([counted, counted, every_step.counted], -1),
+            jnp.asarray(running)[rollout.env],
+            jnp.array([[[gamma, gamma, 1.0]]], jnp.float32),
+            jnp.stack([restarts, restarts, every_step.restarts(through=False)], -1),
+        )
+        sums, lengths = each[..., :2], each[..., 0, 2]
         shortest = jnp.where(paid.terminated, lengths, _NEVER).min()
+        largest = jnp.where(counted[..., None], jnp.abs(sums), 0).max((0, 1, 2))
         self = replace(
             self._spanning(reward, counted),
             rewards=self.rewards.including(reward, counted),
-            recent=self.recent.including(reward, counted, recency=_RECENCY),
+            recent=recent,
             shortest=jnp.minimum(self.shortest, jnp.where(paid.is_whole, shortest, 0)),
             longest=jnp.maximum(self.longest, (lengths + paid.truncated).max()),
-        )
-        # Values bootstrap through a time limit, so for a support only a termination ends a sum.
-        both = enumerate([reward, self.recent.centered(reward)])
-        found = [paid.sums(x, before[..., i], gamma, self.by == "support") for i, x in both]
-        ends, sums = [end for end, _ in found], jnp.stack([each for _, each in found], -1)
-        largest = jnp.where(counted[..., None], jnp.abs(sums), 0).max((0, 1, 2))
-        self = replace(
-            self,
             returns=self.returns.including(sums, counted),
             largest_return=jnp.maximum(self.largest_return, largest),
         )
-        return self, jnp.asarray(running).at[rollout.env].set(jnp.stack([*ends, length], -1))
+        return self, jnp.asarray(running).at[rollout.env].set(after)
 
     def of_rollout(self, paid: Paid, running: Array, gamma: Any) -> jax.Array:
         return self.moved(paid, running, gamma)[0]._scaled(paid.rollout.reward, 1.0)

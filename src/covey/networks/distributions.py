@@ -78,13 +78,18 @@ class Beta(NamedTuple):
         return (density - self._log_normalizer()).sum(-1)
 
     def entropy(self) -> jax.Array:
-        a, b = self
-        terms = (a + b - 2) * _digamma(a + b) - (a - 1) * _digamma(a) - (b - 1) * _digamma(b)
+        (a, b), (of_a, of_b, of_sum) = self, _digamma(self._with_sum)
+        terms = (a + b - 2) * of_sum - (a - 1) * of_a - (b - 1) * of_b
         return (self._log_normalizer() + terms).sum(-1)
 
     def _log_normalizer(self) -> jax.Array:
-        a, b = self
-        return _log_gamma(a) + _log_gamma(b) - _log_gamma(a + b) + math.log(2)
+        of_a, of_b, of_sum = _log_gamma(self._with_sum)
+        return of_a + of_b - of_sum + math.log(2)
+
+    @property
+    def _with_sum(self) -> jax.Array:
+        """One array takes a third of the operations, each of which must be compiled."""
+        return jnp.stack([self.alpha, self.beta, self.alpha + self.beta])
 
 
 class Categorical(NamedTuple):
@@ -251,13 +256,17 @@ def _gamma(shape: jax.Array, noise: jax.Array) -> jax.Array:
 # and to run. For x ≥ 1, Stirling's series at x + 3 is as exact as float32.
 
 
+@jax.custom_jvp
 def _log_gamma(x: jax.Array) -> jax.Array:
-    z = x + 3
-    series = (1 / 12 - (1 / 360 - 1 / (1260 * z**2)) / z**2) / z
+    z, r = x + 3, 1 / (x + 3)
+    series = (1 / 12 - (1 / 360 - 1 / 1260 * r**2) * r**2) * r
     return (z - 0.5) * jnp.log(z) - z + _HALF_LOG_2PI + series - jnp.log(x * (x + 1) * (x + 2))
 
 
 def _digamma(x: jax.Array) -> jax.Array:
-    z = x + 3
-    series = (1 / 12 - (1 / 120 - 1 / (252 * z**2)) / z**2) / z**2
-    return jnp.log(z) - 0.5 / z - series - 1 / x - 1 / (x + 1) - 1 / (x + 2)
+    z, r = x + 3, 1 / (x + 3)
+    series = (1 / 12 - (1 / 120 - 1 / 252 * r**2) * r**2) * r**2
+    return jnp.log(z) - 0.5 * r - series - 1 / x - (2 * x + 3) / ((x + 1) * (x + 2))
+
+
+_log_gamma.defjvps(lambda change, _, x: change * _digamma(x))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 
 Tree = TypeVar("Tree")
 OptimizerState = Any
@@ -49,13 +50,15 @@ class Optimizer(NamedTuple):
 
 def norm(gradient: Any) -> jax.Array:
     """Of all its arrays as one vector."""
-    return jnp.sqrt(sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(gradient)))
+    flat, _ = ravel_pytree(gradient)  # a sum for each array would be many more operations
+    return jnp.sqrt(flat @ flat)
 
 
 def clipped(gradient: Tree, max_norm: float | None) -> Tree:
     if max_norm is None:
         return gradient
-    return optax.clip_by_global_norm(max_norm).update(gradient, optax.EmptyState())[0]
+    factor = max_norm / jnp.maximum(norm(gradient), max_norm)
+    return jax.tree.map(lambda leaf: factor * leaf, gradient)
 
 
 def polyak_update(target: Tree, online: Tree, tau: float) -> Tree:

@@ -22,7 +22,6 @@ _IN_A_ROW = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
 }
-NO_THREADS = {}
 _FEWER_COPIES = {"xla_cpu_copy_insertion_use_region_analysis": True}  # of the weights, each step
 _REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
 
@@ -35,7 +34,7 @@ def options(on_gpu: bool, small: bool) -> dict[str, Any]:
 def work_in_calling_thread() -> None:
     """Every result is needed at once, and handing a small call to another thread doubles its cost.
 
-    It applies only if JAX's backend has not started.
+    It applies only to devices that have yet to start.
     """
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
@@ -63,8 +62,9 @@ def cpu_device() -> jax.Device:
 
 
 @functools.cache
-def device_with_one_thread() -> jax.Device:
-    """A second CPU device. XLA's quickest products use all the threads of theirs, however small."""
+def device_with_one_thread(number: int) -> jax.Device:
+    """One more on the CPU. XLA's quickest products, however small, use all threads of a device."""
+    work_in_calling_thread()
     with starting_with(threads=1):
         return make_cpu_client().local_devices()[0]
 

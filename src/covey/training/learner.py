@@ -1,5 +1,6 @@
 """Runs an algorithm's pure functions: compiled, repeated, and on the right device."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +33,7 @@ class Learner:
     """It keeps only compiled code. The state is passed in and given back."""
 
     def __init__(self, algorithm: Any, processor: Processor, spec: Spec) -> None:
-        self._algorithm, self._agents, self._threads = algorithm, spec.agents, processor.cpu_threads
+        self._algorithm, self._spec, self._threads = algorithm, spec, processor.cpu_threads
         devices, numbers = processor.devices, hyperparameters.traced(algorithm)
         self._mesh = Mesh(devices, "batch") if len(devices) > 1 else None
         self._home = NamedSharding(self._mesh, P()) if self._mesh else devices[0]
@@ -51,22 +52,26 @@ class Learner:
         return self._update is not None
 
     def placed(self, state: Any) -> Any:
-        is_alone = self._threads > 1 and not self._mesh and is_small(self._algorithm, state)
-        return jax.device_put(state, device_with_one_thread() if is_alone else self._home)
+        is_alone = self._threads > 1 and not self._mesh and self._is_small(state)
+        return jax.device_put(state, device_with_one_thread(0) if is_alone else self._home)
 
     def compile(self, state: Any, batches: Batches, rollout: Rollout, progress: Progress) -> None:
         """Compile for data of these shapes now, while the actors are still starting."""
         batches, rollout = from_origins(self._origins, (batches, rollout))
-        update = self._compiled(
-            Work(state, batches, _key(np.random.default_rng(0)), progress, self._numbers)
-        )
+        work = Work(state, batches, _key(np.random.default_rng(0)), progress, self._numbers)
+        with ThreadPoolExecutor(2) as threads:  # which compile one program while the next is traced
+            observing = self._functions.observe.lower(state, rollout, self._numbers)
+            self._has_statistics = bool(observing.out_info)
+            if self._has_statistics:
+                threads.submit(observing.compile)
+            started = [threads.submit(each.compile) for each in self._compiled(work).lowered(work)]
+        needs = [each.result().memory_analysis() for each in started]
         if self._threads:
+            size = sum(
+                each.temp_size_in_bytes + each.output_size_in_bytes for each in needs if each
+            )
             cure = "Lower --batch-size, --hidden, --envs or --rollout-length."
-            refuse_beyond_memory("An update, with its activations,", update.bytes, cure)
-        observing = self._functions.observe.lower(state, rollout, self._numbers)
-        self._has_statistics = bool(observing.out_info)
-        if self._has_statistics:
-            observing.compile()
+            refuse_beyond_memory("An update, with its activations,", size, cure)
 
     def update(
         self, state: Any, batches: Batches, rng: np.random.Generator, progress: Progress
@@ -88,7 +93,9 @@ class Learner:
         for key in [key for key in found if key.startswith(EACH_AGENT)]:
             name = key.removeprefix(EACH_AGENT)
             found[name] = found.pop(key)
-            found |= {f"{agent}/{name}": found[name][:, i] for i, agent in enumerate(self._agents)}
+            found |= {
+                f"{agent}/{name}": found[name][:, i] for i, agent in enumerate(self._spec.agents)
+            }
         known = {name: values[np.isfinite(values)] for name, values in found.items()}
         return {name: float(values.mean()) for name, values in known.items() if values.size}
 
@@ -133,13 +140,17 @@ class Learner:
                 )
         return state, losses, network
 
+    def _is_small(self, state: Any) -> bool:
+        return is_small(self._algorithm, state, self._spec)
+
     def _fetched(self, tree: Any) -> Any:
         return jax.tree.map(np.asarray, tree) if self._threads else jax.device_get(tree)
 
     def _compiled(self, work: Work) -> Update:
         if self._update is None:
-            threads = 1 if self._is_serial else self._threads
-            self._update = Update(self._functions, self._algorithm.data().batch_size, work, threads)
+            small = self._is_small(work.state)
+            has_helper = small and self._threads > 1 and not self._is_serial
+            self._update = Update(self._functions, work, small, has_helper)
         return self._update
 
 

@@ -1,7 +1,7 @@
 """An algorithm's gradient steps as compiled calls, arranged to suit their size."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from operator import or_
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
@@ -18,11 +19,13 @@ from covey.algorithms.protocol import Metrics, Progress
 from covey.buffers.protocol import Batches
 from covey.experience import Array, Rollout
 from covey.networks.product import targeting
+from covey.spec import Spec
 from covey.system import compilation, imports, mapping
 
 # Below this product of batch size and weights, a step's operations are so short that XLA loses
 # time by sharing them among threads.
-_SMALL = 2_000_000
+_SMALL = 30_000_000
+_USES = 15  # of a weight in one row, roughly, where it serves many pixels, entities or agents
 _ALGORITHMS_KEPT = 4  # compiled; each holds about 20 MB, and hundreds of the process's mappings
 
 
@@ -32,6 +35,10 @@ class Work(NamedTuple):
     key: Array
     progress: Progress
     numbers: Array = None  # the traced hyperparameters
+    rows: Any = None  # what `prepare` has made of the batches' data, if it ran by itself
+
+    def having(self, rows: Any) -> "Work":
+        return self._replace(batches=self.batches._replace(data=None), rows=rows)
 
 
 @jax.tree_util.register_static
@@ -43,44 +50,50 @@ class _Share:
     weights: tuple[int, ...]  # those of them that are the model's
 
 
-def is_small(algorithm: Any, state: Any) -> bool:
+def is_small(algorithm: Any, state: Any, spec: Spec) -> bool:
     weights = sum(leaf.size for leaf in jax.tree.leaves(state.model))
-    return algorithm.data().batch_size * weights < _SMALL
+    is_mapped = spec.team or spec.entities or any(field.image for field in spec.observation)
+    return algorithm.data().batch_size * weights * (_USES if is_mapped else 1) < _SMALL
 
 
 class Update:
-    def __init__(
-        self, functions: "Compiled", batch_size: int, example: Work, cpu_threads: int
-    ) -> None:
-        """Compile for work of these shapes. A GPU has no `cpu_threads`."""
-        weights = sum(leaf.size for leaf in jax.tree.leaves(example.state.model))
-        small = batch_size * weights < _SMALL
+    def __init__(self, functions: "Compiled", example: Work, small: bool, has_helper: bool) -> None:
+        """Trace it for work of these shapes. A helper is a second thread on the CPU."""
+        self._prepare, self._helper = functions.prepare, ThreadPoolExecutor(1)
         self._call = functions.small_share if small else functions.large_share
-        self._helper = ThreadPoolExecutor(1)
-
-        leaves, self._structure = jax.tree.flatten(functions.steps.eval_shape(example))
+        minibatch = functions.minibatch.eval_shape(example)
+        step = functions.step.trace(example.state, *minibatch, example.progress, example.numbers)
+        leaves, self._structure = jax.tree.flatten(step.out_info)
         state, _ = jax.tree.unflatten(self._structure, range(len(leaves)))
-        apart = set()
-        if small and cpu_threads > 1:
-            minibatch = functions.minibatch.eval_shape(example)
-            step = functions.step.trace(
-                example.state, *minibatch, example.progress, example.numbers
-            )
-            apart = independent(step.jaxpr.jaxpr, len(jax.tree.leaves(state)))
+        apart = independent(step.jaxpr.jaxpr, len(jax.tree.leaves(state))) if has_helper else set()
         model = set(jax.tree.leaves(state.model))
         self._shares = [
             _Share(tuple(sorted(part)), tuple(sorted(part & model)))
             for part in (set(range(len(leaves))) - apart, apart)
             if part
         ]
-        calls = [self._call.lower(share, example).compile() for share in self._shares]
-        needs = [call.memory_analysis() for call in calls]
-        self.bytes = sum(n.temp_size_in_bytes + n.output_size_in_bytes for n in needs if n)
+
+    def lowered(self, work: Work) -> Iterator[Any]:
+        """Each program that a call runs, ready to be compiled."""
+        own, *others = self._shares
+        if others:
+            yield (preparing := self._prepare.lower(work))
+            rows = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), preparing.out_info)
+            work = work.having(rows)
+        yield self._call.lower(own, work)
+        for share in others:
+            with jax.default_device(compilation.device_with_one_thread(1)):
+                lowered = self._call.lower(share, _on_host(work))
+            yield lowered
 
     def __call__(self, work: Work) -> tuple[Any, Metrics, list[jax.Array]]:
         """The new state, each step's metrics, and whether each share of the model is finite."""
-        helped = [self._helper.submit(self._call, share, work) for share in self._shares[1:]]
-        done = [self._call(self._shares[0], work), *(future.result() for future in helped)]
+        own, *others = self._shares
+        if others:
+            work = work.having(_on_host(self._prepare(work)))
+        helped = [self._helper.submit(self._helped, share, work) for share in others]
+        done = [self._call(own, work)]
+        done += [jax.device_put(future.result(), done[0][1].sharding) for future in helped]
         found = {
             number: leaf
             for share, (results, _) in zip(self._shares, done, strict=True)
@@ -88,6 +101,10 @@ class Update:
         }
         state, metrics = jax.tree.unflatten(self._structure, map(found.get, range(len(found))))
         return state, metrics, [finite for _, finite in done]
+
+    def _helped(self, share: _Share, work: Work) -> Any:
+        with jax.default_device(compilation.device_with_one_thread(1)):
+            return _on_host(self._call(share, _on_host(work)))
 
 
 def independent(step: Jaxpr, state_size: int) -> set[int]:
@@ -117,6 +134,7 @@ class Compiled(NamedTuple):
     step: Any
     minibatch: Any  # the first rows and key that `steps` gives it
     steps: Any
+    prepare: Any
     small_share: Any
     large_share: Any
     observe: Any
@@ -156,9 +174,12 @@ def _compiled(
 
     step, prepare = (jax.jit(method(name), inline=True) for name in ("step", "prepare"))
 
+    def rows_of(work: Work) -> Any:
+        return prepare(work.state, work.batches.data, work.progress, work.numbers)
+
     def prepared(work: Work) -> tuple[Any, jax.Array]:
         key = jax.random.wrap_key_data(work.key, impl="threefry2x32")
-        rows = prepare(work.state, work.batches.data, work.progress, work.numbers)
+        rows = rows_of(work) if work.rows is None else work.rows
         return rows, jax.random.split(key, len(work.batches.order))
 
     @jax.jit
@@ -196,10 +217,13 @@ def _compiled(
         return mapping.jit(function, width, compiler_options=options, out_shardings=alike)
 
     small, large = compilation.options(not threads, True), compilation.options(not threads, False)
-    alone = small | compilation.NO_THREADS if threads else small
-    shares = jitted(share, alone, mapped_runs), jitted(share, large, mapped_runs)
+    shares = jitted(share, small, mapped_runs), jitted(share, large, mapped_runs)
     others = jitted(observe, small), jitted(method("signals_of"), large)
-    return Compiled(step, minibatch, traced, *shares, *others)
+    return Compiled(step, minibatch, traced, jitted(rows_of, small), *shares, *others)
+
+
+def _on_host(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, tree)
 
 
 def _taken(rows: Any, indices: jax.Array) -> Any:
