@@ -181,6 +181,12 @@ def test_a_constant_is_taken_off_only_while_it_changes_no_decision():
     assert scale_after(harness.rollout_of([5] * 6, terminal=[2, 6])).origin == 0
 
 
+def test_a_cost_that_has_never_varied_stays_so_that_the_unvisited_looks_best():
+    toll = scale_after(harness.rollout_of([-30] * 6))
+    assert (toll.origin, toll.factor * -30) == (0, pytest.approx(-1))
+    assert scale_after(harness.rollout_of([-30, -10])).origin == pytest.approx(-20)
+
+
 def test_freezing_spares_a_feature_that_has_never_varied():
     rows = np.ones(2, bool)
     frozen = Spread.create(2).including(np.float32([[1, 20], [3, 20]]), rows).frozen()

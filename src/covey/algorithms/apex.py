@@ -88,5 +88,6 @@ class ApeX(QLearning):
         model = state.model
         epsilon = np.where(progress.warming_up, 1, self.ladder()).astype(np.float32)
         head = RecordingHead(model.online.q, epsilon, model.reward_moments)
-        parts = model.encoder, model.online.torso, head, self.reward_scale, self.gamma, self.n_step
+        n_step = self.data().n_step
+        parts = model.encoder, model.online.torso, head, self.reward_scale, self.gamma, n_step
         return PrioritizingPolicy(*parts, records_hidden_state=True)

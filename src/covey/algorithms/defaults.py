@@ -82,9 +82,12 @@ RULES = (
     _rule("ppo", "vectors beta", early_entropy_bonus=0.2),
     # The noise of a wide policy adds up over a long trace.
     _rule("ppo", "vectors beta", gae_lambda=0.9),
-    # So does that of random demand or breakdowns, beside which two choices differ little. A hidden
-    # state is there for rewards that come late, and needs the long trace.
-    _rule("ppo", "vectors choices discrete feedforward", gae_lambda=0.8, early_entropy_bonus=0.05),
+    # So does that of random demand or breakdowns, beside which two choices differ little. But an
+    # episode's end pays for steps long before, so "auto" is long where episodes have an outcome.
+    # One that ends as its entities run out has none. A hidden state always needs the long trace.
+    _rule("ppo", "entities choices discrete feedforward", gae_lambda=0.8),
+    _rule("ppo", "vectors choices discrete feedforward", gae_lambda="auto"),
+    _rule("ppo", "vectors choices discrete feedforward", early_entropy_bonus=0.05),
     # Draws by priority favour rare costs, so that anything less than a full correction misjudges
     # how likely those are.
     _rule("sac td3 dqn", "vectors prioritized", importance_exponent=1.0),
@@ -92,8 +95,13 @@ RULES = (
     _rule("sac td3 dqn", "hindsight", gamma=0.98, warmup_steps=1000),
     # Two options' values differ little. A sum of several rewards would bury that in their noise,
     # and in what exploring did meanwhile. So would the last updates, unless they are small.
+    # As with λ, "auto" sums several where episodes have an outcome.
     _rule("sac dqn", "recurrent choices", n_step=5),
-    _rule("sac", "vectors choices", n_step=1, learning_rate_floor=0.03),
+    _rule("sac td3 dqn", "vectors entities", n_step=1),
+    _rule("sac", f"vectors {SAMPLE_EFFICIENT}", n_step=1),
+    _rule("apex", "vectors", n_step=1),
+    _rule("sac td3 dqn", "vectors", n_step="auto"),
+    _rule("sac", "vectors choices", learning_rate_floor=0.03),
     _rule("sac", "pixels choices", gamma=0.995, n_step=5),
     _rule("sac", "choices", batch_size=128, warmup_steps=1000),
     # A softmax that narrows before the critics know the best option does not widen again.
@@ -108,7 +116,7 @@ RULES = (
     _rule("sac", f"{SAMPLE_EFFICIENT} uniform", recency=1.0),
     _rule("sac td3", "continuous uniform", recency=1.0),
     _rule("sac td3", "continuous", hidden=(256, 256), batch_size=128),
-    _rule("sac td3", "vectors continuous", n_step=1, learning_rate_floor=0.1),
+    _rule("sac td3", "vectors continuous", learning_rate_floor=0.1),
     _rule("sac td3", "continuous", n_step=2),
 )
 

@@ -136,4 +136,4 @@ def marked(algorithm: Any, mark: Mark) -> list[str]:
 def traced(algorithm: Any) -> dict[str, float]:
     """None for a user's own class, whose code may need plain numbers."""
     names = () if is_users(type(algorithm)) else marked(algorithm, Mark.TRACED)
-    return {name: value for name, value in algorithm if value and name in names}
+    return {name: x for name, x in algorithm if name in names and x and x != "auto"}

@@ -82,7 +82,7 @@ class IntrinsicReward(AlgorithmOptions):
         if (
             self._writes("bonus")
             and isinstance(data := found.data(), OffPolicy)
-            and data.n_step > 1
+            and (data.n_step > 1 or dict(found).get("n_step") == "auto")
         ):
             raise UsageError(
                 "An intrinsic reward is added to single steps, so it needs --n-step 1."

@@ -28,6 +28,7 @@ Options = TypeVar("Options", bound="OffPolicyOptions")
 
 _DEFAULT_ROWS, _DEFAULT_BYTES = 1_000_000, 4_000_000_000
 _SEQUENCE_LENGTH = 32
+_EPISODIC_N_STEP = 5
 # The steps of one sequence are much alike, so a batch needs several times as many.
 _RECURRENT_BATCHES = 4
 
@@ -37,7 +38,10 @@ UpdatesPerStep = Annotated[
 WarmupSteps = Annotated[
     Whole, Field(ge=0, description="steps of random actions before learning begins"), Mark.FIXED
 ]
-NStep = Annotated[Whole, Field(ge=1, le=100, description="rewards summed before bootstrapping")]
+NStep = Annotated[
+    Annotated[Whole, Field(ge=1, le=100)] | Literal["auto"],
+    Field(description="rewards summed before bootstrapping; auto is 1, or 5 in an episodic task"),
+]
 Tau = Annotated[
     Positive, Field(le=1, description="how far a target network moves each time"), Mark.TRACED
 ]
@@ -123,7 +127,7 @@ class OffPolicyOptions(AgentOptions):
             batch_size=self.batch_size,
             updates_per_step=self.updates_per_step,
             warmup_steps=self.warmup_steps,
-            n_step=self.n_step,
+            n_step=1 if self.n_step == "auto" else self.n_step,
             gamma=self.gamma,
             lag=self.lag,
             priority_exponent=self.priority_exponent,
@@ -131,6 +135,14 @@ class OffPolicyOptions(AgentOptions):
             sequence=self.sequence_length or 1,
             hidden_size=self.memory_size or 0,
         )
+
+    def data_at(self, state: Any) -> OffPolicy:
+        if (
+            self.n_step == "auto"
+            and jax.tree.map(np.asarray, state.model.reward_moments).is_episodic
+        ):
+            return self.data()._replace(n_step=_EPISODIC_N_STEP)
+        return self.data()
 
     def make_actor(self, inputs: int, outputs: int, rng: np.random.Generator) -> Network:
         return MLP.create([inputs, *self.hidden, outputs], self.activation, rng, output_gain=0.01)
@@ -330,7 +342,7 @@ def _replay_defaults(options: SingleAgentOptions, given: Collection[str]) -> dic
         if options.hindsight_share:
             raise UsageError("--hindsight-share applies only with --hindsight.")
         return {}
-    if options.recurrent or ("n_step" in given and options.n_step > 1):
+    if options.recurrent or ("n_step" in given and options.n_step != 1):
         raise UsageError(
             "--hindsight relabels single steps, so it needs --n-step 1, and no --recurrent."
         )

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,11 @@ from covey.options import Fraction, Mark, NonNegative, Positive, Whole
 
 LONGEST_SEQUENCE = 32  # steps that a recurrent policy's gradient reaches back
 
-GaeLambda = Annotated[Fraction, Field(description="λ of the advantage estimate"), Mark.TRACED]
+GaeLambda = Annotated[
+    Fraction | Literal["auto"],
+    Field(description="λ of the advantage estimate; auto is 0.8, or 0.95 in an episodic task"),
+    Mark.TRACED,
+]
 
 
 class Targets(NamedTuple):
@@ -76,6 +80,7 @@ class PPO(OnPolicyOptions):
 
     def advantages(self, rollout: Rollout, value: jax.Array, progress: Progress) -> returns.Pair:
         """Equation 11, from each row's value, [T+1, B]. Also gives the rows that have one."""
+        assert not isinstance(self.gae_lambda, str)  # `prepare` has put a number there
         return returns.gae(rollout, value, self.discount(progress), self.gae_lambda), rollout.valid
 
     def make_targets(
@@ -128,6 +133,9 @@ class PPO(OnPolicyOptions):
         return loss, metrics | {"value_loss": value_loss, "explained_variance": explained}
 
     def prepare(self, state: State, rollout: Rollout, progress: Progress) -> Rows:
+        if isinstance(self.gae_lambda, str):
+            lambda_ = jnp.where(state.model.reward_moments.is_episodic, 0.95, 0.8)
+            self = self.model_copy(update={"gae_lambda": lambda_})
         (inputs, rollout), length = self._encoded(state, rollout), self.data().sequence
         features, hidden_state = unrolled(state.model.torso, inputs, rollout.first, rollout.memory)
         targets = self._all_targets(state, features, rollout, progress)

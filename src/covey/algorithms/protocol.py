@@ -72,6 +72,10 @@ class AlgorithmOptions(Options):
         """Whether its replay relabels goals, by the environment's `compute_reward`."""
         return False
 
+    def data_at(self, state: Any) -> OnPolicy | OffPolicy:
+        """`data`, with any values that follow from what it has seen of the task."""
+        return self.data()  # type: ignore[attr-defined]
+
     def signals_of(self, state: Any, rollout: Rollout) -> Signals:
         """More signals, [T, B], which join a rollout's own before it is stored or learned from."""
         return {}

@@ -1,7 +1,8 @@
 """From the environment's rewards to those that are learned from, whatever their unit and origin.
 
 A constant in the reward changes no decision while every episode that terminates has one length, and
-then the mean is taken off (Naik et al. 2024). Otherwise it pays for surviving, or for hurrying.
+then the mean is taken off (Naik et al. 2024). Otherwise the task is *episodic*, and a constant pays
+for surviving, or for hurrying.
 """
 
 from dataclasses import replace
@@ -72,6 +73,10 @@ class Scale(Protocol):
     @property
     def factor(self) -> Array: ...
 
+    @property
+    def is_episodic(self) -> Array:
+        """Whether an episode has been seen to terminate sooner than another ended."""
+
     def value(self, gamma: float) -> Array:
         """That of being paid the origin at every step of an episode."""
 
@@ -100,8 +105,14 @@ class RewardScale(eqx.Module):
     goal_horizon: float = eqx.field(static=True)
 
     @property
+    def is_episodic(self) -> Array:
+        return self.longest > self.shortest
+
+    @property
     def is_centered(self) -> jax.Array:
-        return jnp.asarray(self.longest <= self.shortest)
+        """Not while every step has cost the same, which makes the unvisited states look best."""
+        is_toll = ((self.low == self.high) & (self.high < 0)).all() & (not self.goal_horizon)
+        return ~jnp.logical_or(self.is_episodic, is_toll)
 
     @property
     def origin(self) -> jax.Array:
@@ -206,6 +217,10 @@ class Uncentered(eqx.Module):
     @property
     def factor(self) -> Array:
         return 1.0
+
+    @property
+    def is_episodic(self) -> Array:
+        return False
 
     def value(self, gamma: float) -> Array:
         return 0.0

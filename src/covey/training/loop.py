@@ -70,6 +70,7 @@ class Loop:
         self._closing = Closing(setup, self._evaluator, self._arena, monitor)
         self._first_step = state.counters.steps
         own, spaces = self._config.algorithm, setup.metadata.spaces
+        self._wanted = own.data()  # as the buffer has it
         rows = own.envs * own.rollout_length
         self._examiner = setup.held_out and Examiner(setup.held_out, own, spaces, rows)
         self._is_whole = True  # false while the buffer is ahead of the rest
@@ -156,6 +157,9 @@ class Loop:
         own = state.algorithm
         counters = state.counters
         rng = seeds.generator(self._config.seed, Purpose.LEARNING, counters.rounds)
+        if (wanted := self._config.algorithm.data_at(own)) != self._wanted:
+            buffer.change(wanted, self._setup.goals)
+            self._wanted = wanted
         buffer.add(rollout := learner.with_signals(own, rollout))
         progress, outcome, steps = self._progress(state), None, counters.learned_steps
         penalized = functools.partial(

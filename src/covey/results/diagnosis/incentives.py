@@ -151,9 +151,9 @@ def short_horizon(lab: Lab, is_failing: bool) -> Iterator[Finding]:
     if evidence:
         further = next((x for x in _GAMMAS if x >= usual and x**length > 0.5), _GAMMAS[-1])
         changes, given = {"gamma": further}, dict(lab.config.algorithm)
-        if given.get("gae_lambda", 1) < 0.95:
+        if (lambda_ := given.get("gae_lambda", 1)) == "auto" or lambda_ < 0.95:
             changes["gae_lambda"] = 0.95
-        if given.get("n_step", 5) < 5 and not given.get("hindsight"):
+        if given.get("n_step") in ("auto", 1, 2, 3, 4) and not given.get("hindsight"):
             changes["n_step"] = 5
         evidence += f" The discount looks about {horizon:.0f} steps ahead."
         finding = Finding("short-horizon", evidence, "Look further ahead:")
