@@ -56,6 +56,7 @@ class IPPO(PPO):
     def advantages(self, rollout: Rollout, value: jax.Array, progress: Progress) -> returns.Pair:
         """An agent's transition runs from one of its turns to the next."""
         # One that has left sees nothing to be valued by, so what it is paid later counts in full.
+        assert not isinstance(self.gae_lambda, str)
         lambda_ = jnp.where(rollout.extras["has_left"], 1, self.gae_lambda)
         waiting, gamma = rollout.extras["waiting"], self.discount(progress)
         return returns.gae_by_turns(rollout, waiting, value, gamma, lambda_)

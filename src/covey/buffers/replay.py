@@ -106,7 +106,7 @@ class Replay:
     def add(self, rollout: Rollout) -> None:
         if not all(isinstance(leaf, np.ndarray) for leaf in rollout.observation):
             kept = {place: rollout.observation[place] for place in self.ring.on_device}
-            others = [None if i in kept else x for i, x in enumerate(rollout.observation)]
+            others: Any = [None if i in kept else x for i, x in enumerate(rollout.observation)]
             rollout = jax.device_get(rollout._replace(observation=others))
             seen = (kept.get(i, x) for i, x in enumerate(rollout.observation))
             rollout = rollout._replace(observation=Observation(self._spec.names, seen))

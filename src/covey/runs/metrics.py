@@ -20,6 +20,7 @@ from covey.system import storage
 Record = dict[str, Any]
 
 _TAIL_BYTES = 1 << 16
+_FLUSH_SECONDS = 2  # tensorboardX waits for the disk at each flush
 LEARNED = "eval/learned_return"  # by the reward function, if there is one
 
 log = logging.getLogger("covey")
@@ -29,6 +30,7 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, until_step: int) -> None:
         """Open for appending, and set aside the lines after that step's. It reads only those."""
         self._path, earlier = folder.metrics, storage.listed(folder.root, EVENTS)
+        self._flush_due = 0.0
         with storage.writing(folder.path):
             self._file = self._path.open("a+b")
             try:
@@ -53,12 +55,15 @@ class MetricsLog:
             self._file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
             self._file.flush()
             self._write_event(record)
-            self._events.flush()
+            if time.monotonic() >= self._flush_due:
+                self._events.flush()
+                self._flush_due = time.monotonic() + _FLUSH_SECONDS
 
     def sync(self) -> None:
         """Reach the disk, so that no checkpoint is ever ahead of its metrics."""
         with storage.writing(self._path):
             os.fsync(self._file.fileno())
+            self._events.flush()
 
     def close(self) -> None:
         with storage.writing(self._path), closing(self._events):

@@ -122,7 +122,7 @@ def set_up(
     travelling = for_workers(config, cluster)
     examined = _examined(travelling, first_index)
     found, spaces = examined.description, examined.description.spaces
-    if (config.mapped_runs or 1) > 1:
+    if config.mapped_runs and config.mapped_runs > 1:
         if not found.form.is_compiled:
             raise UsageError("--mapped-runs applies only to a JAX environment.")
         devices = processor.devices if seeds else processor.devices[:1]
