@@ -1,11 +1,14 @@
 """The defaults look further along an episode once its length is seen to depend on the actions."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import covey
 from covey.algorithms.protocol import Progress
 from covey.buffers.replay import Replay
+from covey.buffers.ring import rows_of
 from covey.spec import Choices, Field, Spec
 
 import harness
@@ -35,6 +38,27 @@ def test_ppos_trace_is_long_only_where_episodes_terminate_at_different_lengths(t
 def test_so_is_the_sum_of_rewards_in_replay(given, terminal, n_step):
     dqn = covey.DQN(envs=1, **given).fitted(SPEC)
     assert dqn.data_at(having_seen(dqn, terminal)[0]).n_step == n_step
+
+
+def test_a_subclass_that_reads_the_option_gets_a_number():
+    class Reading(covey.DQN):
+        def target(self, batch, q_next, q_next_online):
+            return batch.reward + self.gamma**self.n_step * q_next.max(-1)
+
+    class Other(covey.DQN):
+        pass
+
+    assert [kind().fitted(SPEC).n_step for kind in (Reading, Other)] == [1, "auto"]
+
+
+def test_an_episode_whose_start_was_evicted_does_not_seem_short():
+    dqn = covey.DQN(envs=1).fitted(SPEC)
+    replay = Replay(dqn.data()._replace(capacity=10), SPEC, 1, 7)
+    rollout = harness.rollout_of([1] * 7, terminal=[3, 7], action=ACTIONS)
+    replay.preload([rows_of(rollout, rollout.last, None)] * 2)
+    first = dqn.init(SPEC, np.random.default_rng(0))
+    state = functools.reduce(dqn.observe, replay.as_rollouts(), first)
+    assert dqn.data_at(state).n_step == 1
 
 
 def test_a_run_turns_to_longer_sums_and_a_resume_goes_on_with_them(monkeypatch):

@@ -8,9 +8,12 @@ import pytest
 
 import covey
 from covey.experiments import sweep
+from covey.runs.folder import RunFolder
 from covey.runs.settings import Call
 from covey.shutdown import Terminated
 from covey.system import mapping
+from covey.training.clock import Clock
+from covey.training.monitor import Session
 from covey.training.resources import Processor
 
 import harness
@@ -65,9 +68,21 @@ def test_a_run_that_fails_leaves_the_others_and_a_stop_ends_those():
 def test_a_gpus_share_of_the_runs_is_mapped_until_it_is_full(gpus, envs, given, width):
     setup, _ = harness.started("jax_games:Burner", actors=None, envs=envs, mapped_runs=given)
     setup = setup._replace(processor=Processor(("one",) * max(gpus, 1), int(not gpus)))
-    assert sweep.mapped(setup, Call(), 10, 16).config.mapped_runs == width
+    assert sweep.mapped(setup, Call(), 10).config.mapped_runs == width
     on_cluster = setup._replace(cluster=SimpleNamespace(connected=SimpleNamespace(gpus=gpus)))
-    assert sweep.mapped(on_cluster, Call(device="gpu"), 10, 16).config.mapped_runs == width
+    assert sweep.mapped(on_cluster, Call(device="gpu"), 10).config.mapped_runs == width
+
+
+def test_one_worker_fills_a_gpu_and_a_run_that_crashed_goes_on_alone():
+    setup, _ = harness.started("jax_games:Burner", actors=None, mapped_runs=3)
+    setup = setup._replace(processor=Processor(("one",), 0))
+    runner = sweep.SweepRunner(setup, Session(Call(), None, Clock(), None), most=30)
+    assert runner.count == 3
+    folders = [RunFolder(name) for name in "abcdef"]
+    runner._again.extend(folders)
+    runner._losses[folders[1].root] = 1
+    groups = [[each.path.name for each in runner._next_group()] for _ in range(3)]
+    assert groups == [["a"], ["b"], ["c", "d", "e"]]
 
 
 def test_only_a_jax_environment_is_mapped():

@@ -7,6 +7,7 @@ benchmarks apart, and says little of the next problem. Pixels are the exception,
 import inspect
 from typing import Any, NamedTuple
 
+from covey.algorithms.subclasses import names_in
 from covey.spec import Spec
 from covey.system.imports import is_users
 
@@ -174,6 +175,8 @@ def preferred(spec: Spec, options: Any, cloned: bool = False) -> dict[str, Any]:
         and dict(options).get("distribution") in ("auto", "beta"),
         SAMPLE_EFFICIENT: dict(options).get("preset") == SAMPLE_EFFICIENT,
     }
+    read = names_in(type(options))  # by code that expects a number, and not "auto"
+    read |= {"n_step"} if "data" in read else set()
     chosen: dict[str, Any] = {}
     for rule in (*_OF_FORMAT_2, *RULES) if spec.format < 3 else RULES:
         when = rule.when.split()
@@ -185,5 +188,6 @@ def preferred(spec: Spec, options: Any, cloned: bool = False) -> dict[str, Any]:
                 name: value
                 for name, value in rule.values.items()
                 if taken.isdisjoint([name, name.removeprefix("critic_").removeprefix("early_")])
+                and not (value == "auto" and name in read)
             }
     return chosen

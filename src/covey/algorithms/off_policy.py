@@ -41,6 +41,7 @@ WarmupSteps = Annotated[
 NStep = Annotated[
     Annotated[Whole, Field(ge=1, le=100)] | Literal["auto"],
     Field(description="rewards summed before bootstrapping; auto is 1, or 5 in an episodic task"),
+    Mark.TRACED,
 ]
 Tau = Annotated[
     Positive, Field(le=1, description="how far a target network moves each time"), Mark.TRACED
@@ -127,7 +128,7 @@ class OffPolicyOptions(AgentOptions):
             batch_size=self.batch_size,
             updates_per_step=self.updates_per_step,
             warmup_steps=self.warmup_steps,
-            n_step=1 if self.n_step == "auto" else self.n_step,
+            n_step=1 if isinstance(self.n_step, str) else self.n_step,
             gamma=self.gamma,
             lag=self.lag,
             priority_exponent=self.priority_exponent,
@@ -342,7 +343,7 @@ def _replay_defaults(options: SingleAgentOptions, given: Collection[str]) -> dic
         if options.hindsight_share:
             raise UsageError("--hindsight-share applies only with --hindsight.")
         return {}
-    if options.recurrent or ("n_step" in given and options.n_step != 1):
+    if options.recurrent or ("n_step" in given and options.n_step not in (1, "auto")):
         raise UsageError(
             "--hindsight relabels single steps, so it needs --n-step 1, and no --recurrent."
         )

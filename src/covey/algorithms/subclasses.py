@@ -23,18 +23,17 @@ _ELSEWHERE = dict.fromkeys(
 
 def refuse_unused_hooks(kind: type) -> None:
     """A method that looks like a hook, and that neither Covey nor the class itself calls."""
-    own = {
-        name: member
-        for each in filter(is_users, reversed(kind.__mro__))
-        for name, member in vars(each).items()
-        if inspect.isfunction(member)
-    }
+    own = _methods(kind)
     known = {name for each in kind.__mro__ if not is_users(each) for name in vars(each)}
-    called = {name for member in own.values() for name in _names(member.__code__)}
-    for name in sorted(own.keys() - known - called):
+    for name in sorted(own.keys() - known - names_in(kind)):
         close = difflib.get_close_matches(name, known - own.keys(), n=1, cutoff=0.9)
         if cure := _ELSEWHERE.get(name) or (close and f"Did you mean {close[0]}?"):
             raise UsageError(f"Nothing would call {kind.__name__}.{name}. {cure}")
+
+
+def names_in(kind: type) -> set[str]:
+    """The attributes and globals that the user's own methods read."""
+    return {name for member in _methods(kind).values() for name in _names(member.__code__)}
 
 
 def same_shapes(before: Any, after: Any, source: str, first: str) -> Any:
@@ -53,6 +52,15 @@ def number_and(given: Any, source: str, second: str) -> tuple[jax.Array, Any]:
             f" {jax.tree.map(np.shape, given)}."
         )
     return given
+
+
+def _methods(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for each in filter(is_users, reversed(kind.__mro__))
+        for name, member in vars(each).items()
+        if inspect.isfunction(member)
+    }
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -145,7 +145,9 @@ class Replay:
         """What was preloaded, episode after episode, in rollouts of one column and one length."""
         ring = (self._demonstrations or self).ring
         length = max(min(_MAX_BYTES // (self._spec.frames * self._row_bytes), 4096), 1)
-        order = ring.oldest + np.argsort(ring.earliest(ring.oldest), kind="stable")
+        earliest = ring.earliest(ring.oldest)
+        order = ring.oldest + np.argsort(earliest, kind="stable")
+        is_whole = ring.take("behind", earliest) == 0  # another would seem to terminate early
         for start in range(0, len(order) - 1, length):
             ids = order.take(start + np.arange(length + 1), mode="clip")  # the last row fills it up
             rollout = Rollout(
@@ -154,7 +156,7 @@ class Replay:
                 reward=ring.take("reward", ids[1:]),
                 first=ring.take("behind", ids) == 0,
                 last=~ring.begins_transition(ids),
-                terminal=ring.take("terminal", ids),
+                terminal=ring.take("terminal", ids) & is_whole[ids - ring.oldest],
                 extras=ring.take("extras", ids[1:]),
                 signals=ring.take("signals", ids[1:]),
             )

@@ -32,8 +32,6 @@ from covey.training.signals import Interruptions
 from covey.training.stages import Stages, rescored, with_other_rewards
 from covey.training.warm_start import initial_state, make_buffer, with_source_defaults
 
-_MOST_MAPPED = 16  # seeds; Python's work for each soon takes longer than the GPU's
-
 log = logging.getLogger("covey")
 
 
@@ -85,7 +83,7 @@ def train(
         with folder.locked():
             if call.seeds:
                 del state  # it showed that one can be made; each seed has its own
-                setup = sweep.mapped(setup, call, call.seeds, _MOST_MAPPED)
+                setup = sweep.mapped(setup, call, call.seeds)
                 members = seeds.create(folder, setup, call.seeds)
                 with _after_changes():
                     return seeds.train(folder, members, setup, session, ())

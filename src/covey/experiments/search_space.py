@@ -12,7 +12,7 @@ from covey.runs import yaml_text
 from covey.runs.config import parse_config
 
 # An algorithm's default space has those that are among its options. With another value of any but
-# the last two, the update's code stays the same.
+# the last, the update's code stays the same.
 _USUAL = {
     "learning_rate": "5e-5:5e-3:log",
     "gamma": "0.9,0.95,0.98,0.99,0.995,0.999",
@@ -24,7 +24,7 @@ _USUAL = {
     "final_epsilon": "0.005:0.2:log",
     "exploration_fraction": "0.02:0.6:log",
     "tau": "0.003:0.1:log",
-    "n_step": "1,3,5",
+    "n_step": "auto,1,3,5",
     "target_every": "100,500,2000",
 }
 _SETTINGS = ("frame_stack", "clip_rewards")  # the others change the task, or nothing

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +30,7 @@ from covey.training.warm_start import initial_state
 
 _PROGRAM = "covey.experiments.sweep_worker"
 _ENVS_TO_FILL_A_GPU = 4096
+_MOST_MAPPED = 16  # Python's work for each run soon takes longer than the GPU's for all
 _CODE = ("env", "wrapper", "reward", "against", "init_from")
 
 log = logging.getLogger("covey")
@@ -72,17 +73,20 @@ class Sweep(Protocol):
     def ended(self, folder: RunFolder, run: Run | None, failure: str | None) -> None: ...
 
 
-def mapped(setup: Setup, call: Call, runs: int, most: int) -> Setup:
+def mapped(setup: Setup, call: Call, runs: int) -> Setup:
     """With the default of `mapped_runs`. On a CPU, runs are quicker in processes of their own."""
-    config, is_compiled = setup.config, setup.worker_config.form.is_compiled
-    gpus = 0 if setup.processor.cpu_threads else len(setup.processor.devices)
-    if setup.cluster and call.device == "gpu":
-        gpus = setup.cluster.connected.gpus
-    if config.mapped_runs or not (gpus and is_compiled) or setup.metadata.spaces.spec.has_pixels:
+    config, gpus = setup.config, _gpus(setup, call)
+    if config.mapped_runs or not (gpus and setup.scans) or setup.metadata.spaces.spec.has_pixels:
         return setup
-    width = min(math.ceil(runs / gpus), most, _ENVS_TO_FILL_A_GPU // config.algorithm.envs)
+    width = min(math.ceil(runs / gpus), _MOST_MAPPED, _ENVS_TO_FILL_A_GPU // config.algorithm.envs)
     chosen = {"mapped_runs": width if width > 1 else None}
     return setup._replace(config=config.model_copy(update=chosen))
+
+
+def _gpus(setup: Setup, call: Call) -> int:
+    if setup.cluster:
+        return setup.cluster.connected.gpus if call.device == "gpu" else 0
+    return 0 if setup.processor.cpu_threads else len(setup.processor.devices)
 
 
 def create(folder: RunFolder, setup: Setup) -> None:
@@ -111,6 +115,8 @@ class SweepRunner:
         workers, config = self._call.workers, setup.worker_config
         self._width = setup.config.mapped_runs or 1  # runs of one worker
         usual = most if self._cluster else cpus()
+        if self._width > 1:  # one worker fills a GPU
+            usual = _gpus(setup, self._call) or usual
         wanted = usual if workers is None else max(workers, 1)
         self._workers = min(wanted, math.ceil(most / self._width))
         self._copies = int(config.envs + min(config.eval_copies, config.actors))  # of one run
@@ -148,8 +154,7 @@ class SweepRunner:
         for worker in [worker for worker in pool.workers if worker not in self._busy]:
             taken = {first for runs in self._busy.values() for first in runs}
             free = (first for first in itertools.count(0, self._copies) if first not in taken)
-            folders = itertools.islice(iter(self._next, None), self._width)
-            if runs := dict(zip(free, folders, strict=False)):
+            if runs := dict(zip(free, self._next_group(), strict=False)):
                 self._busy[worker] = runs
                 worker.send(list(itertools.starmap(self._assignment, runs.items())))
             elif self._busy and self._sweep.is_exhausted:
@@ -157,6 +162,16 @@ class SweepRunner:
         if not pool.workers and (folder := self._next()):
             self._again.appendleft(folder)
         return bool(self._busy or (self._again and not self.is_late))
+
+    def _next_group(self) -> Iterator[RunFolder]:
+        """One that may have crashed its process goes alone, or it would take the others along."""
+        for count, folder in enumerate(itertools.islice(iter(self._next, None), self._width)):
+            if self._losses[folder.root] and count:
+                self._again.appendleft(folder)
+                return
+            yield folder
+            if self._losses[folder.root]:
+                return
 
     def _next(self) -> RunFolder | None:
         if self.is_late:

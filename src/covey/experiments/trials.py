@@ -57,19 +57,21 @@ class Trials:
         self.stated = {name: value for name, value in flattened(config).items() if name in named}
         ranges = self._options.search
         space = search_space.Space(ranges, base) if ranges else None  # before any slower check
-        self._evaluation: dict[str, Any] = {
+        self._shared: dict[str, Any] = {
             "eval_every": config.eval_every or max(config.steps // _EVALUATIONS, 1),
             "against": None,  # the run that is trained with the best settings gets the verdict
         }
         if config.limit:  # evaluations steer its training, so they stay as they will be
-            del self._evaluation["eval_every"]
-        self._defaults = self._set_up({})
+            del self._shared["eval_every"]
+        at_once = min(self._options.trials, _RANDOM_TRIALS)
+        self._defaults = sweep.mapped(self._set_up({}), session.call, at_once)
+        self._shared["mapped_runs"] = self._defaults.config.mapped_runs
         initial_state(self._defaults)
         usual = self._defaults.config
         self.stated["format"] = usual.format
         journal.sign, least = self._defaults.criteria.sign, self._defaults.eval_episodes
         if not (config.eval_episodes or config.limit):
-            self._evaluation["eval_episodes"] = max(least, _LEAST_EPISODES)
+            self._shared["eval_episodes"] = max(least, _LEAST_EPISODES)
         journal.options["search"] = ranges or search_space.usual(usual.algorithm, self.stated)
         self._space = space or search_space.Space(journal.options["search"], base)
         self._seeds = range(config.seed + 1, config.seed + 1 + self._options.seeds)
@@ -216,7 +218,7 @@ class Trials:
 
     @property
     def _period(self) -> int:
-        return self._evaluation.get("eval_every", 1)
+        return self._shared.get("eval_every", 1)
 
     def _key(self, record: Record) -> str:
         """A trial that ignores a penalty of the reward function must not win by that."""
@@ -233,9 +235,8 @@ class Trials:
         return asked.should_prune()
 
     def _set_up(self, params: dict[str, Any]) -> Setup:
-        config = with_source_defaults(parse_config(self._base | self._evaluation | params))
-        setup = set_up(config, self._session.call, cluster=self._cluster, seeds=cpus())
-        return sweep.mapped(setup, self._session.call, self._options.trials, _RANDOM_TRIALS)
+        config = with_source_defaults(parse_config(self._base | self._shared | params))
+        return set_up(config, self._session.call, cluster=self._cluster, seeds=cpus())
 
     def _prepare(self, folder: RunFolder, params: dict[str, Any]) -> None:
         if not step_files(folder.checkpoints):

@@ -56,6 +56,10 @@ def _values(config: Config) -> dict[str, Any]:
     return dict(config) | config.algorithm.model_dump()
 
 
+def _is_number(name: str, value: Any) -> bool:
+    return type(value) in (int, float) or (name in ("n_step", "gae_lambda") and value == "auto")
+
+
 def _changed(config: Config, change: Mapping[str, Any]) -> Config:
     kind, old = type(config.algorithm), config.algorithm.model_dump()
     refuse_unknown(change, [*old, *Config.model_fields])
@@ -64,7 +68,7 @@ def _changed(config: Config, change: Mapping[str, Any]) -> Config:
     fixed = hyperparameters.marked(config.algorithm, Mark.FIXED)
     changing = marked(Config, Mark.CHANGES)
     for name in change:
-        is_number = name in own and type(new[name]) in (int, float) and name not in fixed
+        is_number = name in own and name not in fixed and _is_number(name, new[name])
         if name == "alpha" and old.get("learn_alpha"):
             is_number = False
         if not (is_number or name in changing or (name in own and new[name] == old[name])):

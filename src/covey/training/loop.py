@@ -257,7 +257,7 @@ class NothingLearnedError(UsageError):
 
 
 def _collector(setup: Setup, state: TrainState, folder: RunFolder, stack: ExitStack) -> Collector:
-    if setup.worker_config.form.is_compiled and setup.dataset is None:
+    if setup.scans:
         processor = setup.processor
         return ScanCollector(setup.worker_config, processor.devices[0], processor.mapped_runs)
     config, pool = setup.config, _worker_pool(setup, folder, stack)

@@ -79,6 +79,11 @@ class Setup(NamedTuple):
         return wanted.warmup_steps
 
     @property
+    def scans(self) -> bool:
+        """Whether its rollouts are made on the learner's device."""
+        return self.worker_config.form.is_compiled and self.dataset is None
+
+    @property
     def criteria(self) -> Criteria:
         return Criteria.of(dict(self.config))
 
@@ -123,8 +128,8 @@ def set_up(
     examined = _examined(travelling, first_index)
     found, spaces = examined.description, examined.description.spaces
     if config.mapped_runs and config.mapped_runs > 1:
-        if not found.form.is_compiled:
-            raise UsageError("--mapped-runs applies only to a JAX environment.")
+        if config.dataset or not found.form.is_compiled:
+            raise UsageError("--mapped-runs applies only to a JAX environment, with no --dataset.")
         devices = processor.devices if seeds else processor.devices[:1]
         processor = resources.Processor(devices, processor.cpu_threads, config.mapped_runs)
     if config.screen_size and not found.is_atari:

@@ -148,9 +148,13 @@ def compiled(
     mesh: Mesh | None = None,
     mapped_runs: int = 1,
 ) -> Compiled:
-    """A user's own class is traced anew: its methods, or what they read, may have changed."""
-    may_differ = imports.is_users(type(algorithm)) and not compilation.is_in_sweep
-    make = _compiled.__wrapped__ if may_differ else _compiled
+    """Outside a sweep a user's class is traced anew: what its methods read may have changed."""
+    is_kept = compilation.is_in_sweep or not imports.is_users(type(algorithm))
+    try:
+        hash(algorithm)
+    except TypeError:  # a field of the user's holds a list, say
+        is_kept = False
+    make = _compiled if is_kept else _compiled.__wrapped__
     return make(algorithm, threads, names, mesh, mapped_runs)
 
 

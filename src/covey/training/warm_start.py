@@ -149,7 +149,7 @@ def make_buffer(setup: Setup) -> Buffer:
     if isinstance(wanted, OnPolicy):
         return Queue(wanted)
     # Hindsight calls the environment's own reward function, on the host.
-    is_there = setup.worker_config.form.is_compiled and not (setup.dataset or setup.goals)
+    is_there = setup.scans and not setup.goals
     device = setup.processor.room_for(wanted.capacity * spec.row_bytes) if is_there else None
     return Replay(wanted, spec, algorithm.envs, algorithm.rollout_length, setup.goals, device)
 
