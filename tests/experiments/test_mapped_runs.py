@@ -8,13 +8,16 @@ import pytest
 
 import covey
 from covey.experiments import sweep
+from covey.experiments.launch import resume_numbered
+from covey.runs.config import parse_config
 from covey.runs.folder import RunFolder
 from covey.runs.settings import Call
 from covey.shutdown import Terminated
-from covey.system import mapping
+from covey.system import compilation, mapping
 from covey.training.clock import Clock
 from covey.training.monitor import Session
 from covey.training.resources import Processor
+from covey.training.setup import set_up
 
 import harness
 
@@ -83,6 +86,18 @@ def test_one_worker_fills_a_gpu_and_a_run_that_crashed_goes_on_alone():
     runner._losses[folders[1].root] = 1
     groups = [[each.path.name for each in runner._next_group()] for _ in range(3)]
     assert groups == [["a"], ["b"], ["c", "d", "e"]]
+
+
+def test_the_runs_of_a_worker_call_the_same_functions(monkeypatch, widths):
+    monkeypatch.setattr(compilation, "is_in_sweep", True)
+    options = harness.small("ppo", actors=None, eval_episodes=0, steps=1, mapped_runs=2)
+    for seed in range(2):
+        given = {"algorithm": "ppo", "env": "jax_games:Burner", "seed": seed} | options
+        sweep.create(RunFolder(f"{seed}"), set_up(parse_config(given), Call()))
+    runs = [lambda n=n: resume_numbered(f"{n}", None, 5 * n, (), {"quiet": True}) for n in range(2)]
+    with mapping.together(runs) as started:
+        assert all(each.result().steps for each in started)
+    assert widths == [2, 2]
 
 
 def test_only_a_jax_environment_is_mapped():

@@ -271,9 +271,9 @@ class Trials:
             journal.importances = {name: float(share) for name, share in found.items()}
         # With limits the verdicts have chosen the settings, and so cannot judge them again.
         unused = {"seed": self._seeds.stop} if self._defaults.config.limit else {}
-        storage.write_atomically(
-            path.absolute(), yaml_text.dump(self.stated | best["params"] | unused)
-        )
+        settings = self.stated | best["params"] | unused
+        settings.pop("mapped_runs", None)  # it is for one run
+        storage.write_atomically(path.absolute(), yaml_text.dump(settings))
         journal.write(self._folder)
         self._say(_verdict(best, len(self._seeds)))
         self._say(f"  Train with it:  covey train --config {shlex.quote(str(path))}")

@@ -109,7 +109,7 @@ class _Group:
         """The call to make next, once every run is waiting."""
         if len(self._waiting) < self._runs:
             return None
-        return min(reversed(self._waiting), key=lambda call: call.function.begins_round)
+        return min(self._waiting, key=lambda call: call.function.begins_round)
 
 
 _GROUP: ContextVar[_Group | None] = ContextVar("_GROUP", default=None)

@@ -113,7 +113,7 @@ def examined(config: Config, first_index: int) -> Environments:
     train, evaluation = (
         replace(
             env_factory(config, evaluation=each).portable(),
-            first_index=first_index,
+            first_index=first_index if config.env_index else 0,  # so runs can share a scan
             team=algorithm.multi_agent,
         )
         for each in (False, True)
