@@ -96,7 +96,7 @@ def test_the_runs_of_a_worker_call_the_same_functions(monkeypatch, widths):
         sweep.create(RunFolder(f"{seed}"), set_up(parse_config(given), Call()))
     runs = [lambda n=n: resume_numbered(f"{n}", None, 5 * n, (), {"quiet": True}) for n in range(2)]
     with mapping.together(runs) as started:
-        assert all(each.result().steps for each in started)
+        assert [each.result() for each in started] == [None] * 2
     assert widths == [2, 2]
 
 

@@ -89,7 +89,7 @@ class _Group:
         if self.is_stopped and function.begins_round:
             raise Terminated
         leaves, structure = jax.tree.flatten(arguments)
-        shapes = structure, [np.shape(leaf) for leaf in leaves]
+        shapes = structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
         self._waiting.append(own := _Call(function, shapes, arguments))
         if self._due() not in (None, own):
             self._turn.notify_all()
