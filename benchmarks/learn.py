@@ -99,6 +99,9 @@ TASKS = {
     "ppo-pendulum": Task("ppo Pendulum-v1 --steps 1e6", -200),
     "ppo-cartpole": Task("ppo CartPole-v1 --steps 1e6", 500),
     "sac-hopper": Task("sac Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
+    "sac-hopper-narrow": Task(
+        "sac Hopper-v5 --steps 4e5 --eval-every 1e4 --hidden 128 128", 3000, target=3200
+    ),
     "td3-hopper": Task("td3 Hopper-v5 --steps 4e5 --eval-every 1e4", 3000, target=3200),
     "ddpg-hopper": Task("ddpg Hopper-v5 --steps 4e5 --eval-every 1e4", 2000, target=3200),
     "sac-pendulum": Task("sac Pendulum-v1 --steps 3e4", -170),
@@ -187,7 +190,7 @@ TASKS = {
     ),
     "restless-doorkey": door_key(""),
     "ppo-doorkey": door_key("--novelty 0"),
-    # No default was chosen on these. The bars are Gymnasium's, where it has one.
+    # No default was chosen on these, but for SAC's lander and Acrobot. The bars are Gymnasium's.
     "unseen-ppo-walker2d": unseen("ppo Walker2d-v5 --steps 5e5", 0),
     "unseen-ppo-pendulums": unseen("ppo InvertedDoublePendulum-v5 --steps 2e5", 9100),
     "unseen-ppo-reacher": unseen("ppo Reacher-v5 --steps 3e5", -3.75),

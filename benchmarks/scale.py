@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -65,11 +66,12 @@ def against_rejax(env: str, steps: int) -> dict[str, Any]:
 
 def seeds() -> dict[str, Any]:
     """From the command to the end of 16 seeds, with nothing compiled before."""
-    found: dict[str, list[float]] = {"covey": [], "rejax": [], "rejax without start-up": []}
+    found: dict[str, list[float]] = defaultdict(list)
     for _ in range(TURNS):
-        with measuring.scratch_run() as run:
-            line = "CartPole-v1 --seeds 16 --steps 5e5 --eval-episodes 0"
-            found["covey"].append(with_gymnax(line, run)["wall_seconds"])
+        for name, flags in {"covey": "", "covey, mapped": "--mapped-runs 8"}.items():
+            with measuring.scratch_run() as run:
+                line = f"CartPole-v1 --seeds 16 --steps 5e5 --eval-episodes 0 {flags}"
+                found[name].append(with_gymnax(line, run)["wall_seconds"])
         theirs = output(pythons()[1], "rejax_peer.py", "CartPole-v1", 500_000, "inf", 16)
         found["rejax"].append(theirs["wall_seconds"])
         found["rejax without start-up"].append(16 * 500_000 / theirs["rate"])
