@@ -125,6 +125,8 @@ def test_a_sweeps_runs_share_their_scans_and_keep_their_own_results(monkeypatch)
 
 def test_replay_on_the_device_learns_and_resumes_as_on_the_host(monkeypatch):
     env, algorithm, options = jax_games.Pair, "qmix", ONE | {"eval_episodes": 0, "decay_steps": 256}
+    # As on a GPU, the learner and the environment share one device.
+    monkeypatch.setattr("covey.training.learner.device_with_one_thread", lambda _: jax.devices()[0])
     harness.train(env, "host", algorithm, **options)
     monkeypatch.setattr(Processor, "room_for", lambda self, size: self.devices[0])
     _, state = harness.started(env, algorithm, **options)

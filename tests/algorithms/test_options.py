@@ -155,7 +155,7 @@ def mathematics(name, option=None):
     policy = algorithm.policy(state, progress)
     batches = train_state.buffer.example(setup.metadata.example(policy))
     work = Work(state, batches, np.zeros(2, np.uint32), progress)
-    program = _compiled.__wrapped__(algorithm, 1, (), None).steps.lower(work).as_text()
+    program = _compiled.__wrapped__(algorithm, 1, (), None, 1).steps.lower(work).as_text()
     arrays = jax.tree.leaves((state, policy))
     return program, [array.tobytes() for array in arrays]
 

@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -71,11 +72,8 @@ def test_a_read_error_is_not_damage(monkeypatch):
 
 def test_a_mistake_leaves_no_folder_before_the_first_round_and_is_status_1_after_it(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "covey.training.update.Update.bytes",
-            property(lambda _: 10**15, lambda *_: None),
-            raising=False,
-        )
+        huge = SimpleNamespace(temp_size_in_bytes=10**15, output_size_in_bytes=0)
+        patch.setattr("jax.stages.Compiled.memory_analysis", lambda _: huge)
         Path("run").mkdir()
         Path("run/notes.txt").touch()
         with pytest.raises(covey.UsageError, match="activations") as caught:
