@@ -75,7 +75,7 @@ def seeds() -> dict[str, Any]:
         theirs = output(pythons()[1], "rejax_peer.py", "CartPole-v1", 500_000, "inf", 16)
         found["rejax"].append(theirs["wall_seconds"])
         found["rejax without start-up"].append(16 * 500_000 / theirs["rate"])
-    return found | {"ratio": median(found["rejax"]) / median(found["covey"])}
+    return dict(found) | {"ratio": median(found["rejax"]) / median(found["covey"])}
 
 
 def race() -> dict[str, Any]:

@@ -107,9 +107,6 @@ RULES = (
     _rule("sac", "choices", batch_size=128, warmup_steps=1000),
     # A softmax that narrows before the critics know the best option does not widen again.
     _rule("sac", f"{SAMPLE_EFFICIENT} choices", alpha=0.2, alpha_learning_rate=5e-3),
-    # So many updates shake small values by more than the options differ. Huber's loss would
-    # misjudge large ones.
-    _rule("dqn", f"vectors {SAMPLE_EFFICIENT}", reward_scale=10.0, loss="squared"),
     _rule("dqn", SAMPLE_EFFICIENT, **_DQN_PRESET),
     _rule("sac", SAMPLE_EFFICIENT, **_SAC_PRESET),
     _rule("sac", f"{SAMPLE_EFFICIENT} continuous", **_SAC_PRESET_CONTINUOUS),
@@ -134,7 +131,7 @@ _OF_FORMAT_2 = (
     _rule("sac dqn", f"{SAMPLE_EFFICIENT} vectors", normalize_observations=True),
     _rule("sac td3 dqn maddpg", "", normalize_observations=False),
     _rule("qmix", "", normalize_observations=True),
-    _rule("dqn", "", normalize_rewards=False, reward_scale=1.0, loss="huber"),
+    _rule("dqn", "", normalize_rewards=False),
     _rule("ppo", "choices discrete", gae_lambda=0.95, early_entropy_bonus=0.0),
     _rule("sac td3 dqn", "prioritized", importance_exponent=0.4),
     _rule("dqn", "vectors", gamma=0.995, n_step=5, learning_rate_floor=0.05),
