@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import covey
+import covey.parts
 from covey.algorithms.protocol import Progress
 from covey.buffers.replay import Replay
 from covey.buffers.ring import rows_of
@@ -45,10 +46,14 @@ def test_a_subclass_that_reads_the_option_gets_a_number():
         def target(self, batch, q_next, q_next_online):
             return batch.reward + self.gamma**self.n_step * q_next.max(-1)
 
+    class Asking(covey.DQN):
+        def data(self):
+            return covey.parts.OffPolicy(100, 4, 1, 0, 2, 0.9, 0)
+
     class Other(covey.DQN):
         pass
 
-    assert [kind().fitted(SPEC).n_step for kind in (Reading, Other)] == [1, "auto"]
+    assert [kind().fitted(SPEC).n_step for kind in (Reading, Asking, Other)] == [1, 1, "auto"]
 
 
 def test_an_episode_whose_start_was_evicted_does_not_seem_short():

@@ -176,7 +176,8 @@ def preferred(spec: Spec, options: Any, cloned: bool = False) -> dict[str, Any]:
         SAMPLE_EFFICIENT: dict(options).get("preset") == SAMPLE_EFFICIENT,
     }
     read = names_in(type(options))  # by code that expects a number, and not "auto"
-    read |= {"n_step"} if "data" in read else set()
+    if any("data" in vars(kind) for kind in filter(is_users, type(options).__mro__)):
+        read.add("n_step")  # which "auto" would replace in what that method gives
     chosen: dict[str, Any] = {}
     for rule in (*_OF_FORMAT_2, *RULES) if spec.format < 3 else RULES:
         when = rule.when.split()
